@@ -1,0 +1,115 @@
+"""Set up a private environment under .dev/ and run the demo, the tests or the benchmarks in it.
+
+    python dev.py demo [--checkpoint FILE]       one workflow with and without Kiln
+    python dev.py test [--quick] [pytest args]   ruff, mypy and pytest; --quick leaves out slow tests
+    python dev.py bench [args]                   benchmarks/run.py
+    python dev.py gpu-check [args]               benchmarks/gpu_check.py, with this interpreter and no set-up
+
+The host is the ComfyUI that COMFYUI_DIR names or that this pack sits in, else a pinned copy. Nothing is installed into
+your own environment, and nothing is written outside this folder and the system's temporary one.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from devkit import host
+from devkit.paths import DEV, ROOT
+
+VENV = DEV / "venv"
+PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+TOOLS = ["ruff", "mypy", "pytest", "diffusers", "peft", "accelerate"]
+UNNEEDED = "comfyui-workflow-templates"  # large, and the host only logs its absence
+
+
+def run(*command: str | Path, cwd: Path = ROOT) -> None:
+    """Run a command, and exit with its status if it fails."""
+    if status := subprocess.call([str(part) for part in command], cwd=cwd):
+        sys.exit(status)
+
+
+def requirements(host_dir: Path) -> str:
+    files = (host_dir / "requirements.txt", ROOT / "requirements.txt")
+    lines = [line.strip() for file in files for line in file.read_text(encoding="utf-8").splitlines()]
+    return "\n".join([line for line in lines if line and not line.startswith(("#", UNNEEDED))] + TOOLS) + "\n"
+
+
+def set_up(*other_hosts: str) -> None:
+    """Make the virtual environment and get the hosts, skipping what is already there."""
+    if not any(PYTHON.parent.glob("pip*")):  # pip comes last, so this also repairs an interrupted set-up
+        run(sys.executable, "-m", "venv", VENV)
+    wanted = requirements(host.own_host() or host.fetch_host(host.CURRENT, PYTHON))
+    for version in other_hosts:
+        host.fetch_host(version, PYTHON)
+    stamp = VENV / "installed.txt"
+    if not stamp.exists() or stamp.read_text(encoding="utf-8") != wanted:
+        pending = VENV / "installing.txt"
+        pending.write_text(wanted, encoding="utf-8")
+        print(f"Installing packages into {VENV}. The first time takes a few minutes.", flush=True)
+        run(PYTHON, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "-r", pending)
+        pending.replace(stamp)
+
+
+def check_types() -> None:
+    """mypy names a package after its folder, and a checkout can have any name. So it checks a copy called `kiln`."""
+    stage = DEV / "typecheck"
+    shutil.rmtree(stage, ignore_errors=True)
+    library = [*ROOT.glob("__*__.py"), *ROOT.glob("engine/**/*.py"), *ROOT.glob("nodes/**/*.py")]
+    tooling = [ROOT / "dev.py", *ROOT.glob("devkit/**/*.py")]
+    for folder, files in ((stage / "kiln", library), (stage, tooling)):
+        for file in files:
+            copy = folder / file.relative_to(ROOT)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy2(file, copy)
+    options = ("--config-file", ROOT / "pyproject.toml", "--cache-dir", DEV / "cache" / "mypy")
+    run(PYTHON, "-m", "mypy", *options, ".", cwd=stage)
+
+
+def test(args: list[str]) -> None:
+    set_up(host.OLDEST)
+    run(PYTHON, "-m", "ruff", "check", ".")
+    check_types()
+    subset = ["-m", "not slow"] if "--quick" in args else []
+    run(PYTHON, "-m", "pytest", *subset, *(arg for arg in args if arg != "--quick"))
+
+
+def run_script(python: str | Path, script: str, args: list[str]) -> None:
+    """Run a script that can import `devkit`, from the caller's folder, where relative paths in `args` start."""
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
+    run(python, ROOT / script, *args, cwd=Path.cwd())
+
+
+def demo(args: list[str]) -> None:
+    set_up()
+    run_script(PYTHON, "devkit/demo.py", args)
+
+
+def bench(args: list[str]) -> None:
+    set_up()
+    run_script(PYTHON, "benchmarks/run.py", args)
+
+
+def gpu_check(args: list[str]) -> None:
+    run_script(sys.executable, "benchmarks/gpu_check.py", args)
+
+
+COMMANDS: dict[str, Callable[[list[str]], None]] = {"demo": demo, "test": test, "bench": bench, "gpu-check": gpu_check}
+
+
+def main(argv: list[str]) -> None:
+    if not argv or argv[0] not in COMMANDS:
+        print(__doc__)
+        sys.exit(0 if argv[:1] in (["-h"], ["--help"]) else 2)
+    try:
+        COMMANDS[argv[0]](argv[1:])
+    except host.HostError as error:
+        sys.exit(str(error))
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
