@@ -1,0 +1,84 @@
+"""Imports, folders and fixtures for every test. Nothing here imports ComfyUI until a test asks for it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import pytest
+
+sys.path.append(str(Path(__file__).resolve().parent.parent))
+
+from devkit.host import import_host
+from devkit.paths import ROOT, import_kiln
+
+if TYPE_CHECKING:
+    from devkit.server import Server
+
+
+class RootIsAFolder:
+    """Stops pytest from importing the root's __init__.py a second time, under the name of the checkout."""
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collect_directory(self, path: Path, parent: pytest.Collector) -> pytest.Dir | None:
+        return pytest.Dir.from_parent(parent, path=path) if path.resolve() == ROOT else None
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.pluginmanager.register(RootIsAFolder())
+    # One cache for the whole run, servers included: a graph is compiled once, and never into the user's own cache.
+    folder = Path(tempfile.mkdtemp(prefix="kiln-tests-"))
+    config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+    os.environ["KILN_CACHE_DIR"] = str(folder / "cache")
+    os.environ["KILN_KEY_FILE"] = str(folder / "key")
+    import_kiln()
+
+
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs CUDA")
+
+
+@pytest.fixture(scope="session")
+def host() -> Path:
+    """ComfyUI in this process, on the CPU: after this, `import comfy.sd` and `import nodes` work."""
+    return import_host()
+
+
+def _servers(folders: pytest.TempPathFactory) -> Iterator[Callable[..., Server]]:
+    from devkit.server import Server
+
+    with contextlib.ExitStack() as running:
+
+        def start(base: Path | None = None, **options: object) -> Server:
+            return running.enter_context(Server(base or folders.mktemp("server"), **options))
+
+        yield start
+
+
+@pytest.fixture
+def start_server(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Callable[..., Server]]:
+    """Starts servers that end with the test. Takes the arguments of `Server`."""
+    yield from _servers(tmp_path_factory)
+
+
+@pytest.fixture(scope="module")
+def start_module_server(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Callable[..., Server]]:
+    """The same, for servers that last until the end of the test file."""
+    yield from _servers(tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Server]:
+    """One server with Kiln for the whole run. Its counters carry over from test to test, so compare differences."""
+    for start in _servers(tmp_path_factory):
+        yield start()
