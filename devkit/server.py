@@ -150,7 +150,8 @@ class Server:
 
     def queue(self, prompt: Json, **fields: Any) -> str:
         """Queue a prompt and return its id. `fields`, such as client_id or extra_data, join the request."""
-        return self.post("/prompt", {"prompt": prompt, **fields})["prompt_id"]
+        # Without a client, old hosts leave the outputs of cached nodes out of the history.
+        return self.post("/prompt", {"prompt": prompt, "client_id": "devkit", **fields})["prompt_id"]
 
     def wait(self, prompt_id: str, timeout: float = RUN_SECONDS) -> Json:
         """A prompt's history entry once it has ended, however it ended."""
@@ -195,13 +196,15 @@ class Server:
         (self.base / "model_paths.yaml").write_text(json.dumps(self._model_paths), encoding="utf-8")  # JSON is YAML
 
     def _command(self, port: int) -> list[str]:
+        no_scan = "--disable-assets-autoscan"  # old hosts index every model file unless told not to
+        scans = no_scan in (self.host / "comfy" / "cli_args.py").read_text(encoding="utf-8")
         return [
             *(sys.executable, str(self.host / "main.py"), "--listen", "127.0.0.1", "--port", str(port)),
             *("--base-directory", str(self.base), "--extra-model-paths-config", str(self.base / "model_paths.yaml")),
             *("--database-url", "sqlite:///:memory:"),  # the default is inside the host's own folder
             # A user's extra_model_paths.yaml can bring in their other packs, whatever the base directory.
             *("--disable-all-custom-nodes", "--whitelist-custom-nodes", *self._packs),
-            *("--disable-api-nodes", *self.args),
+            *("--disable-api-nodes", *([no_scan] if scans else []), *self.args),
         ]
 
     def _environment(self) -> dict[str, str]:
