@@ -1,0 +1,23 @@
+"""Kiln makes diffusion models faster, in ComfyUI and in diffusers. Importing it loads neither."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .engine.api import compile_module, free_cache, report, status, uncompile_module
+
+__all__ = ["compile_module", "free_cache", "report", "status", "uncompile_module"]
+
+WEB_DIRECTORY = "./web"
+
+
+async def comfy_entrypoint() -> Any:
+    from .nodes import KilnExtension
+
+    return KilnExtension()
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(".engine.api", __name__), name)

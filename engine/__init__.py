@@ -1,0 +1,1 @@
+"""The compiler. Only the `comfy` and `diffusers` subpackages know a host."""

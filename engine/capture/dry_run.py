@@ -1,0 +1,44 @@
+"""Runs a whole model on stand-ins, and hands each block call to a visitor in place of running it."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from torch import nn
+
+from ..errors import Uncapturable
+from ..host import Host
+from .standins import TrackedDict
+from .trace import Trace, Tracer
+
+# Returns the block's trace and its guard's values, or None to end the dry run.
+Visitor = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], tuple[Trace, list[Any]] | None]
+
+
+def rehearse(
+    host: Host, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], block_ids: set[int], visit: Visitor
+) -> None:
+    tracer = Tracer(host, model, args, kwargs)
+    recorder, mirror = tracer.recorder, tracer.mirror
+
+    def detour(block: Any, *args: Any, **kwargs: Any) -> Any:
+        index = mirror.origin(block)
+        assert index is not None
+        with recorder.paused():
+            visited = visit(tracer.reads.values[index], _as_real(args), _as_real(kwargs))
+            if visited is None:
+                raise Uncapturable("a block cannot be traced")
+            trace, values = visited
+            outputs = list(map(recorder.made_elsewhere, trace.output_types))
+        return trace.results.deliver(lambda read: values[trace.guard.slots[read]], outputs)
+
+    mirror.detours = dict.fromkeys(block_ids, detour)
+    with suppress(Uncapturable):
+        tracer.run()
+
+
+def _as_real(value: Any) -> Any:
+    """Guards read dicts in C, which a tracked dict would look empty to."""
+    if type(value) in (dict, TrackedDict):
+        return {key: _as_real(item) for key, item in value.items()}
+    return tuple(map(_as_real, value)) if type(value) is tuple else value

@@ -1,0 +1,201 @@
+"""Gives the trace a stand-in for each real value, on demand, and notes what it reads of them.
+
+The real module and arguments are never touched, so another thread can go on using them.
+"""
+
+import functools
+import inspect
+import types
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+
+from .guard import MISSING, Reads
+from .plain import is_plain, is_stateless_function
+from .recorder import Recorder
+from .standins import Foreign, ForeignCallable, TrackedDict, object_standin
+
+_MODULE_TABLES = ("_parameters", "_modules", "_buffers")
+_HEAP_TYPE = 1 << 9
+
+
+class Mirror:
+    def __init__(self, reads: Reads, recorder: Recorder, call_roots: tuple[int, ...] = ()) -> None:
+        self.reads = reads
+        self.recorder = recorder
+        self.classes: set[type] = set()
+        self.dicts: dict[int, TrackedDict] = {}
+        self.lists: dict[int, tuple[list[Any], list[Any]]] = {}
+        # Calls to run in place of some modules, by the id of the real module.
+        self.detours: dict[int, Callable[..., Any]] = {}
+        self._call_roots = call_roots
+        self._standins: dict[int, Any] = {}
+        self._first_read: dict[int, int] = {}
+        self._origins: dict[int, int] = {}
+
+    def refuse(self, reason: str) -> NoReturn:
+        self.recorder.refuse(reason)
+
+    def origin(self, standin: Any) -> int | None:
+        """The read that a stand-in came from."""
+        return self._origins.get(id(standin))
+
+    def from_call(self, index: int) -> bool:
+        """Whether a value came with the arguments, as against belonging to the module."""
+        while (parent := self.reads.reads[index].parent) is not None:
+            index = parent
+        return index in self._call_roots
+
+    def standin(self, index: int) -> Any:
+        if index not in self._standins:
+            self._standins[index] = self._make(index, self.reads.values[index])
+        return self._standins[index]
+
+    def _make(self, index: int, value: Any) -> Any:
+        from_call = self.from_call(index)
+        if is_plain(value) or (not from_call and is_stateless_function(value)):
+            self.reads.expect(index, value)
+            self.recorder.watcher.note_function(value)
+            return self.recorder.vary(value) if from_call and not self._is_option(index) else value
+        first = self._first_read.setdefault(id(value), index)
+        if first != index:
+            self.reads.expect_same(first, index)
+            return self.standin(first)
+        if from_call and isinstance(value, torch.Tensor | list | dict):
+            self.reads.expect_distinct(index)
+        standin = self._make_compound(index, value, from_call)
+        self._origins[id(standin)] = index
+        return standin
+
+    def _make_compound(self, index: int, value: Any, from_call: bool) -> Any:
+        kind = type(value)
+        if isinstance(value, torch.Tensor):
+            return self._tensor(index, value, from_call)
+        if isinstance(value, dict):
+            self.dicts[index] = TrackedDict(self, index, kind)
+            return self.dicts[index]
+        if kind is list:
+            items = self._items(index)
+            self.lists[index] = (items, list(items))
+            return items
+        if kind is tuple or (isinstance(value, tuple) and hasattr(kind, "_fields")):
+            return tuple.__new__(kind, self._items(index))
+        if kind in (set, frozenset) and all(map(is_plain, value)):
+            self.reads.expect(index, kind(value))
+            return frozenset(value)
+        if from_call and callable(value):
+            return self._foreign(index)
+        if kind is types.MethodType:
+            return types.MethodType(self._field(index, "__func__"), self._field(index, "__self__"))
+        if kind is functools.partial:
+            function, args, keywords = (self._field(index, name) for name in ("func", "args", "keywords"))
+            return functools.partial(function, *args, **keywords)
+        if kind is types.SimpleNamespace:
+            return types.SimpleNamespace(**self._field(index, "__dict__"))
+        if all(base.__flags__ & _HEAP_TYPE for base in kind.__mro__[:-1]):
+            try:
+                standin = object_standin(self, kind)
+            except TypeError:
+                return self._foreign(index)
+            self.classes.add(kind)
+            return standin
+        return self._foreign(index)
+
+    def _is_option(self, index: int) -> bool:
+        """Whether a value lies in a dict other than the call's keywords."""
+        while (read := self.reads.reads[index]).parent is not None:
+            if read.kind == "key" and read.parent not in self._call_roots:
+                return True
+            index = read.parent
+        return False
+
+    def _field(self, index: int, name: str) -> Any:
+        return self.standin(self.reads.read(index, "attr", name))
+
+    def _items(self, index: int) -> list[Any]:
+        # C code reads lists and tuples without a trace, so all their items count as read.
+        length = self._plain(self.reads.read(index, "len"))
+        return [self.standin(self.reads.read(index, "item", position)) for position in range(length)]
+
+    def _plain(self, index: int) -> Any:
+        self.reads.expect(index, self.reads.values[index])
+        return self.reads.values[index]
+
+    def _foreign(self, index: int) -> Foreign:
+        value = self.reads.values[index]
+
+        def refuse() -> NoReturn:
+            what = "calls foreign code" if callable(value) else f"uses a {type(value).__name__}"
+            self.refuse(f"it {what} ({self.reads.path(index)})")
+
+        return (ForeignCallable if callable(value) else Foreign)(type(value), refuse)
+
+    def _tensor(self, index: int, value: Any, from_call: bool) -> Any:
+        if type(value) in (torch.Tensor, torch.nn.Parameter) or self.recorder.is_rehearsed(value):
+            return self.recorder.placeholder(self.reads, index, is_weight=not from_call)
+        if not self.recorder.host.can_unwrap(value):
+            self.refuse(f"{self.reads.path(index)} is a {type(value).__name__}, which only its owner can run")
+        self.reads.expect_tensor(index)
+        parts = self.reads.read(index, "parts")
+        names, context = self._plain(self.reads.read(parts, "item", 0))
+        inner = {name: self.standin(self.reads.read(parts, "item", 1 + i)) for i, name in enumerate(names)}
+        with self.recorder.paused():
+            return type(value).__tensor_unflatten__(inner, context, value.shape, value.stride())
+
+    def entry(self, index: int, key: Any) -> Any:
+        return self.standin(self._entry_read(index, key))
+
+    def has_entry(self, index: int, key: Any) -> bool:
+        return self.reads.values[self._entry_read(index, key)] is not MISSING
+
+    def _entry_read(self, index: int, key: Any) -> int:
+        if not is_plain(key):
+            self.refuse(f"it looks up an object in {self.reads.path(index)}")
+        return self.reads.read(index, "key", key)
+
+    def keys(self, index: int) -> tuple[Any, ...]:
+        keys = self.reads.read(index, "keys")
+        if not is_plain(self.reads.values[keys]):
+            self.refuse(f"{self.reads.path(index)} has objects for keys")
+        return tuple(self._plain(keys))
+
+    def attribute(self, standin: Any, name: str) -> Any:
+        index = self.origin(standin)
+        if index is None:
+            self.refuse("it reads an attribute of a copied dictionary")
+        real = self.reads.values[index]
+        own = getattr(real, "__dict__", {})
+        if isinstance(real, torch.nn.Module):
+            if name == "_compiled_call_impl":
+                return None
+            if name == "_call_impl":
+                return self._module_call(standin, index)
+            table = next((table for table in _MODULE_TABLES if name in own[table]), None)
+            if table and name not in own and not hasattr(type(real), name):
+                return self.entry(self.reads.read(index, "attr", table), name)
+        member = inspect.getattr_static(type(real), name, None)
+        if isinstance(member, property) or (isinstance(member, types.FunctionType) and name not in own):
+            self._plain(self.reads.read(self.reads.fixed(type(real)), "attr", name))
+            self.recorder.watcher.note_function(member)
+            if hasattr(real, "__dict__"):
+                self.reads.read(self.reads.read(index, "attr", "__dict__"), "key", name)
+            return member.__get__(standin)
+        value = self._field(index, name)
+        if value is MISSING:
+            raise AttributeError(f"{type(real).__name__!r} object has no attribute {name!r}")
+        return value
+
+    def _module_call(self, standin: Any, index: int) -> Any:
+        real = self.reads.values[index]
+        if self.detours:
+            # In a dry run Kiln's own `forward` is on the blocks and their containers, and hooks are passed over.
+            return functools.partial(self.detours.get(id(real), type(real).forward), standin)
+        for name in ("_forward_pre_hooks", "_forward_hooks"):
+            hooks = self.reads.read(index, "attr", name)
+            if self.reads.values[hooks]:
+                self._plain(self.reads.read(hooks, "len"))
+                self.refuse(f"it calls foreign code (a hook on {self.reads.path(index)})")
+            self.reads.expect(hooks, OrderedDict())
+        return standin.forward

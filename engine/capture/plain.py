@@ -1,0 +1,42 @@
+"""Values that are guarded by equality."""
+
+import enum
+import types
+from typing import Any
+
+import torch
+
+from .guard import MISSING
+
+_SCALARS = (
+    bool | int | float | complex | str | bytes | range | enum.Enum | type | types.ModuleType
+    | types.NoneType | types.EllipsisType | torch.dtype | torch.device | torch.layout | torch.memory_format
+)  # fmt: skip
+_STATELESS_CALLABLES = torch._ops.OpOverload | torch._ops.OpOverloadPacket | types.MethodDescriptorType
+
+
+def is_plain(value: Any) -> bool:
+    """Immutable all the way down, so that the trace may use the value itself."""
+    if value is MISSING or isinstance(value, _SCALARS):
+        return True
+    if type(value) in (tuple, torch.Size, frozenset):
+        return all(map(is_plain, value))
+    return type(value) is slice and is_plain((value.start, value.stop, value.step))
+
+
+def is_stateless_function(value: Any, depth: int = 0) -> bool:
+    """A function that closes over no object, so a guard can name it without keeping a model alive."""
+    if isinstance(value, types.BuiltinFunctionType):
+        return is_plain(value.__self__) or type(value.__self__).__name__ == "PyCapsule"
+    if not isinstance(value, types.FunctionType):
+        return isinstance(value, _STATELESS_CALLABLES)
+    try:
+        held = [cell.cell_contents for cell in value.__closure__ or ()]
+    except ValueError:
+        return False
+    return depth < 4 and all(is_plain(item) or is_stateless_function(unwrapped(item), depth + 1) for item in held)
+
+
+def unwrapped(value: Any) -> Any:
+    """The host's own function, where a substitute stands in its place during the trace."""
+    return value.kiln_original if isinstance(value, types.FunctionType) and hasattr(value, "kiln_original") else value

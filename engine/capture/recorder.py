@@ -1,0 +1,267 @@
+"""Writes down the tensor operations of a block while it runs on fake tensors.
+
+It runs under inference mode, where torch hands over whole operators such as `linear` before taking them apart. That
+keeps tracing quick enough to repeat at every start; the worker does the rest.
+"""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException, FakeTensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+from .. import flags
+from ..errors import Uncapturable, first_line
+from ..host import Host
+from ..program import ATTENTION_BACKENDS, InputType, Op, Operand
+from . import fakes
+from .ambient import Watcher
+from .guard import Reads
+from .plain import is_plain
+
+aten = torch.ops.aten
+
+_MAX_LITERAL_ELEMENTS = 4096
+_LITERAL_OPS = (aten.lift_fresh.default, aten.lift_fresh_copy.default)
+_METADATA_OPS = ("prim::", "aten::sym_", "aten::is_contiguous", "aten::size", "aten::stride", "aten::dim", "aten::numel")
+_RAW_ACCESS = frozenset(
+    {"data_ptr", "untyped_storage", "storage", "storage_offset", "numpy", "__array__", "__dlpack__", "as_strided"}
+)
+_VALUE_ACCESS = frozenset({"item", "tolist", "__bool__", "__int__", "__float__", "__index__", "equal", "allclose"})
+_VALUE_REASON = "it branches on a tensor's values"
+
+
+class Input(NamedTuple):
+    """A tensor that the graph is given: read from `book` on each call, or a literal that the block's code made."""
+
+    tensor: FakeTensor
+    is_weight: bool
+    book: Reads | None = None
+    index: int = -1
+    literal: torch.Tensor | None = None
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self, host: Host, reads: Reads, forbidden: list[Any], generic: bool, vary_integers: bool) -> None:
+        super().__init__()
+        self.host = host
+        self.generic = generic
+        self.mode = fakes.new_mode(symbolic=generic)
+        self.watcher = Watcher(reads, self.refuse, forbidden)
+        self.refusal: str | None = None
+        self.inputs: list[Input] = []
+        self.ops: list[Op] = []
+        self.written: set[int] = set()
+        self._vary_integers = vary_integers
+        self._placeholders: dict[int, Input] = {}
+        self._operands: dict[int, Operand] = {}
+        self._values: list[FakeTensor] = []
+        self._owners: dict[int, FakeTensor] = {}
+
+    def refuse(self, reason: str) -> NoReturn:
+        # Remembered, because a bare `except` in the model's code would swallow the exception.
+        self.refusal = self.refusal or reason
+        raise Uncapturable(reason)
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        previous = sys.getprofile()
+        with torch.inference_mode(), fakes.quiet(), self.mode, self, _MetadataReads(self):
+            sys.setprofile(self.watcher)
+            try:
+                yield
+            finally:
+                sys.setprofile(previous)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """For work on real tensors in the middle of a trace."""
+        profile = sys.getprofile()
+        sys.setprofile(None)
+        try:
+            with _disable_current_modes(), torch._C.DisableTorchFunction():
+                yield
+        finally:
+            sys.setprofile(profile)
+
+    def is_rehearsed(self, tensor: Any) -> bool:
+        return type(tensor) is FakeTensor and tensor.fake_mode is not self.mode
+
+    def vary(self, value: Any) -> Any:
+        """In a generic trace, sizes that come as plain arguments are symbols too."""
+        if self.generic and type(value) is torch.Size:
+            return torch.Size([fakes.new_symbol(self.mode, size) if size > 1 else size for size in value])
+        if self._vary_integers and type(value) is int and value > 1:
+            return fakes.new_symbol(self.mode, value)
+        return value
+
+    def placeholder(self, book: Reads, index: int, is_weight: bool) -> FakeTensor:
+        """A fake of a real tensor. It is guarded once it is looked at, and an input once an operator takes it."""
+        real = book.values[index]
+        with self.paused():
+            if real.layout is not torch.strided or real.is_nested or real.is_conj() or real.is_neg():
+                book.expect_tensor(index)
+                self.refuse(f"{book.path(index)} is not an ordinary dense tensor")
+            layout = real.shape, real.stride()
+            if self.generic and not is_weight:
+                layout = fakes.generic_layout(self.mode, *layout)
+            tensor = fakes.fake(self.mode, *layout, real.dtype, real.device)
+            tensor._is_param = isinstance(real, torch.nn.Parameter)  # type: ignore[attr-defined]
+        return self._add_placeholder(Input(tensor, is_weight, book, index))
+
+    def _literal(self, real: torch.Tensor) -> FakeTensor:
+        """Literals are inputs, so that a new value needs no new graph."""
+        tensor = fakes.fake(self.mode, real.shape, real.stride(), real.dtype, real.device)
+        return self._add_placeholder(Input(tensor, True, literal=real))
+
+    def made_elsewhere(self, kind: InputType) -> FakeTensor:
+        """A result of work that a dry run has skipped."""
+        return self._add_placeholder(Input(fakes.fake(self.mode, *kind), False))
+
+    def _add_placeholder(self, placeholder: Input) -> FakeTensor:
+        self._placeholders[id(placeholder.tensor)] = placeholder
+        self._owners[fakes.storage_id(placeholder.tensor)] = placeholder.tensor
+        return placeholder.tensor
+
+    def source(self, tensor: torch.Tensor) -> Input | None:
+        return self._placeholders.get(id(tensor))
+
+    def owner(self, tensor: torch.Tensor) -> FakeTensor:
+        """The first tensor that had this one's memory: itself, unless it is a view."""
+        return self._owners[fakes.storage_id(tensor)]
+
+    def look_at(self, tensor: Any) -> None:
+        placeholder = self._placeholders.get(id(tensor))
+        if placeholder and placeholder.book:
+            placeholder.book.expect_tensor(placeholder.index)
+
+    def operand(self, value: Any) -> Operand:
+        if isinstance(value, torch.Tensor):
+            if id(value) not in self._operands:
+                if id(value) not in self._placeholders:
+                    self.refuse("it uses a tensor that is neither an argument nor part of the block")
+                self.look_at(value)
+                self._operands[id(value)] = ("in", len(self.inputs))
+                self.inputs.append(self._placeholders[id(value)])
+            return self._operands[id(value)]
+        if isinstance(value, list | tuple):
+            return ("list", *map(self.operand, value))
+        if isinstance(value, torch.SymInt | torch.SymFloat):
+            # Left as it is until the trace ends, when all is known about its symbols.
+            return value
+        if isinstance(value, torch.SymBool):
+            return bool(value)
+        if not is_plain(value):
+            self.refuse(f"it passes a {type(value).__name__} to an operator")
+        return value
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if any(kind is not FakeTensor and kind is not torch.Tensor for kind in types):
+            # A quantised tensor turns the call into operators on its parts, which come back here.
+            return NotImplemented
+        if func._schema.name.startswith(_METADATA_OPS):
+            return func(*args, **kwargs)
+        opened = self.host.open_operator(func, args)
+        if opened is not None:
+            with self:
+                return opened(*args, **kwargs)
+        profile = sys.getprofile()
+        sys.setprofile(None)
+        try:
+            with torch._C.DisableTorchFunction(), fakes.computing(self.generic):
+                return self._record(func, args, kwargs)
+        except (DataDependentOutputException, DynamicOutputShapeException):
+            self.refuse(_VALUE_REASON)
+        except Exception as error:
+            self.refuse(f"{func} cannot be traced ({first_line(error)})")
+        finally:
+            sys.setprofile(profile)
+
+    def _record(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if func in _LITERAL_OPS and not isinstance(args[0], FakeTensor):
+            if args[0].numel() > _MAX_LITERAL_ELEMENTS:
+                self.refuse("it builds a large tensor from Python data")
+            with self.paused():
+                func, args = aten.clone.default, (self._literal(args[0].clone()),)
+        elif func is aten.mul.Tensor and _is_strength(*args):
+            with self.paused():
+                dtype = torch.promote_types(args[0].dtype, torch.float32)
+                args = (args[0], self._literal(torch.tensor(fakes.hint(args[1]), dtype=dtype, device=args[0].device)))
+        named = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
+        if torch.Tag.nondeterministic_seeded in func.tags and _draws(func, named):
+            self.refuse("it draws random numbers")
+        operands = tuple(map(self.operand, args))
+        keywords = tuple((name, self.operand(value)) for name, value in kwargs.items())
+        if func is aten.scaled_dot_product_attention.default and args[0].device.type != "cpu":
+            keywords += ((ATTENTION_BACKENDS, ("list", *map(str, flags.attention_backends()))),)
+        self._note_writes(func, named)
+        result = func(*args, **kwargs)
+        results = [] if result is None else list(result) if isinstance(result, list | tuple) else [result]
+        if not all(item is None or isinstance(item, FakeTensor) for item in results):
+            self.refuse(_VALUE_REASON)
+        if args and result is args[0] and not func._schema.is_mutable:
+            return result
+        self.ops.append((f"{func.namespace}.{func.__name__}", operands, keywords))
+        for tensor in results:
+            if tensor is not None:
+                self._operands.setdefault(id(tensor), ("val", len(self._values)))
+                self._owners.setdefault(fakes.storage_id(tensor), tensor)
+            self._values.append(tensor)
+        return result
+
+    def _note_writes(self, func: Any, named: dict[str, Any]) -> None:
+        if not func._schema.is_mutable:
+            return
+        for argument in func._schema.arguments:
+            if not (argument.alias_info and argument.alias_info.is_write):
+                continue
+            for tensor in tree_leaves(named.get(argument.name)):
+                target = self.source(self.owner(tensor)) if tensor is not None else None
+                if target is None or func is aten.detach_.default:
+                    continue
+                if torch.Tag.inplace_view in func.tags:
+                    if tensor is target.tensor:
+                        self.refuse("it reshapes an argument in place")
+                elif target.is_weight:
+                    self.refuse("it writes into its own weights or buffers")
+                else:
+                    self.written.add(self.operand(target.tensor)[1])
+
+
+def _is_strength(tensor: Any, factor: Any) -> bool:
+    """A factor such as a LoRA's strength, which would otherwise be baked into the graph."""
+    return isinstance(factor, float | torch.SymFloat) and tensor.is_floating_point() and tensor.dim() > 0
+
+
+def _draws(func: Any, named: dict[str, Any]) -> bool:
+    if "attention" in func.__name__:
+        return bool(named.get("dropout_p"))
+    if "dropout" in func.__name__:
+        return bool(named.get("p") and named.get("train"))
+    return True
+
+
+class _MetadataReads(TorchFunctionMode):
+    """Sees what never reaches the dispatcher: `x.shape`, `x.dtype`, `x.data_ptr()`."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if name in _RAW_ACCESS:
+            self._recorder.refuse(f"it reaches into a tensor's memory ({name}), as kernels from outside torch do")
+        if name in _VALUE_ACCESS:
+            self._recorder.refuse(_VALUE_REASON)
+        if name == "__set__":
+            self._recorder.refuse("it sets an attribute of a tensor")
+        for value in (*args, *kwargs.values()) if kwargs else args:
+            self._recorder.look_at(value)
+        return func(*args, **kwargs or {})

@@ -1,0 +1,99 @@
+"""Rebuilds what a block returns, and what it does to its arguments, from a graph's flat outputs."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+
+from .guard import MISSING
+from .mirror import Mirror
+from .plain import is_plain
+from .standins import TrackedDict
+
+# Takes a function that gives the value of a read, and the graph's outputs.
+Builder = Callable[[Callable[[int], Any], Sequence[torch.Tensor]], Any]
+
+
+@dataclasses.dataclass
+class Results:
+    """`changes` holds, for each dict or list argument that the block wrote to, its new entries or items."""
+
+    returned: Builder
+    changes: list[tuple[int, Builder]]
+
+    def deliver(self, value_of: Callable[[int], Any], outputs: Sequence[torch.Tensor]) -> Any:
+        for index, build in self.changes:
+            target, new = value_of(index), build(value_of, outputs)
+            if isinstance(target, list):
+                target[:] = new
+                continue
+            for key, value in new.items():
+                if value is MISSING:
+                    target.pop(key, None)
+                else:
+                    target[key] = value
+        return self.returned(value_of, outputs)
+
+
+def describe(mirror: Mirror, returned: Any) -> tuple[Results, list[FakeTensor]]:
+    """The recipe, and the tensors that the graph has to return for it. The recipe holds no tensor."""
+    describer = _Describer(mirror)
+    changed: dict[int, Any] = {index: tracked.changes for index, tracked in mirror.dicts.items() if tracked.changes}
+    for index, (items, before) in mirror.lists.items():
+        if list(map(id, items)) != list(map(id, before)):
+            changed[index] = list(items)
+    for index in changed:
+        if not mirror.from_call(index):
+            mirror.refuse(f"it keeps state between calls in {mirror.reads.path(index)}")
+    build = describer.builder(returned)
+    return Results(build, [(index, describer.builder(new)) for index, new in changed.items()]), describer.outputs
+
+
+class _Describer:
+    def __init__(self, mirror: Mirror) -> None:
+        self._mirror = mirror
+        self._recorder = mirror.recorder
+        self.outputs: list[FakeTensor] = []
+
+    def builder(self, value: Any) -> Builder:
+        index = self._mirror.origin(value)
+        if index is not None:
+            return lambda value_of, outputs: value_of(index)
+        if is_plain(value) or isinstance(value, torch.SymInt | torch.SymFloat):
+            return lambda value_of, outputs: value
+        if type(value) is FakeTensor:
+            return self._tensor(value)
+        kind: Any = dict if type(value) is TrackedDict else type(value)
+        if dataclasses.is_dataclass(kind):
+            fields = self.builder({field.name: getattr(value, field.name) for field in dataclasses.fields(value)})
+            return lambda value_of, outputs: kind(**fields(value_of, outputs))
+        if kind is dict and is_plain(tuple(value)):
+            entries = {key: self.builder(item) for key, item in value.items()}
+            return lambda value_of, outputs: {key: build(value_of, outputs) for key, build in entries.items()}
+        if kind in (list, tuple) or (isinstance(value, tuple) and hasattr(kind, "_make")):
+            items, make = list(map(self.builder, value)), getattr(kind, "_make", kind)
+            return lambda value_of, outputs: make([build(value_of, outputs) for build in items])
+        self._mirror.refuse(f"it returns a {kind.__name__}")
+
+    def _tensor(self, tensor: FakeTensor) -> Builder:
+        """Views are made again outside the graph, so that they share memory just as the host's do."""
+        owner = self._recorder.owner(tensor)
+        if owner is not tensor:
+            if owner.dtype != tensor.dtype:
+                self._mirror.refuse("it returns a tensor viewed as another type")
+            base = self.builder(owner)
+            layout, offset = (tensor.shape, tensor.stride()), tensor.storage_offset() - owner.storage_offset()
+
+            def view(value_of: Callable[[int], Any], outputs: Sequence[torch.Tensor]) -> torch.Tensor:
+                real: torch.Tensor = base(value_of, outputs)
+                return real.as_strided(*layout, real.storage_offset() + offset)
+
+            return view
+        if self._recorder.source(tensor):
+            self._mirror.refuse("it returns one of its weights")
+        known = [id(output) for output in self.outputs]
+        position = known.index(id(tensor)) if id(tensor) in known else len(known)
+        self.outputs[position : position + 1] = [tensor]
+        return lambda value_of, outputs: outputs[position]

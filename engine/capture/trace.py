@@ -1,0 +1,223 @@
+"""Traces one call of one block."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from .. import flags, sizes
+from ..errors import Uncapturable, first_line
+from ..host import Cast, Host, Substitute
+from ..program import InputType, Operand, Program
+from ..stats import log
+from .guard import Guard, Reads, picker
+from .mirror import Mirror
+from .recorder import Recorder
+from .results import Results, describe
+
+# Substitutes are put into the host's modules, so only one trace runs at a time.
+lock = threading.RLock()
+
+MODULE, ARGS, KWARGS = range(3)
+NOTHING_TO_COMPUTE = "it computes nothing"
+
+
+@dataclass(eq=False)
+class Signature:
+    guard: Guard
+    flags: tuple[Any, ...]
+
+    def match(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any] | None:
+        return self.guard.match(module, args, kwargs) if flags.current() == self.flags else None
+
+
+@dataclass(eq=False)
+class Refusal(Signature):
+    """Calls that match are left to the host."""
+
+    reason: str
+
+
+@dataclass(eq=False)
+class Trace(Signature):
+    program: Program
+    results: Results
+    # The slot of each layer that casts its weights, with the arguments; and a guard for what the casts return.
+    casts: list[tuple[int, dict[str, Any]]]
+    cast_guard: Guard
+    literals: list[torch.Tensor]
+    # Where each input stands in the guard's values, the cast guard's values and the literals, laid end to end.
+    input_slots: list[int]
+    output_types: list[InputType]
+    # The runtime's own notes on which graph serves this trace.
+    bindings: dict[Any, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.pick_inputs = picker(self.input_slots)
+        self.device: torch.device = self.program.device
+        self.activations = sorted(set(range(len(self.input_slots))) - set(self.program.weights))
+
+    def casts_for(self, values: Sequence[Any]) -> list[Cast]:
+        return [Cast(values[slot], arguments) for slot, arguments in self.casts]
+
+
+def trace(host: Host, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace | Refusal:
+    tracer = Tracer(host, module, args, kwargs)
+    try:
+        return tracer.exact()
+    except Uncapturable as refusal:
+        return Refusal(Guard(tracer.reads), flags.current(), tracer.recorder.refusal or str(refusal))
+
+
+def trace_generic(
+    host: Host, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], exact: Program
+) -> Program | None:
+    """The same call with symbols for its sizes, or None if the block's code does not take symbols."""
+    for vary_integers in (True, False):
+        try:
+            program = Tracer(host, module, args, kwargs, generic=True, vary_integers=vary_integers).generic()
+        except (Uncapturable, ValueError) as reason:
+            log.debug("Kiln found no graph for any size of %s: %s", type(module).__name__, reason)
+            continue
+        if program.symbols and program.sizes_for(exact) is not None:
+            return program
+        log.debug("Kiln found no graph for any size of %s: it takes another path with symbols", type(module).__name__)
+    return None
+
+
+class Tracer:
+    def __init__(
+        self,
+        host: Host,
+        module: torch.nn.Module,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        generic: bool = False,
+        vary_integers: bool = False,
+    ) -> None:
+        self.host = host
+        self.reads = Reads(module, args, kwargs)
+        self.cast_reads = Reads([])
+        self.casts: list[tuple[int, dict[str, Any]]] = []
+        forbidden = [function.__code__ for function in host.untraceable()]
+        self.recorder = Recorder(host, self.reads, forbidden, generic, vary_integers)
+        self.mirror = Mirror(self.reads, self.recorder, call_roots=(ARGS, KWARGS))
+        self.cast_mirror = Mirror(self.cast_reads, self.recorder)
+
+    def exact(self) -> Trace:
+        results, outputs = self.run()
+        program = self._program(outputs, lambda operand: operand)
+        guard, cast_guard = Guard(self.reads), Guard(self.cast_reads)
+        literals: list[torch.Tensor] = []
+        slots = []
+        for source in self.recorder.inputs:
+            if source.literal is not None:
+                slots.append(len(guard.reads) + len(cast_guard.reads) + len(literals))
+                literals.append(source.literal)
+            elif source.book is self.reads:
+                slots.append(guard.slots[source.index])
+            else:
+                slots.append(len(guard.reads) + cast_guard.slots[source.index])
+        casts = [(guard.slots[index], arguments) for index, arguments in self.casts]
+        types = list(map(_type_of, outputs))
+        return Trace(guard, flags.current(), program, results, casts, cast_guard, literals, slots, types)
+
+    def generic(self) -> Program:
+        _, outputs = self.run()
+        env: Any = self.recorder.mode.shape_env
+        names: dict[Any, str] = {}
+
+        def settle(operand: Operand) -> Operand:
+            if isinstance(operand, tuple):
+                return tuple(map(settle, operand))
+            if not isinstance(operand, torch.SymInt | torch.SymFloat):
+                return operand
+            expr = sizes.from_sympy(operand.node.expr, lambda symbol: names.setdefault(symbol, f"n{len(names)}"))
+            return expr if isinstance(expr, int | float) else ("sym", expr)
+
+        program = self._program(outputs, settle)
+        values = env.backed_var_to_val if hasattr(env, "backed_var_to_val") else env.var_to_val
+        if not names.keys() <= values.keys():
+            raise Uncapturable("a size depends on a tensor's values")
+        return program._replace(symbols=tuple((name, int(values[symbol])) for symbol, name in names.items()))
+
+    def run(self) -> tuple[Results, list[Any]]:
+        recorder = self.recorder
+        if flags.global_hooks():
+            recorder.refuse("it calls foreign code (a hook on every module)")
+        with lock:
+            try:
+                with _substituted(self.host.substitutes(self._record_cast)), recorder.recording():
+                    returned = self._call()
+                with torch.inference_mode():
+                    described = describe(self.mirror, returned)
+            except Exception as error:
+                if self.host.is_cancel(error):
+                    raise
+                recorder.refuse(f"it cannot be traced ({first_line(error)})")
+            finally:
+                changed = recorder.watcher.undo_writes()
+            if changed or recorder.refusal:
+                recorder.refuse("it changes global state")
+            recorder.watcher.guard_methods(self.mirror.classes)
+        return described
+
+    def _call(self) -> Any:
+        # The instance's own `forward` is Kiln's at this point.
+        block_class = self.reads.fixed(type(self.reads.values[MODULE]))
+        forward = self.mirror.standin(self.reads.read(block_class, "attr", "forward"))
+        return forward(self.mirror.standin(MODULE), *self.mirror.standin(ARGS), **self.mirror.standin(KWARGS))
+
+    def _record_cast(self, layer: Any, arguments: dict[str, Any]) -> tuple[Any, ...]:
+        index = self.mirror.origin(layer)
+        if index is None:
+            self.recorder.refuse("it casts the weights of a layer that is not part of the block")
+        # Only the real cast can tell what form the weights arrive in. Nothing is computed with them.
+        with self.recorder.paused(), self.host.gather([Cast(self.reads.values[index], arguments)]) as gathered:
+            self.cast_reads.values[0].append(gathered[0])
+            weights = self.cast_mirror.standin(self.cast_reads.read(0, "item", len(self.casts)))
+        self.casts.append((index, arguments))
+        return tuple(weights)
+
+    def _program(self, outputs: list[Any], settle: Callable[[Operand], Operand]) -> Program:
+        recorder = self.recorder
+        if not recorder.inputs or not (outputs or recorder.written):
+            recorder.refuse(NOTHING_TO_COMPUTE)
+        program = Program(
+            inputs=settle(tuple(_type_of(source.tensor) for source in recorder.inputs)),
+            ops=settle(tuple(recorder.ops)),
+            outputs=tuple(map(recorder.operand, outputs)),
+            written=tuple(sorted(recorder.written)),
+            weights=tuple(index for index, source in enumerate(recorder.inputs) if source.is_weight),
+            flags=(),
+        )
+        return program._replace(flags=flags.for_compiler(program.device))
+
+
+def _type_of(tensor: torch.Tensor) -> InputType:
+    return tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device
+
+
+@contextmanager
+def _substituted(substitutes: list[Substitute]) -> Iterator[None]:
+    """Other threads go on getting the host's functions."""
+    tracing_thread = threading.get_ident()
+
+    def stand_in(original: Any, function: Any) -> Any:
+        def choose(*args: Any, **kwargs: Any) -> Any:
+            return (function if threading.get_ident() == tracing_thread else original)(*args, **kwargs)
+
+        choose.kiln_original = original  # type: ignore[attr-defined]
+        return choose
+
+    originals = [getattr(holder, name) for holder, name, _ in substitutes]
+    try:
+        for (holder, name, function), original in zip(substitutes, originals, strict=True):
+            setattr(holder, name, stand_in(original, function))
+        yield
+    finally:
+        for (holder, name, _), original in zip(substitutes, originals, strict=True):
+            setattr(holder, name, original)

@@ -1,0 +1,1 @@
+"""The ComfyUI adapter. Only this subpackage and the nodes import ComfyUI."""

@@ -1,0 +1,36 @@
+"""Traces torch's fused attention in place of the host's default, which sizes its chunks by the memory that is free."""
+
+from typing import Any
+
+import comfy.ldm.modules.attention as attention
+import comfy.ldm.modules.diffusionmodules.model as vae_model
+import torch
+from comfy.cli_args import args
+
+from ..capture.plain import unwrapped
+from ..host import Substitute
+
+
+def substitutes() -> list[Substitute]:
+    if args.use_quad_cross_attention or args.use_split_cross_attention:
+        return []
+    found = [Substitute(vae_model, "slice_attention", _vae_attention)]
+    # Models import the wrapper by name, so the place to step in is the function inside it.
+    wrapper = attention.attention_sub_quad
+    for cell in wrapper.__closure__ or ():
+        if unwrapped(cell.cell_contents) is getattr(wrapper, "__wrapped__", None):
+            found.append(Substitute(cell, "cell_contents", _fused_attention))
+    return found
+
+
+def _fused_attention(query: Any, key: Any, value: Any, heads: int, mask: Any = None, *rest: Any, **kwargs: Any) -> Any:
+    if mask is not None:
+        # The default adds any mask to the scores, a boolean one too, and the result has to be the host's.
+        mask = mask.to(query.dtype)
+    return attention.attention_pytorch.__wrapped__(query, key, value, heads, mask, *rest, **kwargs)
+
+
+def _vae_attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+    """`q` is [batch, pixels, channels]; `k`, `v` and the result are [batch, channels, pixels]."""
+    heads = (tensor.unsqueeze(1).contiguous() for tensor in (q, k.transpose(1, 2), v.transpose(1, 2)))
+    return torch.nn.functional.scaled_dot_product_attention(*heads).squeeze(1).transpose(1, 2).contiguous()

@@ -1,0 +1,61 @@
+"""ComfyUI as the engine sees it."""
+
+import importlib
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import comfy.model_management
+import comfy.ops
+import comfy.quant_ops
+import torch
+
+from ..capture.plain import unwrapped
+from ..host import Cast, Host, RecordCast, Substitute
+from . import attention, weights
+
+# comfy_kitchen's operators that are only elementwise arithmetic, which Inductor fuses with their neighbours.
+_OPENED = frozenset(
+    f"{stem}{split}{one}" for stem in ("apply_rope", "rms_rope") for split in ("", "_split_half") for one in ("", "1")
+)
+
+
+def _nothing(*args: Any, **kwargs: Any) -> None:
+    return None
+
+
+class ComfyHost(Host):
+    def check_cancel(self) -> None:
+        comfy.model_management.throw_exception_if_processing_interrupted()
+
+    def is_cancel(self, error: BaseException) -> bool:
+        return isinstance(error, comfy.model_management.InterruptProcessingException)
+
+    def substitutes(self, record_cast: RecordCast) -> list[Substitute]:
+        return [
+            Substitute(comfy.ops, "cast_bias_weight", weights.recorded_cast(record_cast)),
+            Substitute(comfy.ops, "uncast_bias_weight", _nothing),
+            Substitute(comfy.ops, "run_every_op", _nothing),
+            *attention.substitutes(),
+        ]
+
+    def untraceable(self) -> list[Callable[..., Any]]:
+        return [unwrapped(comfy.ops.cast_bias_weight), comfy.model_management.get_free_memory]
+
+    def can_unwrap(self, tensor: torch.Tensor) -> bool:
+        return type(tensor) is comfy.quant_ops.QuantizedTensor and hasattr(tensor, "__tensor_flatten__")
+
+    def open_operator(self, operator: Any, args: Sequence[Any]) -> Callable[..., Any] | None:
+        name = operator.overloadpacket.__name__
+        if operator.namespace != "comfy_kitchen" or name not in _OPENED:
+            return None
+        return getattr(importlib.import_module("comfy_kitchen.backends.eager"), name, None)
+
+    def gather(self, casts: Sequence[Cast]) -> AbstractContextManager[list[tuple[Any, ...]]]:
+        return weights.gather(casts)
+
+    def weight_mode(self, casts: Sequence[Cast]) -> str:
+        return weights.mode(casts)
+
+
+HOST = ComfyHost()

@@ -1,0 +1,1 @@
+"""Turns programs into machine code, in a worker process."""

@@ -1,0 +1,120 @@
+"""The server's handle on one worker process."""
+
+import os
+import pickle
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from .. import settings
+from ..errors import CompileError, WorkerLostError
+from ..stats import log
+from .inductor import Request
+
+
+class WorkerMemoryError(CompileError):
+    """The worker lived, but could not get the memory to compile."""
+
+
+class Worker:
+    def __init__(self, low_priority: bool) -> None:
+        self.low_priority = low_priority
+        self._scratch = Path(tempfile.mkdtemp(prefix="kiln-"))
+        self._log = self._scratch / "worker.log"
+        environment = os.environ | {
+            "PYTHONUTF8": "1",
+            # Inductor's files go with the worker, and it trusts none that it did not write.
+            "TORCHINDUCTOR_CACHE_DIR": str(self._scratch),
+            "TRITON_CACHE_DIR": str(self._scratch / "triton"),
+            # A pool of compile processes would start by importing the worker's own main module again.
+            "TORCHINDUCTOR_COMPILE_THREADS": "1",
+        }
+        with self._log.open("wb") as output:
+            self._process = subprocess.Popen(
+                [sys.executable, str(Path(__file__).with_name("worker_main.py"))],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=output,
+                env=environment,
+                start_new_session=True,
+            )
+        if low_priority:
+            with suppress(psutil.Error):
+                psutil.Process(self._process.pid).nice(getattr(psutil, "IDLE_PRIORITY_CLASS", 19))
+        with suppress(OSError):
+            # If memory runs out, Linux is to end the worker and not the server.
+            Path(f"/proc/{self._process.pid}/oom_score_adj").write_text("1000", encoding="ascii")
+        with suppress(OSError):
+            self._send([os.path.abspath(entry) for entry in sys.path])
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def _send(self, message: Any) -> None:
+        assert self._process.stdin
+        pickle.dump(message, self._process.stdin)
+        self._process.stdin.flush()
+
+    def build(self, request: Request) -> bytes:
+        assert self._process.stdout
+        limit = settings.compile_timeout()
+        overdue = threading.Event()
+
+        def give_up() -> None:
+            overdue.set()
+            self.kill()
+
+        watchdog = threading.Timer(limit, give_up)
+        watchdog.daemon = True
+        watchdog.start()
+        try:
+            self._send(tuple(request))
+            outcome, result, details = pickle.load(self._process.stdout)
+        except (OSError, EOFError, pickle.UnpicklingError):
+            self.kill()
+            if overdue.is_set():
+                raise WorkerLostError(
+                    f"the compiler did not finish in {limit:g} s. Raise KILN_COMPILE_TIMEOUT if it needs longer."
+                ) from None
+            with suppress(OSError):
+                log.debug("Kiln's worker said:\n%s", self._log.read_text(encoding="utf-8", errors="replace")[-4000:])
+            raise WorkerLostError(
+                f"the compiler's process ended (exit code {self._process.wait()}), perhaps for lack of memory."
+            ) from None
+        finally:
+            watchdog.cancel()
+        if outcome == "built":
+            return bytes(result)
+        log.debug("Kiln could not compile a graph:\n%s", details)
+        raise (WorkerMemoryError if outcome == "no memory" else CompileError)(f"the compiler failed ({result})")
+
+    def kill(self) -> None:
+        """Safe from any thread. A `build` in progress then raises."""
+        children = []
+        with suppress(psutil.Error):
+            children = psutil.Process(self._process.pid).children(recursive=True) if self.alive else []
+        self._process.kill()
+        for child in children:
+            with suppress(psutil.Error):
+                child.kill()
+        if sys.platform != "win32" and self._process.returncode is None:
+            # Also finds the compilers of a worker that something else has killed.
+            with suppress(OSError):
+                os.killpg(self._process.pid, 9)
+
+    def close(self) -> None:
+        self.kill()
+        self._process.wait()
+        for pipe in (self._process.stdin, self._process.stdout):
+            with suppress(OSError):
+                assert pipe
+                pipe.close()
+        shutil.rmtree(self._scratch, ignore_errors=True)

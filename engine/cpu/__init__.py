@@ -1,0 +1,1 @@
+"""What only a CPU needs: tuned kernels, native libraries and the activation pool."""

@@ -1,0 +1,128 @@
+"""Sends linear layers, attention and convolutions to the fastest kernel that this machine has for them."""
+
+import functools
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..capture.fakes import hint
+from ..compiler.rebuild import Rewrite
+from . import native, toolchain
+from .kernels import NATIVE, Kernels
+from .tuning import Candidates, Choices
+
+# Operators exist in the worker only, to carry these calls through Inductor. A loaded graph calls `Kernels` directly.
+_operators = torch.library.Library("kiln", "FRAGMENT")
+_operators.define("linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor", tags=torch.Tag.needs_fixed_stride_order)
+_operators.define("attention(Tensor q, Tensor k, Tensor v, float scale) -> Tensor", tags=torch.Tag.flexible_layout)
+
+
+@torch.library.register_fake("kiln::linear")
+def _linear_result(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return x.new_empty(*x.shape[:-1], weight.shape[0])
+
+
+@torch.library.register_fake("kiln::attention")
+def _attention_result(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+    return q.new_empty(q.shape[0], q.shape[2], q.shape[1], v.shape[3])
+
+
+@functools.cache
+def _native_kernels(function: str) -> Kernels:
+    library, types = NATIVE[function]
+    binary = toolchain.own_library(library).result()
+    if binary is None:
+        raise RuntimeError(f"{library} did not build")
+    return Kernels({function: native.bind(native.open_library(binary), function, types)})
+
+
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+# A size that is a symbol is taken to be at least this, since the graph will also serve larger ones.
+_GENERIC_SIZE = 1024
+
+
+class Passes:
+    def __init__(self, cache_dir: Path, autotune: bool) -> None:
+        self._choices = Choices(cache_dir)
+        self._autotune = autotune
+
+    def rewrites(self) -> dict[str, Rewrite]:
+        if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
+            return {}
+        return {
+            "aten.linear.default": self.linear,
+            "aten.scaled_dot_product_attention.default": self.attention,
+            "aten.conv2d.default": self.convolution,
+        }
+
+    def _sample(self, size: Any, *classes: int) -> int:
+        """The size to measure at: the largest class that fits, or with max-autotune the size itself."""
+        value = size if isinstance(size, int) else max(hint(size), _GENERIC_SIZE)
+        return value if self._autotune else max(c for c in classes if c <= value or c == classes[0])
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+        if x.dtype not in _FLOATS or weight.dim() != 2 or x.dim() < 2 or (bias is not None and bias.dim() != 1):
+            return None
+        rows = self._sample(math.prod(x.shape[:-1]), 2, 16, 256)
+        outer, inner = (self._sample(size, 64, 256, 1024) for size in weight.shape)
+
+        def candidates() -> Candidates:
+            a, b = torch.ones(rows, inner, dtype=x.dtype), torch.ones(outer, inner, dtype=x.dtype)
+            return {"torch": lambda: F.linear(a, b), "onednn": lambda: Kernels({}).linear(a, b, None)}
+
+        if self._choices.fastest(f"linear {x.dtype} {rows}x{inner}x{outer}", candidates) != "onednn":
+            return None
+        result: Tensor = torch.ops.kiln.linear(x.contiguous(), weight.contiguous(), bias)
+        return result
+
+    def attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+    ) -> Tensor | None:
+        ordinary = q.dim() == k.dim() == v.dim() == 4 and q.shape[:2] == k.shape[:2] == v.shape[:2]
+        if attn_mask is not None or is_causal or not ordinary or q.dtype not in _FLOATS or 0 in (*q.shape, *v.shape):
+            return None
+        queries, keys = self._sample(q.shape[2], 8, 64, 512), self._sample(k.shape[2], 8, 64, 512)
+        width = self._sample(int(q.shape[3]), 40, 128)
+
+        def candidates() -> Candidates:
+            a, b = torch.rand(1, 4, queries, width, dtype=q.dtype), torch.rand(1, 4, keys, width, dtype=q.dtype)
+            return {
+                "torch": lambda: F.scaled_dot_product_attention(a, b, b),
+                "onednn": lambda: _native_kernels("kiln_attention").attention(a.float(), b.float(), b.float(), 0.1),
+            }
+
+        choice = self._choices.fastest(f"attention {q.dtype} {queries}x{keys}x{width}", candidates)
+        if choice != "onednn" or not toolchain.own_library("attention").result():
+            return None
+        factor = int(q.shape[3]) ** -0.5 if scale is None else float(scale)
+        result: Tensor = torch.ops.kiln.attention(q.float(), k.float(), v.float(), factor)
+        return result.transpose(1, 2).to(q.dtype)
+
+    def convolution(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        stride: Any = (1, 1),
+        padding: Any = (0, 0),
+        dilation: Any = (1, 1),
+        groups: int = 1,
+    ) -> Tensor | None:
+        if x.dim() != 4 or groups != 1 or {*stride, *dilation} != {1}:
+            return None
+        if weight.shape[2:] == (1, 1) and set(padding) == {0}:
+            result = self.linear(x.permute(0, 2, 3, 1), weight.flatten(1), bias)
+            return None if result is None else result.permute(0, 3, 1, 2)
+        return None

@@ -1,0 +1,69 @@
+"""Picks the fastest of several kernels by timing them, once for each machine."""
+
+import json
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from .. import machine
+from ..store.files import write_atomically
+
+_ROUNDS = 3
+# A candidate has to beat torch's own kernel by this much, so that noise does not decide.
+_MARGIN = 0.93
+
+Candidates = Mapping[str, Callable[[], object]]
+
+
+class Choices:
+    def __init__(self, cache_dir: Path) -> None:
+        self._path = cache_dir / f"kernels-{machine.identity(torch.device('cpu'))[:8]}{machine.passes_version()}.json"
+        self._known = self._read()
+
+    def _read(self) -> dict[str, str]:
+        try:
+            return {key: str(choice) for key, choice in json.loads(self._path.read_bytes()).items()}
+        except (OSError, ValueError, AttributeError):
+            return {}
+
+    def fastest(self, key: str, prepare: Callable[[], Candidates]) -> str:
+        """The first candidate is torch's own. `prepare` makes the inputs, and is called only to measure."""
+        if key not in self._known:
+            with _disable_current_modes():
+                choice = _measure(prepare())
+            # Another worker may have measured meanwhile. Its answer stands, so that all graphs agree.
+            self._known = {key: choice} | self._known | self._read()
+            try:
+                write_atomically(self._path, json.dumps(self._known, indent=1).encode())
+            except OSError:
+                pass
+        return self._known[key]
+
+
+def _measure(candidates: Candidates) -> str:
+    # One thread's processor time stays comparable while the server keeps every core busy.
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    best = dict.fromkeys(candidates, float("inf"))
+    try:
+        for _ in range(_ROUNDS):
+            for position, (name, run) in enumerate(candidates.items()):
+                best[name] = min(best[name], _time(run) / (_MARGIN if position else 1))
+    finally:
+        torch.set_num_threads(threads)
+    return min(best, key=best.__getitem__)
+
+
+def _time(run: Callable[[], object]) -> float:
+    start, calls = time.thread_time(), 0
+    try:
+        while calls == 0 or time.thread_time() - start < 0.005:
+            run()
+            calls += 1
+    except (RuntimeError, AttributeError, OSError):
+        # This build of torch or this processor lacks the kernel.
+        return float("inf")
+    return (time.thread_time() - start) / calls

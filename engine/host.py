@@ -1,0 +1,64 @@
+"""What the engine asks of the program that runs the model. These defaults suit plain torch modules."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+import torch
+
+
+class Cast(NamedTuple):
+    """One request by a layer for its weights, as the host's cast path takes it."""
+
+    layer: Any
+    arguments: dict[str, Any]
+
+
+class Substitute(NamedTuple):
+    """While tracing, `holder.name` is `function` for the tracing thread."""
+
+    holder: Any
+    name: str
+    function: Callable[..., Any]
+
+
+# Called with a layer's stand-in and the arguments of a cast; returns stand-ins for what `Host.gather` will give.
+RecordCast = Callable[[Any, dict[str, Any]], tuple[Any, ...]]
+
+
+class Host:
+    def check_cancel(self) -> None:
+        """Raises if the user has cancelled."""
+
+    def is_cancel(self, error: BaseException) -> bool:
+        return False
+
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        if isinstance(error, torch.OutOfMemoryError | MemoryError):
+            return True
+        return isinstance(error, RuntimeError) and any(
+            words in str(error) for words in ("out of memory", "can't allocate memory", "not enough memory")
+        )
+
+    def substitutes(self, record_cast: RecordCast) -> list[Substitute]:
+        return []
+
+    def untraceable(self) -> list[Callable[..., Any]]:
+        """Functions that must not run on fake tensors, even if a block reaches them past their substitutes."""
+        return []
+
+    def can_unwrap(self, tensor: torch.Tensor) -> bool:
+        """Whether a tensor subclass is fully described by `__tensor_flatten__`."""
+        return False
+
+    def open_operator(self, operator: Any, args: Sequence[Any]) -> Callable[..., Any] | None:
+        """A custom operator's equivalent in plain torch operators, where fusing those is faster."""
+        return None
+
+    def gather(self, casts: Sequence[Cast]) -> AbstractContextManager[list[tuple[Any, ...]]]:
+        """The weights for each cast, all valid together until the context ends."""
+        raise NotImplementedError("this host records no casts")
+
+    def weight_mode(self, casts: Sequence[Cast]) -> str:
+        """A graph is verified again whenever its weights reach it in a way with a new name."""
+        return "resident"

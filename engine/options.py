@@ -1,0 +1,34 @@
+"""The options that every compile node and Python function takes."""
+
+from dataclasses import dataclass
+
+from .errors import KilnError
+
+CHOICES = {
+    "mode": ("default", "reduce-overhead", "max-autotune"),
+    "sizes": ("auto", "per-resolution", "any-size"),
+    "when": ("now", "background"),
+    "on_failure": ("fall back", "stop"),
+}
+
+
+class OptionError(KilnError, ValueError):
+    """An option has a value that Kiln does not know."""
+
+
+@dataclass(frozen=True)
+class Options:
+    mode: str = "default"
+    sizes: str = "auto"
+    when: str = "now"
+    on_failure: str = "fall back"
+
+    def __post_init__(self) -> None:
+        for name, choices in CHOICES.items():
+            value = getattr(self, name)
+            if value not in choices:
+                raise OptionError(f"Kiln has no {name} {value!r}. Choose one of: {', '.join(choices)}.")
+
+    @property
+    def autotune(self) -> bool:
+        return self.mode == "max-autotune"

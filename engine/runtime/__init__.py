@@ -1,0 +1,1 @@
+"""Serves block calls from graphs while a model runs."""

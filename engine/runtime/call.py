@@ -1,0 +1,90 @@
+"""One block call that has matched a trace: gathers its inputs, runs the graph and hands over the results."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from .. import flags
+from ..capture.trace import Trace
+from ..compiler.inductor import Kernel
+from ..cpu import pool
+from ..host import Host
+
+
+class WeightsChangedError(Exception):
+    """The host's cast gave weights of another form than it did for the trace."""
+
+
+class SharedMemoryError(Exception):
+    """An input that the block writes into overlaps another, which a pure graph would not notice."""
+
+
+def compute(host: Host, trace: Trace, values: list[Any], kernel: Kernel, sizes: list[int]) -> list[torch.Tensor]:
+    """The graph's outputs. Nothing that the caller can see has changed yet, so this may be retried."""
+    if not trace.casts:
+        return _launch(trace, trace.pick_inputs([*values, None, *trace.literals]), kernel, sizes)
+    with host.gather(trace.casts_for(values)) as gathered:
+        weights = trace.cast_guard.match(gathered)
+        if weights is None:
+            raise WeightsChangedError
+        return _launch(trace, trace.pick_inputs([*values, *weights, *trace.literals]), kernel, sizes)
+
+
+def _launch(trace: Trace, inputs: Sequence[torch.Tensor], kernel: Kernel, sizes: list[int]) -> list[torch.Tensor]:
+    for index in trace.program.written:
+        if any(_overlap(inputs[index], inputs[other]) for other in trace.activations if other != index):
+            raise SharedMemoryError
+    served = pool.enter()
+    try:
+        if flags.autocasting():
+            # The trace recorded autocast's conversions already.
+            with torch._C._DisableAutocast():
+                outputs = list(kernel([*sizes, *inputs]))
+        else:
+            outputs = list(kernel([*sizes, *inputs]))
+    finally:
+        pool.leave(served)
+    for position, (shape, strides, dtype, _) in enumerate(trace.output_types):
+        output = outputs[position]
+        if output.shape != shape or output.dtype != dtype:
+            raise RuntimeError(f"expected a {dtype} result of shape {tuple(shape)}")
+        if output.stride() != strides:
+            outputs[position] = _with_strides(output, strides)
+    return outputs
+
+
+def _with_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
+    if all(size == 1 or old == new for size, old, new in zip(tensor.shape, tensor.stride(), strides, strict=True)):
+        return tensor.as_strided(tensor.shape, strides)
+    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+
+
+def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    if a.untyped_storage().data_ptr() != b.untyped_storage().data_ptr() or not a.numel() or not b.numel():
+        return False
+    if a.dtype != b.dtype:
+        return True
+    # Two slices of one batch of sequences interleave, so their rows are compared when the whole ranges meet.
+    for skip in (0, 1):
+        if skip and not (a.dim() > 1 and b.dim() > 1 and a.stride(0) == b.stride(0)):
+            break
+        (a_start, a_end), (b_start, b_end) = _extent(a, skip), _extent(b, skip)
+        within_a_row = not skip or max(a_end, b_end) - min(a_start, b_start) <= a.stride(0)
+        if within_a_row and (a_end <= b_start or b_end <= a_start):
+            return False
+    return True
+
+
+def _extent(tensor: torch.Tensor, skip: int) -> tuple[int, int]:
+    start = int(tensor.storage_offset())
+    reach = sum((size - 1) * stride for size, stride in zip(tensor.shape[skip:], tensor.stride()[skip:], strict=True))
+    return start, start + reach + 1
+
+
+def deliver(trace: Trace, values: list[Any], outputs: list[torch.Tensor]) -> Any:
+    """Writes back what the block would have written, and returns what it would have returned."""
+    for index, new in zip(trace.program.written, outputs[len(trace.output_types) :], strict=True):
+        values[trace.input_slots[index]].copy_(new)
+    slots = trace.guard.slots
+    return trace.results.deliver(lambda index: values[slots[index]], outputs)

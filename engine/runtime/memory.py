@@ -1,0 +1,74 @@
+"""Everything that Kiln keeps between steps, and the ways to give it back."""
+
+import ctypes
+import gc
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import torch
+
+from .. import stats
+from ..compiler import jobs
+from ..cpu import pool
+from ..store import cache
+from . import graphs, replay, shelves
+
+_idle = threading.Condition()
+_stepping: list[int] = []
+_waiting_to_free = 0
+
+
+@contextmanager
+def step() -> Iterator[None]:
+    """Marks a model call in progress, so that `free` waits for its end and goes before the next."""
+    thread = threading.get_ident()
+    with _idle:
+        _idle.wait_for(lambda: not _waiting_to_free or thread in _stepping)
+        _stepping.append(thread)
+    try:
+        yield
+    finally:
+        with _idle:
+            _stepping.remove(thread)
+            _idle.notify_all()
+
+
+def pool_sizes() -> dict[str, int]:
+    return {"cpu": pool.size()} | replay.sizes()
+
+
+def empty_pool(device: torch.device | None = None) -> int:
+    """Safe at any moment, also in the middle of a step. Returns the bytes freed."""
+    freed = replay.release(device) + (pool.release() if device is None or device.type == "cpu" else 0)
+    if freed:
+        stats.count("pool_frees")
+    return freed
+
+
+def free(disk: bool = False) -> dict[str, int]:
+    """Empties the pool, drops loaded graphs and ends the workers, once no other thread is in a step."""
+    global _waiting_to_free
+    with _idle:
+        _waiting_to_free += 1
+        try:
+            _idle.wait_for(lambda: set(_stepping) <= {threading.get_ident()})
+            jobs.stop()
+            loaded = graphs.count()
+            shelves.clear()
+            graphs.forget_failures()
+            if loaded:
+                gc.collect()
+                _trim_heap()
+            return {"pool_bytes": empty_pool(), "graphs": loaded, "disk_bytes": cache.clear() if disk else 0}
+        finally:
+            _waiting_to_free -= 1
+            _idle.notify_all()
+
+
+def _trim_heap() -> None:
+    """The C library keeps what dropped graphs and their checks had allocated, unless it is asked."""
+    if sys.platform == "linux":
+        with suppress(AttributeError):
+            ctypes.CDLL(None).malloc_trim(0)

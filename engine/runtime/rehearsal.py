@@ -1,0 +1,90 @@
+"""Walks the whole model on fake tensors when the first graph is missing, to learn which others will be.
+
+That lets graphs compile side by side and gives the progress message its total. It runs no foreign code and changes
+nothing. Wherever it cannot go on it stops, and the remaining graphs are compiled as the real call reaches them.
+"""
+
+import types
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from torch import nn
+
+from ..capture import trace as capture
+from ..capture.dry_run import rehearse
+from ..capture.trace import Trace
+from ..errors import CompileError
+from ..host import Host
+from . import blocks
+from .resolve import ChangingValueError, Resolver
+from .shelves import shapes_of
+
+
+class Rehearsal:
+    def __init__(self, host: Host, resolver: Resolver) -> None:
+        self._host, self._resolver = host, resolver
+        self._root: nn.Module | None = None
+        self._outermost: tuple[nn.Module, tuple[Any, ...], dict[str, Any]] | None = None
+        self._lone_layers = self._done = False
+
+    @contextmanager
+    def watching(self, root: nn.Module, lone_layers: bool) -> Iterator[None]:
+        """Notes the arguments of the outermost call: the root's, or its encoder's or decoder's."""
+        watched = {}
+        for module in blocks.entry_points(root):
+            if "forward" not in vars(module):
+                vars(module)["forward"] = watched[module] = self._watcher(module)
+        self._root, self._lone_layers = root, lone_layers
+        try:
+            yield
+        finally:
+            self._root = self._outermost = None
+            for module, watcher in watched.items():
+                if vars(module).get("forward") is watcher:
+                    del vars(module)["forward"]
+
+    def _watcher(self, module: nn.Module) -> Any:
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            if self._outermost is not None:
+                return type(module).forward(module, *args, **kwargs)
+            # Lists are copied because the real call will have advanced the counters in them.
+            self._outermost = (module, tuple(map(_before, args)), {k: _before(v) for k, v in kwargs.items()})
+            self._done = False
+            try:
+                return type(module).forward(module, *args, **kwargs)
+            finally:
+                self._outermost = None
+
+        forward.__wrapped__ = types.MethodType(type(module).forward, module)  # type: ignore[attr-defined]
+        return forward
+
+    def look_ahead(self) -> None:
+        if self._outermost is None or self._root is None or self._done:
+            return
+        self._done = True
+        listed = [block for block in blocks.inside(self._root) if self._lone_layers or not block.lone]
+        paths = {id(block.module()): block.path for block in listed}
+        known: dict[Any, Trace] = {}
+
+        def visit(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Trace, list[Any]] | None:
+            self._host.check_cancel()
+            key = (type(module), shapes_of(args, kwargs), tuple(p.shape for p in module.parameters()))
+            trace = known.get(key) or capture.trace(self._host, module, args, kwargs)
+            if not isinstance(trace, Trace):
+                return None
+            if key not in known:
+                known[key] = trace
+                with suppress(CompileError, ChangingValueError):
+                    self._resolver.request(
+                        paths[id(module)],
+                        trace.program,
+                        lambda: capture.trace_generic(self._host, module, args, kwargs, trace.program),
+                    )
+            return trace, trace.guard.values(module, args, kwargs)
+
+        rehearse(self._host, *self._outermost, set(paths), visit)
+
+
+def _before(value: Any) -> Any:
+    return list(value) if type(value) is list else value

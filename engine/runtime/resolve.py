@@ -1,0 +1,141 @@
+"""Decides which graph serves a trace: one that exists, or an exact or a shape-generic one to build."""
+
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from .. import machine, stats
+from ..compiler.jobs import Job, cancel, submit
+from ..errors import CompileError, ToolchainError, WorkerLostError
+from ..host import Host
+from ..options import Options
+from ..program import Program, digest
+from . import graphs
+from .graphs import Graph
+
+_MAX_GENERIC_VARIANTS = 8
+_MAX_VARIANTS_BY_VALUE = 2
+_MAX_LOST_WORKERS = 3
+_MAX_HISTORY = 20_000
+
+# The input shapes that each block of each architecture was first seen with.
+_first_shapes: dict[str, tuple[object, ...]] = {}
+
+
+class ChangingValueError(Exception):
+    """A block would need a new graph for each value of something that keeps changing."""
+
+
+@dataclass
+class Resolver:
+    """Lives for one run."""
+
+    host: Host
+    options: Options
+    saved: Mapping[str, bytes]
+    low_priority: bool = False
+    jobs: dict[str, Job] = field(default_factory=dict)
+    # Graphs found are held here until traces hold them.
+    found: dict[str, Graph] = field(default_factory=dict)
+    waited: float = 0.0
+    _variants: dict[object, set[str]] = field(default_factory=dict)
+    _reported: set[str] = field(default_factory=set)
+    _lost_workers: int = 0
+
+    def request(
+        self, block: str, exact: Program, trace_generic: Callable[[], Program | None]
+    ) -> tuple[Graph, list[int]] | Job:
+        """A graph with its sizes, or the job that is building one."""
+        shapes = tuple(kind[0] for index, kind in enumerate(exact.inputs) if index not in exact.weights)
+        varies = self._has_varied(digest(block, [exact.inputs[index][0] for index in exact.weights]), shapes)
+        policy, autotune = self.options.sizes, self.options.autotune
+        name = graphs.exact_name(exact, autotune)
+        prefix = graphs.generic_prefix(exact, autotune)
+        if policy != "any-size" and (found := self._find([name], exact)):
+            return found
+        generic_names = graphs.names(prefix, self.saved) if policy != "per-resolution" else []
+        if found := self._find(generic_names, exact):
+            return found
+        if policy != "per-resolution" and (job := self._generic_job(prefix, exact)):
+            return job
+        self._limit_variants(block, exact, shapes)
+        wants_generic = policy == "any-size" or (policy == "auto" and varies and name not in self.jobs)
+        if wants_generic and len(generic_names) < _MAX_GENERIC_VARIANTS and not any(map(graphs.failure, generic_names)):
+            _check_toolchain(exact)
+            stats.count("traces")
+            if (generic := trace_generic()) and (new := graphs.generic_name(generic, autotune)) not in generic_names:
+                return self._submit(new, generic)
+        return self._find([name], exact) or self._submit(name, exact)
+
+    def _find(self, names: list[str], exact: Program) -> tuple[Graph, list[int]] | None:
+        found = next(filter(None, (graphs.find(name, exact, self.saved) for name in names)), None)
+        if found:
+            self.found[found[0].name] = found[0]
+        return found
+
+    def _generic_job(self, prefix: str, exact: Program) -> Job | None:
+        """A generic graph that is on its way and may serve this size too."""
+        unfinished = (job for name, job in self.jobs.items() if name.startswith(prefix) and name not in self.found)
+        usable = (job for job in unfinished if not job.error and not job.cancelled)
+        return next((job for job in usable if job.program.sizes_for(exact) is not None), None)
+
+    @staticmethod
+    def _has_varied(block: str, shapes: tuple[object, ...]) -> bool:
+        if len(_first_shapes) > _MAX_HISTORY:
+            _first_shapes.clear()
+        return _first_shapes.setdefault(block, shapes) != shapes
+
+    def _limit_variants(self, block: str, exact: Program, shapes: tuple[object, ...]) -> None:
+        variants = self._variants.setdefault((block, exact.outline(), shapes), set())
+        if len(variants | {exact.key()}) > _MAX_VARIANTS_BY_VALUE:
+            raise ChangingValueError
+        variants.add(exact.key())
+
+    def _submit(self, name: str, program: Program) -> Job:
+        if name not in self.jobs or (self.jobs[name].cancelled and name not in self._reported):
+            if error := graphs.failure(name):
+                raise type(error)(str(error))
+            _check_toolchain(program)
+            if self._lost_workers >= _MAX_LOST_WORKERS:
+                raise WorkerLostError("the compiler's process keeps ending, so the rest waits for the next run.")
+            self.jobs[name] = submit(name, program, self.options.autotune, self.low_priority)
+        return self.jobs[name]
+
+    def collect(self, job: Job) -> None:
+        """Waits for a job. A new `request` then finds its graph."""
+        start = time.perf_counter()
+        try:
+            self.found[job.name] = graphs.load(job.name, job.wait(self.host.check_cancel))
+        except CompileError as error:
+            if job.name not in self._reported:
+                self._reported.add(job.name)
+                self._lost_workers += isinstance(error, WorkerLostError)
+                graphs.record_failure(job.name, error)
+            if self._lost_workers >= _MAX_LOST_WORKERS:
+                cancel(self.jobs.values())
+            raise type(error)(str(error)) from None
+        finally:
+            self.waited += time.perf_counter() - start
+        graphs.record_success(job.name)
+        if not job.built:
+            stats.count("disk_loads")
+
+    def adopt(self, finished: list[Job]) -> None:
+        """Takes over the results of background jobs, so that they count even if the cache could not keep them."""
+        for job in finished:
+            with suppress(CompileError):
+                self.collect(job)
+
+    def settle(self) -> int:
+        """Stops the jobs that nothing waits for, lets go of all graphs, and returns how many were built."""
+        cancel(self.jobs.values())
+        built = sum(job.built for name, job in self.jobs.items() if name not in self._reported)
+        self.jobs = {name: job for name, job in self.jobs.items() if name in self._reported}
+        self.found.clear()
+        return built
+
+
+def _check_toolchain(program: Program) -> None:
+    if problem := machine.missing_toolchain(program.device):
+        raise ToolchainError(problem)

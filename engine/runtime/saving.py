@@ -1,0 +1,74 @@
+"""Moves the graphs of models into and out of a graph file."""
+
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from .. import machine
+from ..errors import GraphFileError
+from ..program import digest
+from ..store import graph_file
+from ..store.graph_file import Part
+from . import graphs
+from .model import state_of
+
+
+def architecture(root: nn.Module) -> str:
+    """The same for every checkpoint, precision and LoRA of one model."""
+    matrices = (tensor for name, tensor in root.named_parameters() if tensor.dim() > 1 and "lora_" not in name)
+    return digest(type(root).__name__, sorted(tuple(tensor.shape) for tensor in matrices))
+
+
+def save(path: Path, models: Mapping[str, nn.Module]) -> int:
+    """Writes the graphs that have served these models and returns their number. With none, it writes nothing."""
+    parts, payloads = {}, {}
+    for role, root in models.items():
+        state = state_of(root)
+        used = dict(state.used) | {job.name: job.program.device for jobs in state.awaited.values() for job in jobs}
+        found = {name: graphs.payload(name, state.saved) for name in used if not graphs.failure(name)}
+        kept = {name: payload for name, payload in found.items() if payload}
+        if kept:
+            hashes = {name: hashlib.sha256(payload).hexdigest() for name, payload in kept.items()}
+            facts = machine.describe(used[next(reversed(kept))])
+            parts[role] = Part(type(root).__name__, architecture(root), facts, hashes)
+            payloads |= kept
+    if payloads:
+        graph_file.write(path, parts, payloads)
+    return len(payloads)
+
+
+def load(path: Path, root: nn.Module, device: torch.device | None) -> dict[str, bytes]:
+    """The file's graphs for this model. Raises GraphFileError, with the cause, if it has none that can run here.
+
+    With no device given, the part's own kind of device is assumed.
+    """
+    parts = list(graph_file.read_parts(path).values())
+    wanted = architecture(root)
+    matching = [part for part in parts if part.architecture == wanted]
+    if not matching:
+        made_for = ", ".join(dict.fromkeys(part.model for part in parts))
+        raise GraphFileError(
+            f"it was made for another model ({made_for}), and this {type(root).__name__} has another architecture."
+        )
+    payloads: dict[str, bytes] = {}
+    for part in matching:
+        target = device or _device_for(part)
+        here = {"device": target.type} if machine.unsupported(target) else machine.describe(target)
+        for fact, value in here.items():
+            if part.machine.get(fact) != value:
+                raise GraphFileError(f"it was made for {fact} {part.machine.get(fact)}, and this is {fact} {value}.")
+        payloads |= graph_file.read_graphs(path, part)
+    # Saving again, perhaps with more sizes, keeps what the file had.
+    state = state_of(root)
+    state.saved |= payloads
+    state.used |= dict.fromkeys(payloads, target)
+    return payloads
+
+
+def _device_for(part: Part) -> torch.device:
+    kind = part.machine.get("device", "").partition(" ")[0]
+    usable = kind in ("cuda", "xpu") and getattr(torch, kind).is_available()
+    return torch.device(kind, getattr(torch, kind).current_device()) if usable else torch.device("cpu")

@@ -1,0 +1,162 @@
+"""Compares a graph with the host's own block, on copies of the call's arguments.
+
+The tolerance is the block's own rounding noise: how far its result moves when the last bits of its inputs change. That
+holds for half precision, TF32 and quantised activations alike, and needs no second copy of the weights.
+"""
+
+import copy
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from .. import machine, stats
+from ..capture.trace import ARGS, KWARGS, MODULE, Trace
+from ..errors import CompileError
+from ..host import Host
+from ..program import digest
+from ..store import cache
+from . import call
+from .distance import FLOAT32_NOISE, noise_floor, relative_error
+from .graphs import Binding
+
+_NOISE_MULTIPLE = 2.0
+# A large residual hides faults in the branches added to it, so a new graph is also tried on a small one.
+_PROBE_SCALE = 1 / 16
+
+Change = Callable[[torch.Tensor], torch.Tensor]
+
+
+class HostError(Exception):
+    """The host's own block raised, which is for the host to report. The cause is its error."""
+
+
+def verify(host: Host, trace: Trace, binding: Binding, values: list[Any], weight_mode: str) -> None:
+    """Raises CompileError if the graph is wrong. A pass is remembered in the cache, for this machine."""
+    program = trace.program
+    graph_mark = digest("verified", binding.graph.checksum, machine.identity(program.device))
+    size_mark = digest(graph_mark, program.key(), weight_mode)
+    if size_mark in binding.graph.passed or cache.read(size_mark) is not None:
+        return
+    stats.count("verifications")
+    check = _Check(host, trace, binding, values)
+    check.compare(lambda tensor: tensor)
+    if not binding.graph.passed and cache.read(graph_mark) is None:
+        residuals = {shape for shape, *_ in trace.output_types} | {program.inputs[i][0] for i in program.written}
+        if any(tensor.shape in residuals for tensor in check.inputs.values()):
+            check.compare(lambda tensor: _shrunk(tensor) if tensor.shape in residuals else tensor)
+        cache.write(graph_mark, b"")
+    cache.write(size_mark, b"")
+    binding.graph.passed.add(size_mark)
+
+
+class _Check:
+    def __init__(self, host: Host, trace: Trace, binding: Binding, values: list[Any]) -> None:
+        self._host, self._trace, self._binding, self._values = host, trace, binding, values
+        self.inputs = {slot: values[slot] for slot in (trace.input_slots[index] for index in trace.activations)}
+        self._written = [trace.input_slots[index] for index in trace.program.written]
+
+    def compare(self, change: Change) -> None:
+        expected = [tensor.cpu() for tensor in self._eager(change)]
+        actual = self._compiled(change)
+        if [(t.shape, t.dtype) for t in actual] != [(t.shape, t.dtype) for t in expected]:
+            raise CompileError("its graph gave a wrong result (other tensors than the block's) and was dropped.")
+        errors = list(map(relative_error, actual, expected))
+        del actual
+        floors = [noise_floor(tensor.dtype) for tensor in expected]
+        if all(error <= floor for error, floor in zip(errors, floors, strict=True)):
+            return
+        generator = torch.Generator().manual_seed(0)
+        noises = map(relative_error, self._eager(lambda tensor: _jittered(change(tensor), generator)), expected)
+        for error, floor, noise in zip(errors, floors, noises, strict=True):
+            allowed = max(floor, _NOISE_MULTIPLE * noise if math.isfinite(noise) else 0)
+            if not error <= allowed:
+                raise CompileError(
+                    f"its graph gave a wrong result (off by {error:.2g} where rounding explains {allowed:.2g}) "
+                    "and was dropped. Please report this, with the model and the device."
+                )
+
+    def _eager(self, change: Change) -> list[torch.Tensor]:
+        values = self._copied(change)
+        module = values[MODULE]
+        try:
+            returned = type(module).forward(module, *values[ARGS], **values[KWARGS])
+        except Exception as error:
+            raise HostError from error
+        return self._effects(returned, values)
+
+    def _compiled(self, change: Change) -> list[torch.Tensor]:
+        values = self._copied(change)
+        outputs = call.compute(self._host, self._trace, values, self._binding.graph.kernel, self._binding.sizes)
+        return self._effects(call.deliver(self._trace, values, outputs), values)
+
+    def _effects(self, returned: Any, values: list[Any]) -> list[torch.Tensor]:
+        """Every tensor that the call returned, wrote into or stored in an argument."""
+        stored = [values[self._trace.guard.slots[index]] for index, _ in self._trace.results.changes]
+        found = _tensors([returned, [values[slot] for slot in self._written], stored])
+        written = {id(values[slot]) for slot in self._written}
+        untouched = set(map(id, [*self._values, *values])) - written
+        return list({id(tensor): tensor for tensor in found if id(tensor) not in untouched}.values())
+
+    def _copied(self, change: Change) -> list[Any]:
+        """The guard's values, with copies of all that the call writes to, and of the containers above those."""
+        trace, values = self._trace, list(self._values)
+        copies: dict[int, Any] = {}
+        for slot, tensor in self.inputs.items():
+            changed = change(tensor) if tensor.is_floating_point() else tensor
+            if changed is not tensor or slot in self._written:
+                copies[id(tensor)] = _like(tensor, changed)
+        for index, _ in trace.results.changes:
+            container = values[trace.guard.slots[index]]
+            copies[id(container)] = copy.copy(container)
+        for slot in reversed(range(len(values))):
+            parent, kind, key, _ = trace.guard.reads[slot]
+            if id(values[slot]) in copies and parent is not None:
+                holder = values[parent]
+                copies[id(holder)] = _replaced(copies.get(id(holder), holder), kind, key, copies[id(values[slot])])
+        return [copies.get(id(value), value) for value in values]
+
+
+def _tensors(value: Any) -> list[torch.Tensor]:
+    found = []
+    for leaf in tree_leaves(value):
+        if isinstance(leaf, torch.Tensor):
+            found.append(leaf)
+        elif hasattr(leaf, "__dataclass_fields__"):
+            found += _tensors([getattr(leaf, name) for name in leaf.__dataclass_fields__])
+    return found
+
+
+def _replaced(holder: Any, kind: str, key: Any, value: Any) -> Any:
+    if isinstance(holder, tuple):
+        return tuple.__new__(type(holder), (*holder[:key], value, *holder[key + 1 :]))
+    holder = copy.copy(holder)
+    if kind == "attr":
+        object.__setattr__(holder, key, value)
+    else:
+        holder[key] = value
+    return holder
+
+
+def _like(tensor: torch.Tensor, content: torch.Tensor) -> torch.Tensor:
+    """A new tensor with `tensor`'s strides, broadcast ones included."""
+    result = tensor.new_empty_strided(tensor.shape, tensor.stride())
+    first = tuple(slice(0, 1) if stride == 0 else slice(None) for stride in tensor.stride())
+    result[first] = content[first]
+    return result
+
+
+def _shrunk(tensor: torch.Tensor) -> torch.Tensor:
+    size = torch.linalg.vector_norm(tensor, dtype=torch.promote_types(tensor.dtype, torch.float32))
+    spread = float(size) / math.sqrt(max(tensor.numel(), 1))
+    return tensor * (_PROBE_SCALE / spread) if _PROBE_SCALE < spread < math.inf else tensor
+
+
+def _jittered(tensor: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    if tensor.dim() == 0 or tensor.element_size() < 2:
+        return tensor
+    step = max(torch.finfo(tensor.dtype).eps, FLOAT32_NOISE)
+    signs = torch.randint(-1, 2, tensor.shape[-2:], generator=generator, device="cpu", dtype=torch.int8)
+    return tensor * (1 + step * signs.to(tensor.device, tensor.dtype))

@@ -1,0 +1,73 @@
+"""Where Kiln keeps things, and the limits that environment variables set."""
+
+import math
+import os
+import sys
+from pathlib import Path
+
+from .errors import KilnError
+
+# A host that has a folder of its own for this sets it.
+home: Path | None = None
+
+
+def _user_folder(windows: str, mac: str, xdg: str, unix: str) -> Path:
+    if sys.platform == "win32":
+        return Path(os.environ.get(windows) or Path.home()) / "kiln"
+    if sys.platform == "darwin":
+        return Path.home() / "Library" / mac / "kiln"
+    return Path(os.environ.get(xdg) or Path.home() / unix) / "kiln"
+
+
+def _text(variable: str) -> str:
+    # Windows' `set NAME="value"` keeps the quotes.
+    return os.environ.get(variable, "").strip().strip('"')
+
+
+def cache_dir() -> Path:
+    if chosen := _text("KILN_CACHE_DIR"):
+        return Path(chosen).expanduser().absolute()
+    return home / "cache" if home else _user_folder("LOCALAPPDATA", "Caches", "XDG_CACHE_HOME", ".cache")
+
+
+def key_file() -> Path:
+    if chosen := _text("KILN_KEY_FILE"):
+        return Path(chosen).expanduser().absolute()
+    return (home or _user_folder("APPDATA", "Application Support", "XDG_CONFIG_HOME", ".config")) / "key"
+
+
+def _number(variable: str, default: float, unit: str) -> float:
+    text = _text(variable)
+    try:
+        value = float(text) if text else default
+    except ValueError:
+        value = math.nan
+    if not 0 < value < 1e9:
+        raise KilnError(f"{variable} is {text!r}. Set it to a number of {unit} above zero, such as {default:g}.")
+    return value
+
+
+def cache_bytes() -> int:
+    return int(_number("KILN_CACHE_GB", 10, "gigabytes") * 2**30)
+
+
+def resolutions() -> int:
+    return math.ceil(_number("KILN_RESOLUTIONS", 8, "resolutions"))
+
+
+def compile_timeout() -> float:
+    return _number("KILN_COMPILE_TIMEOUT", 900, "seconds")
+
+
+def worker_idle_time() -> float:
+    return _number("KILN_WORKER_IDLE", 60, "seconds")
+
+
+def workers() -> int:
+    return math.ceil(_number("KILN_WORKERS", 2, "processes"))
+
+
+def check() -> None:
+    """Raises for a bad value now, before any work depends on it."""
+    for read in (cache_bytes, resolutions, compile_timeout, worker_idle_time, workers):
+        read()

@@ -1,0 +1,1 @@
+"""Signed graphs on disk: the automatic cache and saved graph files."""

@@ -1,0 +1,127 @@
+"""The automatic cache: one signed file for each entry. Any fault in it reads as a miss."""
+
+import os
+import re
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from .. import machine, settings
+from ..stats import log
+from . import signing
+from .files import PARTIAL_SUFFIX, write_atomically
+
+# The folder may be one that the user keeps other things in, so only files named like this are ever deleted.
+_OWN_FILE = re.compile(rf"[0-9a-f-]+\.kiln|\.[0-9a-f]+{re.escape(PARTIAL_SUFFIX)}")
+_ABANDONED_AFTER_S = 3600
+_warned: set[Path] = set()
+
+
+def _suffix() -> str:
+    # Installs with other passes or another key share the folder without overwriting each other.
+    return f"-{machine.passes_version()}{signing.key_id()[:4]}.kiln"
+
+
+def _path(name: str) -> Path:
+    return settings.cache_dir() / (name + _suffix())
+
+
+def _files() -> list[os.DirEntry[str]]:
+    try:
+        with os.scandir(settings.cache_dir()) as entries:
+            return [entry for entry in entries if _OWN_FILE.fullmatch(entry.name)]
+    except OSError:
+        return []
+
+
+def read(name: str) -> bytes | None:
+    try:
+        path = _path(name)
+        data = path.read_bytes()
+    except (OSError, signing.SigningKeyError):
+        return None
+    signature, payload = data[: signing.SIGNATURE_BYTES], data[signing.SIGNATURE_BYTES :]
+    if not signing.is_signed(signature, path.name.encode(), payload):
+        return None
+    with suppress(OSError):
+        os.utime(path)
+    return payload
+
+
+def write(name: str, payload: bytes) -> None:
+    try:
+        path = _path(name)
+        write_atomically(path, signing.sign(path.name.encode(), payload) + payload)
+    except (OSError, signing.SigningKeyError) as error:
+        if settings.cache_dir() not in _warned:
+            _warned.add(settings.cache_dir())
+            log.warning(
+                "Kiln cannot write its cache (%s), so it will compile again after a restart. "
+                "Free some space, or set KILN_CACHE_DIR to a writable folder.",
+                error,
+            )
+        return
+    _evict(settings.cache_bytes())
+
+
+def names(prefix: str) -> list[str]:
+    try:
+        suffix = _suffix()
+    except signing.SigningKeyError:
+        return []
+    found = (entry.name for entry in _files())
+    return sorted(name.removesuffix(suffix) for name in found if name.startswith(prefix) and name.endswith(suffix))
+
+
+def remove(name: str) -> None:
+    with suppress(OSError, signing.SigningKeyError):
+        _path(name).unlink()
+
+
+def _by_age() -> list[tuple[float, int, str]]:
+    listed = []
+    for entry in _files():
+        with suppress(OSError):
+            listed.append((entry.stat().st_mtime, entry.stat().st_size, entry.path))
+    return sorted(listed)
+
+
+def size() -> int:
+    return sum(size for _, size, _ in _by_age())
+
+
+def _evict(limit: int) -> int:
+    files = _by_age()
+    total = sum(size for _, size, _ in files)
+    freed = 0
+    for used, size, path in files:
+        partial = path.endswith(PARTIAL_SUFFIX)
+        if time.time() - used > _ABANDONED_AFTER_S if partial else total - freed > limit:
+            with suppress(OSError):
+                os.unlink(path)
+                freed += size
+    return freed
+
+
+def clear() -> int:
+    """Returns the bytes freed."""
+    return _evict(-1)
+
+
+@contextmanager
+def building(name: str, keep_waiting: Callable[[], bool]) -> Iterator[None]:
+    """Holds back other processes that want to build the same entry. The system frees a dead holder's lock."""
+    import filelock
+
+    # A fixed set of lock files, because deleting one safely takes another lock.
+    lock = filelock.FileLock(settings.cache_dir() / "locks" / name[:3])
+    try:
+        with suppress(OSError, NotImplementedError):
+            Path(lock.lock_file).parent.mkdir(parents=True, exist_ok=True)
+            while not lock.is_locked and keep_waiting():
+                with suppress(filelock.Timeout):
+                    lock.acquire(timeout=0.2)
+        yield
+    finally:
+        lock.release()

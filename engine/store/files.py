@@ -1,0 +1,30 @@
+"""Writes that leave either the old file or the new one, whenever they are cut short."""
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+PARTIAL_SUFFIX = ".part"
+
+
+@contextmanager
+def staged(path: Path, data: bytes, mode: int = 0o666) -> Iterator[Path]:
+    """A finished file beside `path`, for the caller to move into place."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{secrets.token_hex(6)}{PARTIAL_SUFFIX}")
+    try:
+        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        yield partial
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    with staged(path, data) as partial:
+        os.replace(partial, path)

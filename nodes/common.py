@@ -1,0 +1,45 @@
+"""What several nodes share."""
+
+from collections.abc import Callable
+from typing import Any
+
+from comfy_api.latest import io
+
+from ..engine.errors import KilnError
+from ..engine.options import CHOICES
+
+CATEGORY = "kiln"
+
+_TOOLTIPS = {
+    "mode": "default suits most. reduce-overhead replays CUDA graphs, which helps small models and sizes. "
+    "max-autotune tries more kernels and takes much longer to compile.",
+    "sizes": "auto: the first resolution gets its own graphs, and one more compile serves all others. "
+    "per-resolution: each gets its own. any-size: one set from the start.",
+    "when": "now: wait for the compiler. background: sample without Kiln meanwhile, and switch between runs.",
+    "on_failure": "fall back: the host runs a block that fails to compile. stop: that is an error.",
+}
+
+
+def option_inputs() -> list[Any]:
+    return [
+        io.Combo.Input(name, options=list(choices), default=choices[0], optional=True, tooltip=_TOOLTIPS[name])
+        for name, choices in CHOICES.items()
+    ]
+
+
+def validated(check: Callable[[Any], object], value: Any) -> bool | str:
+    """For `validate_inputs`, which is given None for a value that comes over a link."""
+    try:
+        if value is not None:
+            check(str(value))
+    except KilnError as error:
+        return str(error)
+    return True
+
+
+def shown(node: Any, text: str, *outputs: Any) -> io.NodeOutput:
+    """Puts text on the node and into the prompt's history."""
+    from ..engine.comfy.display import Display
+
+    Display(node.hidden.unique_id).show(text)
+    return io.NodeOutput(*outputs, ui={"text": [text]})

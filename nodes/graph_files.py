@@ -1,0 +1,110 @@
+"""The nodes that save graphs to a file and load them again."""
+
+from typing import Any
+
+from comfy_api.latest import io
+
+from ..engine.comfy import graph_folder
+from ..engine.errors import GraphFileError
+from ..engine.options import Options
+from ..engine.stats import log
+from .common import CATEGORY, option_inputs, shown, validated
+
+
+class SaveGraph(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="KilnSaveGraph",
+            display_name="Save Compiled Graph",
+            category=CATEGORY,
+            description="Saves the graphs that a model has used to models/compiled_graphs. The file has no weights.",
+            inputs=[
+                io.Model.Input("model", tooltip="The compiled model whose graphs to save."),
+                io.String.Input("name", default="graphs", tooltip="A file name, not a path. It replaces an older file."),
+                io.AnyType.Input("after", optional=True, tooltip="Connect the last result, so that sampling goes first."),
+                io.Vae.Input("vae", optional=True, tooltip="A compiled VAE whose graphs go into the same file."),
+                io.ControlNet.Input("control_net", optional=True, tooltip="The same for a compiled ControlNet."),
+                io.Clip.Input("clip", optional=True, tooltip="The same for a compiled text encoder."),
+            ],
+            hidden=[io.Hidden.unique_id],
+            is_output_node=True,
+        )
+
+    @classmethod
+    def validate_inputs(cls, name: str | None) -> bool | str:
+        return validated(graph_folder.file_name, name)
+
+    @classmethod
+    def fingerprint_inputs(cls, **inputs: Any) -> float:
+        return float("nan")
+
+    @classmethod
+    def execute(cls, name: str, after: Any = None, **models: Any) -> io.NodeOutput:
+        from ..engine.comfy.parts import root_of
+        from ..engine.runtime import saving
+        from ..engine.runtime.summary import plural
+
+        path = graph_folder.path_of(graph_folder.file_name(name))
+        roots = {role: root for role, model in models.items() if (root := root_of(model)) is not None}
+        if count := saving.save(path, roots):
+            return shown(cls, f"Saved {plural(count, 'graph')} to {path.name}.")
+        text = (
+            "Nothing was saved, because nothing has been compiled for this model yet. Put Compile Model before the "
+            "sampler, and connect the sampler's result to `after` so that this node runs after it."
+        )
+        log.warning("Kiln: %s", text)
+        return shown(cls, text)
+
+
+class LoadGraph(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="KilnLoadGraph",
+            display_name="Load Compiled Graph",
+            category=CATEGORY,
+            description="Compile Model, starting from saved graphs. If the file cannot be used, it compiles as usual.",
+            inputs=[
+                io.Model.Input("model", tooltip="Any checkpoint of the architecture that the file was saved from."),
+                io.Combo.Input("graph", options=graph_folder.listing(), tooltip="A file in models/compiled_graphs."),
+                *option_inputs(),
+            ],
+            outputs=[io.Model.Output(tooltip="The same weights, run through graphs.")],
+            hidden=[io.Hidden.unique_id],
+        )
+
+    @classmethod
+    def validate_inputs(cls, graph: str | None) -> bool | str:
+        # In place of the host's check against the list: a shared workflow runs without its file.
+        return validated(graph_folder.path_of, graph or None)
+
+    @classmethod
+    def fingerprint_inputs(cls, graph: str | None = None, **inputs: Any) -> Any:
+        try:
+            state = graph_folder.path_of(str(graph)).stat()
+        except (OSError, GraphFileError):
+            return "missing"
+        return state.st_mtime_ns, state.st_size
+
+    @classmethod
+    def execute(cls, model: Any, graph: str | None, **options: str) -> io.NodeOutput:
+        from ..engine.comfy.display import Display
+        from ..engine.comfy.model import patch
+        from ..engine.runtime import saving
+        from ..engine.runtime.model import Setup
+
+        chosen = Options(**options)
+        saved: dict[str, bytes] = {}
+        try:
+            if not graph:
+                raise GraphFileError("no file is chosen.")
+            saved = saving.load(graph_folder.path_of(graph), model.model.diffusion_model, model.load_device)
+            note = f"Using {graph}."
+        except GraphFileError as error:
+            note = f"{graph or 'The graph file'} was not used: {error}"
+            if chosen.on_failure == "stop":
+                raise GraphFileError(f"{note} Set on_failure to 'fall back' to compile as usual.") from error
+            log.warning("Kiln: %s", note)
+        display = Display(cls.hidden.unique_id, (note,))
+        return shown(cls, note, patch(model.clone(), Setup(chosen, saved), display))

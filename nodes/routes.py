@@ -1,0 +1,48 @@
+"""`GET /kiln/status` and `POST /kiln/free`. Both work off the event loop, which must never wait for a step."""
+
+import asyncio
+import json
+from typing import Any
+
+from aiohttp import web
+
+from .upkeep import SCOPES
+
+_MAX_BODY_BYTES = 1024
+_EXPECTED = 'Send no body, or {"scope": "memory"} or {"scope": "memory and disk"}.'
+
+
+def _status() -> dict[str, Any]:
+    from ..engine.status import status
+
+    return status()
+
+
+def _free(scope: str) -> dict[str, int]:
+    from ..engine.runtime import memory
+
+    return memory.free(disk=scope == SCOPES[1])
+
+
+async def _get_status(request: web.Request) -> web.Response:
+    return web.json_response(await asyncio.to_thread(_status))
+
+
+async def _post_free(request: web.Request) -> web.Response:
+    body = b""
+    while len(body) <= _MAX_BODY_BYTES and (more := await request.content.read(_MAX_BODY_BYTES)):
+        body += more
+    if len(body) > _MAX_BODY_BYTES:
+        return web.json_response({"error": f"The body is over {_MAX_BODY_BYTES} bytes. {_EXPECTED}"}, status=413)
+    try:
+        fields = json.loads(body) if body.strip() else {}
+    except (ValueError, RecursionError):
+        return web.json_response({"error": f"The body is not JSON. {_EXPECTED}"}, status=400)
+    if not isinstance(fields, dict) or fields.keys() - {"scope"} or fields.get("scope", SCOPES[0]) not in SCOPES:
+        return web.json_response({"error": f"Kiln does not understand this body. {_EXPECTED}"}, status=400)
+    return web.json_response(await asyncio.to_thread(_free, fields.get("scope", SCOPES[0])))
+
+
+def register(routes: web.RouteTableDef) -> None:
+    routes.get("/kiln/status")(_get_status)
+    routes.post("/kiln/free")(_post_free)

@@ -1,0 +1,110 @@
+"""The nodes that free, report and measure."""
+
+from typing import Any
+
+from comfy_api.latest import io
+
+from ..engine.comfy import lifecycle, workflow
+from .common import CATEGORY, shown
+
+SCOPES = ("memory", "memory and disk")
+
+
+class FreeCache(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="KilnFreeCache",
+            display_name="Free Cache",
+            category=CATEGORY,
+            description="Empties Kiln's memory pool and drops its loaded graphs. Saved graph files are never deleted.",
+            inputs=[
+                io.AnyType.Input("value", optional=True, tooltip="Passed through. It decides when this node runs."),
+                io.Combo.Input(
+                    "scope",
+                    options=list(SCOPES),
+                    default=SCOPES[0],
+                    optional=True,
+                    tooltip="memory and disk also empties the automatic cache, so everything compiles again.",
+                ),
+            ],
+            outputs=[io.AnyType.Output(display_name="value", tooltip="The input, unchanged.")],
+            hidden=[io.Hidden.unique_id],
+            is_output_node=True,
+        )
+
+    @classmethod
+    def fingerprint_inputs(cls, **inputs: Any) -> float:
+        # NaN makes the host run a node every time, and all nodes after it too.
+        prompt = lifecycle.running
+        sources = {source for node_id in prompt for _, source, _ in workflow.links(prompt, node_id)}
+        return 0.0 if cls.hidden.unique_id in sources else float("nan")
+
+    @classmethod
+    def execute(cls, value: Any = None, scope: str = SCOPES[0]) -> io.NodeOutput:
+        from ..engine.runtime import memory
+        from ..engine.runtime.summary import plural
+
+        freed = memory.free(disk=scope == SCOPES[1])
+        disk = f" Deleted {freed['disk_bytes']:,} bytes from the disk cache." if scope == SCOPES[1] else ""
+        return shown(cls, f"Freed {freed['pool_bytes']:,} bytes and {plural(freed['graphs'], 'graph')}.{disk}", value)
+
+
+class Report(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="KilnReport",
+            display_name="Compile Report",
+            category=CATEGORY,
+            description="Shows graphs by resolution, the share of work inside them, fallbacks, and memory and disk use.",
+            inputs=[io.AnyType.Input("after", optional=True, tooltip="Connect the last result, so that it goes first.")],
+            outputs=[io.String.Output(tooltip="The report as text.")],
+            hidden=[io.Hidden.unique_id],
+            is_output_node=True,
+        )
+
+    @classmethod
+    def fingerprint_inputs(cls, **inputs: Any) -> float:
+        return float("nan")
+
+    @classmethod
+    def execute(cls, after: Any = None) -> io.NodeOutput:
+        from ..engine.comfy import display
+        from ..engine.report import report
+
+        text = report(display.recent)
+        return shown(cls, text, text)
+
+
+class Benchmark(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="KilnBenchmark",
+            display_name="Benchmark",
+            category=CATEGORY,
+            description="Times this model with and without Kiln on your own device, in turns.",
+            inputs=[
+                io.Model.Input("model", tooltip="The model, from Compile Model or else with its default options."),
+                io.Conditioning.Input("positive", tooltip="The prompt to sample with."),
+                io.Latent.Input("latent", tooltip="Gives the size, the batch size and the number of frames."),
+                io.Conditioning.Input("negative", optional=True, tooltip="Connect it if you sample with CFG above 1."),
+                io.Int.Input("steps", default=4, min=1, max=1000, optional=True, tooltip="Steps in each timed run."),
+            ],
+            outputs=[io.String.Output(tooltip="The figures as text.")],
+            hidden=[io.Hidden.unique_id],
+            is_output_node=True,
+        )
+
+    @classmethod
+    def fingerprint_inputs(cls, **inputs: Any) -> float:
+        return float("nan")
+
+    @classmethod
+    def execute(cls, model: Any, positive: Any, latent: Any, negative: Any = None, steps: int = 4) -> io.NodeOutput:
+        from ..engine.comfy import benchmark
+        from ..engine.comfy.display import Display
+
+        text = benchmark.run(model, positive, negative, latent, steps, Display(cls.hidden.unique_id))
+        return shown(cls, text, text)
