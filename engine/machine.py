@@ -15,7 +15,22 @@ import torch
 from .program import digest
 
 # Only instruction sets count: other flags vary between cloud machines of one type.
-_ISA_PREFIXES = ("avx", "amx", "sse", "ssse", "fma", "f16c", "bmi", "gfni", "asimd", "sve", "sme", "bf16", "i8mm", "fphp")
+_ISA_PREFIXES = (
+    "avx",
+    "amx",
+    "sse",
+    "ssse",
+    "fma",
+    "f16c",
+    "bmi",
+    "gfni",
+    "asimd",
+    "sve",
+    "sme",
+    "bf16",
+    "i8mm",
+    "fphp",
+)
 
 _COMPILER_REMEDIES = {
     "linux": "Install g++ (Debian and Ubuntu: apt install g++; Fedora: dnf install gcc-c++), or name a compiler in CXX.",

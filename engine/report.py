@@ -85,4 +85,6 @@ def report(recent_runs: Iterable[str] = ()) -> str:
     if causes:
         lines += ["", "What limits the gain:", *causes]
     disk = state["disk"]
-    return "\n".join([*lines, "", f"Pool: {_size(state['pool']['bytes'])}. Disk: {_size(disk['bytes'])} in {disk['path']}"])
+    return "\n".join(
+        [*lines, "", f"Pool: {_size(state['pool']['bytes'])}. Disk: {_size(disk['bytes'])} in {disk['path']}"]
+    )

@@ -21,8 +21,12 @@ class SaveGraph(io.ComfyNode):
             description="Saves the graphs that a model has used to models/compiled_graphs. The file has no weights.",
             inputs=[
                 io.Model.Input("model", tooltip="The compiled model whose graphs to save."),
-                io.String.Input("name", default="graphs", tooltip="A file name, not a path. It replaces an older file."),
-                io.AnyType.Input("after", optional=True, tooltip="Connect the last result, so that sampling goes first."),
+                io.String.Input(
+                    "name", default="graphs", tooltip="A file name, not a path. It replaces an older file."
+                ),
+                io.AnyType.Input(
+                    "after", optional=True, tooltip="Connect the last result, so that sampling goes first."
+                ),
                 io.Vae.Input("vae", optional=True, tooltip="A compiled VAE whose graphs go into the same file."),
                 io.ControlNet.Input("control_net", optional=True, tooltip="The same for a compiled ControlNet."),
                 io.Clip.Input("clip", optional=True, tooltip="The same for a compiled text encoder."),

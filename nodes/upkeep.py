@@ -58,7 +58,9 @@ class Report(io.ComfyNode):
             display_name="Compile Report",
             category=CATEGORY,
             description="Shows graphs by resolution, the share of work inside them, fallbacks, and memory and disk use.",
-            inputs=[io.AnyType.Input("after", optional=True, tooltip="Connect the last result, so that it goes first.")],
+            inputs=[
+                io.AnyType.Input("after", optional=True, tooltip="Connect the last result, so that it goes first.")
+            ],
             outputs=[io.String.Output(tooltip="The report as text.")],
             hidden=[io.Hidden.unique_id],
             is_output_node=True,

@@ -33,8 +33,10 @@ class RootIsAFolder:
 def pytest_configure(config: pytest.Config) -> None:
     config.pluginmanager.register(RootIsAFolder())
     # One cache for the whole run, servers included: a graph is compiled once, and never into the user's own cache.
-    folder = Path(tempfile.mkdtemp(prefix="kiln-tests-"))
-    config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+    # KILN_TEST_FOLDER keeps it between runs, for daily work.
+    folder = Path(os.environ.get("KILN_TEST_FOLDER") or tempfile.mkdtemp(prefix="kiln-tests-"))
+    if not os.environ.get("KILN_TEST_FOLDER"):
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
     os.environ["KILN_CACHE_DIR"] = str(folder / "cache")
     os.environ["KILN_KEY_FILE"] = str(folder / "key")
     import_kiln()

@@ -72,6 +72,10 @@ def hint(size: Any) -> Any:
     return size.node.hint if isinstance(size, torch.SymInt | torch.SymFloat) else size
 
 
+def hints(sizes: Sequence[Any]) -> list[Any]:
+    return list(map(hint, sizes))
+
+
 def storage_id(tensor: torch.Tensor) -> int:
     with torch._C.DisableTorchFunction():
         return int(tensor.untyped_storage()._cdata)

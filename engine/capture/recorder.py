@@ -28,7 +28,16 @@ aten = torch.ops.aten
 
 _MAX_LITERAL_ELEMENTS = 4096
 _LITERAL_OPS = (aten.lift_fresh.default, aten.lift_fresh_copy.default)
-_METADATA_OPS = ("prim::", "aten::sym_", "aten::is_contiguous", "aten::size", "aten::stride", "aten::dim", "aten::numel")
+_SLICES = (aten.slice.Tensor, aten.alias.default)
+_METADATA_OPS = (
+    "prim::",
+    "aten::sym_",
+    "aten::is_contiguous",
+    "aten::size",
+    "aten::stride",
+    "aten::dim",
+    "aten::numel",
+)
 _RAW_ACCESS = frozenset(
     {"data_ptr", "untyped_storage", "storage", "storage_offset", "numpy", "__array__", "__dlpack__", "as_strided"}
 )
@@ -61,6 +70,7 @@ class Recorder(TorchDispatchMode):
         self._placeholders: dict[int, Input] = {}
         self._operands: dict[int, Operand] = {}
         self._values: list[FakeTensor] = []
+        self._aliases: dict[int, FakeTensor] = {}
         self._owners: dict[int, FakeTensor] = {}
 
     def refuse(self, reason: str) -> NoReturn:
@@ -207,6 +217,12 @@ class Recorder(TorchDispatchMode):
             self.refuse(_VALUE_REASON)
         if args and result is args[0] and not func._schema.is_mutable:
             return result
+        if func in _SLICES and fakes.hints(result.shape) == fakes.hints(args[0].shape):
+            # Torch skips a slice that takes everything unless sizes are symbols. Both traces must read alike.
+            self._operands[id(result)] = operands[0]
+            self._aliases[id(result)] = result
+            self._aliases[id(args[0])] = args[0]
+            return result
         self.ops.append((f"{func.namespace}.{func.__name__}", operands, keywords))
         for tensor in results:
             if tensor is not None:
@@ -222,15 +238,14 @@ class Recorder(TorchDispatchMode):
             if not (argument.alias_info and argument.alias_info.is_write):
                 continue
             for tensor in tree_leaves(named.get(argument.name)):
-                target = self.source(self.owner(tensor)) if tensor is not None else None
-                if target is None or func is aten.detach_.default:
+                if tensor is None or func is aten.detach_.default:
                     continue
                 if torch.Tag.inplace_view in func.tags:
-                    if tensor is target.tensor:
+                    if self.source(tensor) or id(tensor) in self._aliases:
                         self.refuse("it reshapes an argument in place")
-                elif target.is_weight:
-                    self.refuse("it writes into its own weights or buffers")
-                else:
+                elif target := self.source(self.owner(tensor)):
+                    if target.is_weight:
+                        self.refuse("it writes into its own weights or buffers")
                     self.written.add(self.operand(target.tensor)[1])
 
 

@@ -41,10 +41,17 @@ def run(patcher: Any, positive: Any, negative: Any, latent: dict[str, Any], step
     done = {name: count - before[name] for name, count in stats.counters().items()}
     steady = {name: statistics.median(times[1:]) for name, times in seconds.items()}
     preparing, saving = max(seconds["Kiln"][0] - steady["Kiln"], 0), steady["Eager"] - steady["Kiln"]
-    pays = f"after {plural(max(math.ceil(preparing / saving), 1), 'image')} of {plural(steps, 'step')}" if saving > 0 else "never"
+    pays = (
+        f"after {plural(max(math.ceil(preparing / saving), 1), 'image')} of {plural(steps, 'step')}"
+        if saving > 0
+        else "never"
+    )
     return "\n".join(
         [
-            *(f"{name}: {steady[name] / steps:.3g} s a step, peak memory {peaks[name] / 2**20:,.0f} MiB" for name in models),
+            *(
+                f"{name}: {steady[name] / steps:.3g} s a step, peak memory {peaks[name] / 2**20:,.0f} MiB"
+                for name in models
+            ),
             f"Speed-up: {steady['Eager'] / steady['Kiln']:.2f}x (median of {_ROUNDS} interleaved rounds)",
             f"Difference in the latent: {relative_error(results['Kiln'], results['Eager']):.1e} (relative L2)",
             f"Compile time: {preparing:.1f} s ({done['compiles']} compiled, {done['disk_loads']} loaded from disk)",

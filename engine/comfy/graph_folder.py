@@ -45,4 +45,6 @@ def path_of(name: str) -> Path:
         if not folder or _FORBIDDEN.search(folder):
             file_name(name)
     relative = listed.get(name.replace("\\", "/")) or os.path.join(*folders, file_name(last))
-    return Path(folder_paths.get_full_path(FOLDER, relative) or Path(folder_paths.get_folder_paths(FOLDER)[0], relative))
+    return Path(
+        folder_paths.get_full_path(FOLDER, relative) or Path(folder_paths.get_folder_paths(FOLDER)[0], relative)
+    )

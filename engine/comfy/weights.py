@@ -75,7 +75,9 @@ def _streamed_in(casts: list[Cast]) -> Iterator[None]:
     device: torch.device = casts[0].arguments["device"]
     stream = None
     try:
-        stream = comfy.ops.cast_modules_with_vbar(layers, None, device, None, management.device_supports_non_blocking(device))
+        stream = comfy.ops.cast_modules_with_vbar(
+            layers, None, device, None, management.device_supports_non_blocking(device)
+        )
         management.sync_stream(device, stream)
         yield
     finally:

@@ -29,7 +29,9 @@ class Rebuilt:
         def sized(operands: tuple[Operand, ...]) -> list[Any]:
             return [_resolve(operand, symbols, [], []) for operand in operands]
 
-        tensors = [fakes.fake(self.mode, sized(shape), sized(strides), *rest) for shape, strides, *rest in program.inputs]
+        tensors = [
+            fakes.fake(self.mode, sized(shape), sized(strides), *rest) for shape, strides, *rest in program.inputs
+        ]
         self.inputs = [*symbols.values(), *tensors]
         with self.mode, fakes.computing(bool(symbols)):
             self.graph: torch.fx.GraphModule = make_fx(lambda *inputs: self._replay(inputs))(*self.inputs)

@@ -95,7 +95,9 @@ def _split(source: str) -> tuple[str, str, dict[str, tuple[str, list[str]]]]:
     kept, cpp, functions = [], [_PRELUDE], {}
     for statement in ast.parse(source).body:
         match statement:
-            case ast.Assign([ast.Name(name)], ast.Call(ast.Attribute(ast.Name("async_compile"), "cpp_pybinding"), args)):
+            case ast.Assign(
+                [ast.Name(name)], ast.Call(ast.Attribute(ast.Name("async_compile"), "cpp_pybinding"), args)
+            ):
                 types, body = map(ast.literal_eval, args)
                 cpp.append(_entry(name, types, body))
                 functions[name] = ("graph", ["pointer" if "*" in t else t.removeprefix("const ") for t in types])

@@ -69,7 +69,9 @@ class Resolver:
         return self._find([name], exact) or self._submit(name, exact)
 
     def _find(self, names: list[str], exact: Program) -> tuple[Graph, list[int]] | None:
-        found = next(filter(None, (graphs.find(name, exact, self.saved) for name in names)), None)
+        # This run's own jobs are collected, and not read back from the disk.
+        ready = (name for name in names if name in self.found or name not in self.jobs)
+        found = next(filter(None, (graphs.find(name, exact, self.saved) for name in ready)), None)
         if found:
             self.found[found[0].name] = found[0]
         return found
