@@ -86,7 +86,8 @@ class Recorder(TorchDispatchMode):
             try:
                 yield
             finally:
-                sys.setprofile(previous)
+                # cProfile shows up here as an object that is not a profile function.
+                previous.enable() if hasattr(previous, "enable") else sys.setprofile(previous)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
