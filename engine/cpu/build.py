@@ -26,6 +26,7 @@ _CONFIG = {
     "layout_optimization": False,
     # Attention is whole already, and registering the patterns that find it takes seconds.
     "pattern_matcher": False,
+    "use_joint_graph_passes": False,
 }
 _ENTRY = """
 extern "C" KILN_EXPORT const char* {name}({parameters}) {{

@@ -8,9 +8,8 @@ from torch import Tensor
 # Each function of the native libraries: its library and argument types.
 NATIVE = {
     "kiln_attention": ("attention", ["pointer"] * 5 + ["int64_t"] * 15 + ["float"]),
-    "kiln_winograd": ("winograd", ["pointer"] * 6 + ["int64_t"] * 8),
+    "kiln_winograd": ("winograd", ["pointer"] * 5 + ["int64_t"] * 6),
 }
-_WINOGRAD_SCRATCH_FLOATS = 12 * 2**20
 
 
 class Kernels:
@@ -30,4 +29,16 @@ class Kernels:
         packed = q.new_empty(batch * heads * keys * (width + value_width))
         sizes = (batch, heads, queries, keys, width, value_width, *q.stride()[:3], *k.stride()[:3], *v.stride()[:3])
         self._native["kiln_attention"](q, k, v, packed, out, *sizes, scale)
+        return out
+
+    def winograd(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        """A 3x3 convolution with padding 1, from and to float32 [batch, height, width, channels]."""
+        x, weight, bias = x.contiguous(), weight.contiguous(), bias.contiguous()
+        batch, height, width, channels = x.shape
+        # Enough tiles at a time for every thread to have work, and few enough to stay in the cache.
+        tasks_per_chunk = -(-weight.shape[0] // 64)
+        group = min(batch * -(-height // 4) * -(-width // 4), 128 * -(-4 * torch.get_num_threads() // tasks_per_chunk))
+        scratch = x.new_empty(-(-channels // 64) * 36 * (group * 64 + 16))
+        out = x.new_empty(batch, height, width, weight.shape[0])
+        self._native["kiln_winograd"](x, weight, bias, scratch, out, *x.shape, weight.shape[0], group)
         return out

@@ -19,6 +19,12 @@ from .tuning import Candidates, Choices
 _operators = torch.library.Library("kiln", "FRAGMENT")
 _operators.define("linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor", tags=torch.Tag.needs_fixed_stride_order)
 _operators.define("attention(Tensor q, Tensor k, Tensor v, float scale) -> Tensor", tags=torch.Tag.flexible_layout)
+_operators.define("winograd(Tensor x, Tensor weight, Tensor bias) -> Tensor", tags=torch.Tag.needs_fixed_stride_order)
+
+
+@torch.library.register_fake("kiln::winograd")
+def _winograd_result(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return x.new_empty(*x.shape[:3], weight.shape[0])
 
 
 @torch.library.register_fake("kiln::linear")
@@ -59,9 +65,13 @@ class Passes:
             "aten.conv2d.default": self.convolution,
         }
 
+    @staticmethod
+    def _likely(size: Any) -> int:
+        return size if isinstance(size, int) else max(hint(size), _GENERIC_SIZE)
+
     def _sample(self, size: Any, *classes: int) -> int:
         """The size to measure at: the largest class that fits, or with max-autotune the size itself."""
-        value = size if isinstance(size, int) else max(hint(size), _GENERIC_SIZE)
+        value = self._likely(size)
         return value if self._autotune else max(c for c in classes if c <= value or c == classes[0])
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
@@ -124,5 +134,30 @@ class Passes:
             return None
         if weight.shape[2:] == (1, 1) and set(padding) == {0}:
             result = self.linear(x.permute(0, 2, 3, 1), weight.flatten(1), bias)
-            return None if result is None else result.permute(0, 3, 1, 2)
-        return None
+        elif weight.shape[2:] == (3, 3) and set(padding) == {1}:
+            result = self._winograd(x.permute(0, 2, 3, 1), weight, bias)
+        else:
+            return None
+        return None if result is None else result.permute(0, 3, 1, 2)
+
+    def _winograd(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+        """Float32 only: its transforms lose a digit, which half precision cannot spare."""
+        if x.dtype != torch.float32 or any(size % 16 for size in weight.shape[:2]):
+            return None
+        side = self._sample(math.isqrt(max(self._likely(math.prod(x.shape[:3])), 1)), 4, 8, 32)
+        outer, inner = (self._sample(size, 16, 64, 256) for size in weight.shape[:2])
+
+        def candidates() -> Candidates:
+            image, filters = torch.ones(1, inner, side, side), torch.ones(outer, inner, 3, 3)
+            last, offsets = torch.ones(1, side, side, inner), torch.ones(outer)
+            return {
+                "torch": lambda: F.conv2d(image, filters, offsets, padding=1),
+                "winograd": lambda: _native_kernels("kiln_winograd").winograd(last, filters, offsets),
+            }
+
+        choice = self._choices.fastest(f"convolution {side}x{side}x{inner}x{outer}", candidates)
+        if choice != "winograd" or not toolchain.own_library("winograd").result():
+            return None
+        offsets = weight.new_zeros(weight.shape[0]) if bias is None else bias
+        result: Tensor = torch.ops.kiln.winograd(x.contiguous(), weight, offsets)
+        return result

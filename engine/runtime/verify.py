@@ -25,6 +25,7 @@ from .graphs import Binding
 _NOISE_MULTIPLE = 2.0
 # A large residual hides faults in the branches added to it, so a new graph is also tried on a small one.
 _PROBE_SCALE = 1 / 16
+_SMALL_FAULT = 2e-4
 
 Change = Callable[[torch.Tensor], torch.Tensor]
 
@@ -41,11 +42,12 @@ def verify(host: Host, trace: Trace, binding: Binding, values: list[Any], weight
     if size_mark in binding.graph.passed or cache.read(size_mark) is not None:
         return
     stats.count("verifications")
+    host.allow_repeats(trace.casts_for(values))
     check = _Check(host, trace, binding, values)
     check.compare(lambda tensor: tensor)
     if not binding.graph.passed and cache.read(graph_mark) is None:
         residuals = {shape for shape, *_ in trace.output_types} | {program.inputs[i][0] for i in program.written}
-        if any(tensor.shape in residuals for tensor in check.inputs.values()):
+        if any(tensor.shape in residuals and _hides_faults(tensor) for tensor in check.inputs.values()):
             check.compare(lambda tensor: _shrunk(tensor) if tensor.shape in residuals else tensor)
         cache.write(graph_mark, b"")
     cache.write(size_mark, b"")
@@ -148,9 +150,18 @@ def _like(tensor: torch.Tensor, content: torch.Tensor) -> torch.Tensor:
     return result
 
 
-def _shrunk(tensor: torch.Tensor) -> torch.Tensor:
+def _spread(tensor: torch.Tensor) -> float:
     size = torch.linalg.vector_norm(tensor, dtype=torch.promote_types(tensor.dtype, torch.float32))
-    spread = float(size) / math.sqrt(max(tensor.numel(), 1))
+    return float(size) / math.sqrt(max(tensor.numel(), 1))
+
+
+def _hides_faults(residual: torch.Tensor) -> bool:
+    """Whether its rounding is enough to cover a small fault in a branch of unit scale."""
+    return residual.is_floating_point() and _spread(residual) * noise_floor(residual.dtype) > _SMALL_FAULT
+
+
+def _shrunk(tensor: torch.Tensor) -> torch.Tensor:
+    spread = _spread(tensor)
     return tensor * (_PROBE_SCALE / spread) if _PROBE_SCALE < spread < math.inf else tensor
 
 
