@@ -3,6 +3,7 @@
 import weakref
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from torch import nn
@@ -148,9 +149,7 @@ class Dispatcher:
     def _await_graph(self, trace: Trace, path: str, values: list[Any]) -> tuple[graphs.Graph, list[int]]:
         while isinstance(found := self._request(trace, path, values), Job):
             self.rehearsal.look_ahead()
-            jobs = self.resolver.jobs
-            number = 1 + sum(name in self.resolver.found or job.error is not None for name, job in jobs.items())
-            self._progress(min(number, len(jobs)), len(jobs))
+            self._await_jobs()
             try:
                 self.resolver.collect(found)
             except CompileError:
@@ -158,6 +157,16 @@ class Dispatcher:
                 if not found.program.symbols:
                     raise
         return found  # type: ignore[no-any-return]
+
+    def _await_jobs(self) -> None:
+        """All of them, before any block runs: sharing the cores with the compiler slows both many times over."""
+        jobs = list(self.resolver.jobs.values())
+        for number, job in enumerate(jobs, 1):
+            if job.name not in self.resolver.found and job.error is None and not job.cancelled:
+                self._progress(number, len(jobs))
+                # A failure is reported by the block that needs the graph.
+                with suppress(CompileError):
+                    self.resolver.collect(job)
 
     def _compute(self, module: nn.Module, trace: Trace, binding: Binding, values: list[Any]) -> list[Any]:
         for _ in range(2):

@@ -10,21 +10,23 @@ PARTIAL_SUFFIX = ".part"
 
 
 @contextmanager
-def staged(path: Path, data: bytes, mode: int = 0o666) -> Iterator[Path]:
+def staged(path: Path, data: bytes, mode: int = 0o666, durable: bool = True) -> Iterator[Path]:
     """A finished file beside `path`, for the caller to move into place."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{secrets.token_hex(6)}{PARTIAL_SUFFIX}")
     try:
         with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
         yield partial
     finally:
         with suppress(OSError):
             partial.unlink()
 
 
-def write_atomically(path: Path, data: bytes) -> None:
-    with staged(path, data) as partial:
+def write_atomically(path: Path, data: bytes, durable: bool = True) -> None:
+    """Waiting for the disk can take seconds, so what is signed and can be made again need not be `durable`."""
+    with staged(path, data, durable=durable) as partial:
         os.replace(partial, path)
