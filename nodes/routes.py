@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from aiohttp import web
@@ -10,6 +11,8 @@ from .upkeep import SCOPES
 
 _MAX_BODY_BYTES = 1024
 _EXPECTED = 'Send no body, or {"scope": "memory"} or {"scope": "memory and disk"}.'
+# Requests that wait for a long step must not use up the threads that the host's own routes share.
+_freeing = ThreadPoolExecutor(1, "kiln-free")
 
 
 def _status() -> dict[str, Any]:
@@ -40,7 +43,8 @@ async def _post_free(request: web.Request) -> web.Response:
         return web.json_response({"error": f"The body is not JSON. {_EXPECTED}"}, status=400)
     if not isinstance(fields, dict) or fields.keys() - {"scope"} or fields.get("scope", SCOPES[0]) not in SCOPES:
         return web.json_response({"error": f"Kiln does not understand this body. {_EXPECTED}"}, status=400)
-    return web.json_response(await asyncio.to_thread(_free, fields.get("scope", SCOPES[0])))
+    scope = fields.get("scope", SCOPES[0])
+    return web.json_response(await asyncio.get_running_loop().run_in_executor(_freeing, _free, scope))
 
 
 def register(routes: web.RouteTableDef) -> None:

@@ -1,6 +1,6 @@
 """What makes one workflow another: its nodes, links and model files, and not its values or its numbering."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from ..program import digest
@@ -25,13 +25,22 @@ def nodes_that_run(prompt: Prompt, outputs: Iterable[str]) -> Prompt:
     return found
 
 
+def _texts(value: Any) -> Iterator[str]:
+    """Nodes that stack LoRAs keep each file name in a table, beside its strength."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts(item)
+
+
 def identity(prompt: Prompt, is_model_file: Callable[[str], bool]) -> str:
     """Labels each node by its neighbours' labels until that tells no more nodes apart."""
     edges = [(node_id, *link) for node_id in prompt for link in links(prompt, node_id)]
     labels = {}
     for node_id, node in prompt.items():
         values = node.get("inputs", {}).items()
-        files = sorted((name, value) for name, value in values if isinstance(value, str) and is_model_file(value))
+        files = sorted((name, text) for name, value in values for text in _texts(value) if is_model_file(text))
         labels[node_id] = digest(node.get("class_type"), files)
     distinct = 0
     while distinct < len(set(labels.values())):

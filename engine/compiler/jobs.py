@@ -13,6 +13,7 @@ from . import inductor
 from .worker import Worker, WorkerMemoryError
 
 _POLL_S = 0.1
+_CANCEL_S = 0.5
 
 
 class Job:
@@ -76,6 +77,8 @@ class _Lane(threading.Thread):
                     with _changed:
                         _finish(job)
                         self.job = None
+                if self.worker and not self.worker.alive:
+                    self._close_worker()
         finally:
             self._close_worker()
 
@@ -83,7 +86,9 @@ class _Lane(threading.Thread):
         with _changed:
             _changed.wait_for(lambda: _waiting or self.retired, settings.worker_idle_time())
             if _waiting and not self.retired:
-                self.job = _waiting.popleft()
+                # A job that a run is waiting for goes before background work.
+                self.job = min(_waiting, key=lambda job: job.low_priority)
+                _waiting.remove(self.job)
             elif self in _lanes:
                 _lanes.remove(self)
             return self.job
@@ -131,9 +136,18 @@ def submit(name: str, program: Program, autotune: bool, low_priority: bool) -> J
 
 
 def cancel(jobs: Iterable[Job]) -> None:
+    """A graph that is finished at this very moment is still kept, and is counted before this returns."""
+    unfinished = [job for job in jobs if not job.done.is_set()]
+    _abort(unfinished)
+    deadline = time.monotonic() + _CANCEL_S
+    for job in unfinished:
+        job.done.wait(max(deadline - time.monotonic(), 0))
+
+
+def _abort(jobs: Iterable[Job]) -> None:
     with _changed:
         for job in jobs:
-            if job.done.is_set():
+            if job.done.is_set() or job.cancelled:
                 continue
             job.cancelled = True
             _unfinished.pop(job.name, None)
@@ -148,7 +162,7 @@ def cancel(jobs: Iterable[Job]) -> None:
 def stop() -> None:
     """Cancels everything, and returns when the workers' processes are gone."""
     with _changed:
-        cancel(list(_unfinished.values()))
+        _abort(list(_unfinished.values()))
         lanes = list(_lanes)
         _lanes.clear()
         for lane in lanes:

@@ -3,6 +3,7 @@
 import os
 import pickle
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -26,6 +27,7 @@ class WorkerMemoryError(CompileError):
 class Worker:
     def __init__(self, low_priority: bool) -> None:
         self.low_priority = low_priority
+        self._killed = False
         self._scratch = Path(tempfile.mkdtemp(prefix="kiln-"))
         self._log = self._scratch / "worker.log"
         environment = os.environ | {
@@ -48,15 +50,20 @@ class Worker:
         if low_priority:
             with suppress(psutil.Error):
                 psutil.Process(self._process.pid).nice(getattr(psutil, "IDLE_PRIORITY_CLASS", 19))
+            with suppress(OSError):
+                # Desktop Linux shares the processor among sessions first, and the worker is one of its own.
+                Path(f"/proc/{self._process.pid}/autogroup").write_text("19", encoding="ascii")
         with suppress(OSError):
             # If memory runs out, Linux is to end the worker and not the server.
             Path(f"/proc/{self._process.pid}/oom_score_adj").write_text("1000", encoding="ascii")
         with suppress(OSError):
-            self._send([os.path.abspath(entry) for entry in sys.path])
+            # Paths travel as bytes, because the worker is in UTF-8 mode whatever the server's locale.
+            self._send([os.fsencode(os.path.abspath(entry)) for entry in sys.path])
 
     @property
     def alive(self) -> bool:
-        return self._process.poll() is None
+        # A process takes a moment to end after it is killed.
+        return not self._killed and self._process.poll() is None
 
     def _send(self, message: Any) -> None:
         assert self._process.stdin
@@ -76,7 +83,7 @@ class Worker:
         watchdog.daemon = True
         watchdog.start()
         try:
-            self._send(tuple(request))
+            self._send((tuple(request), os.fsencode(request.cache_dir)))
             outcome, result, details = pickle.load(self._process.stdout)
         except (OSError, EOFError, pickle.UnpicklingError):
             self.kill()
@@ -98,17 +105,22 @@ class Worker:
 
     def kill(self) -> None:
         """Safe from any thread. A `build` in progress then raises."""
+        self._killed = True
+        # Until the process is waited for, its number cannot go to another.
+        if self._process.returncode is not None:
+            return
+        if sys.platform != "win32":
+            # The group also holds the compilers of a worker that something else has killed.
+            with suppress(OSError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            return
         children = []
         with suppress(psutil.Error):
-            children = psutil.Process(self._process.pid).children(recursive=True) if self.alive else []
+            children = psutil.Process(self._process.pid).children(recursive=True)
         self._process.kill()
         for child in children:
             with suppress(psutil.Error):
                 child.kill()
-        if sys.platform != "win32" and self._process.returncode is None:
-            # Also finds the compilers of a worker that something else has killed.
-            with suppress(OSError):
-                os.killpg(self._process.pid, 9)
 
     def close(self) -> None:
         self.kill()

@@ -12,6 +12,7 @@ import sys
 import threading
 import traceback
 import types
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -28,7 +29,8 @@ def _listen(pipe: BinaryIO, requests: "queue.SimpleQueue[Any]", scratch: str) ->
     finally:
         try:
             for child in psutil.Process().children(recursive=True):
-                child.kill()
+                with suppress(psutil.Error):
+                    child.kill()
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
             os._exit(0)
@@ -39,7 +41,7 @@ def main() -> None:
     os.dup2(2, 1)
     pipe = os.fdopen(os.dup(0), "rb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    sys.path[:] = pickle.load(pipe)
+    sys.path[:] = map(os.fsdecode, pickle.load(pipe))
     package = sys.modules[_PACKAGE] = types.ModuleType(_PACKAGE)
     package.__path__ = [str(Path(__file__).parents[1])]
     inductor, flags, errors, host = (
@@ -49,7 +51,8 @@ def main() -> None:
     # Not before torch is imported: on Windows a blocked read of the pipe would hold up the loading of its libraries.
     threading.Thread(target=_listen, args=(pipe, requests, os.environ["TORCHINDUCTOR_CACHE_DIR"]), daemon=True).start()
     while True:
-        request = inductor.Request(*requests.get())
+        fields, cache_dir = requests.get()
+        request = inductor.Request(*fields)._replace(cache_dir=os.fsdecode(cache_dir))
         try:
             flags.adopt(inductor.Program(*request.program).flags)
             reply = ("built", inductor.build(request), "")

@@ -95,8 +95,11 @@ def find(name: str, exact: Program, saved: Mapping[str, bytes]) -> tuple[Graph, 
         stats.log.warning("Kiln is compiling a stored graph again: %s", first_line(error))
         cache.remove(name)
         return None
-    stats.count("disk_loads")
     return graph, sizes
+
+
+def is_loaded(name: str) -> bool:
+    return name in _loaded
 
 
 def names(prefix: str, saved: Mapping[str, bytes]) -> list[str]:

@@ -13,7 +13,7 @@ from .. import stats
 from ..compiler import jobs
 from ..cpu import pool
 from ..store import cache
-from . import graphs, replay, shelves
+from . import graphs, model, replay, shelves
 
 _idle = threading.Condition()
 _stepping: list[int] = []
@@ -57,6 +57,7 @@ def free(disk: bool = False) -> dict[str, int]:
             jobs.stop()
             loaded = graphs.count()
             shelves.clear()
+            model.forget_background_jobs()
             graphs.forget_failures()
             if loaded:
                 gc.collect()

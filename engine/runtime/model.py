@@ -40,3 +40,9 @@ _states: weakref.WeakKeyDictionary[torch.nn.Module, ModelState] = weakref.WeakKe
 
 def state_of(root: torch.nn.Module) -> ModelState:
     return _states.get(root) or _states.setdefault(root, ModelState())
+
+
+def forget_background_jobs() -> None:
+    """They hold their graphs, and stand as proof that a kind of run need not wait."""
+    for state in list(_states.values()):
+        state.awaited.clear()

@@ -39,6 +39,7 @@ class Resolver:
     # Graphs found are held here until traces hold them.
     found: dict[str, Graph] = field(default_factory=dict)
     waited: float = 0.0
+    loaded: int = 0
     _variants: dict[object, set[str]] = field(default_factory=dict)
     _reported: set[str] = field(default_factory=set)
     _lost_workers: int = 0
@@ -63,6 +64,7 @@ class Resolver:
         wants_generic = policy == "any-size" or (policy == "auto" and varies and name not in self.jobs)
         if wants_generic and len(generic_names) < _MAX_GENERIC_VARIANTS and not any(map(graphs.failure, generic_names)):
             _check_toolchain(exact)
+            self.host.check_cancel()
             stats.count("traces")
             if (generic := trace_generic()) and (new := graphs.generic_name(generic, autotune)) not in generic_names:
                 return self._submit(new, generic)
@@ -70,11 +72,18 @@ class Resolver:
 
     def _find(self, names: list[str], exact: Program) -> tuple[Graph, list[int]] | None:
         # This run's own jobs are collected, and not read back from the disk.
-        ready = (name for name in names if name in self.found or name not in self.jobs)
-        found = next(filter(None, (graphs.find(name, exact, self.saved) for name in ready)), None)
-        if found:
-            self.found[found[0].name] = found[0]
-        return found
+        for name in (name for name in names if name in self.found or name not in self.jobs):
+            was_loaded = graphs.is_loaded(name)
+            if found := graphs.find(name, exact, self.saved):
+                self.found[name] = found[0]
+                if not was_loaded:
+                    self._count_load()
+                return found
+        return None
+
+    def _count_load(self) -> None:
+        self.loaded += 1
+        stats.count("disk_loads")
 
     def _generic_job(self, prefix: str, exact: Program) -> Job | None:
         """A generic graph that is on its way and may serve this size too."""
@@ -121,13 +130,20 @@ class Resolver:
             self.waited += time.perf_counter() - start
         graphs.record_success(job.name)
         if not job.built:
-            stats.count("disk_loads")
+            self._count_load()
 
-    def adopt(self, finished: list[Job]) -> None:
-        """Takes over the results of background jobs, so that they count even if the cache could not keep them."""
+    def adopt(self, finished: list[Job]) -> bool:
+        """Takes over the results of background jobs, so that they count even if the cache could not keep them.
+
+        False if one of them has yet to be built: it was stopped, or its worker was lost and it gets another try.
+        """
         for job in finished:
-            with suppress(CompileError):
-                self.collect(job)
+            if not job.cancelled:
+                with suppress(CompileError):
+                    self.collect(job)
+        self._reported.clear()
+        self._lost_workers = 0
+        return all(job.name in self.found or graphs.failure(job.name) for job in finished)
 
     def settle(self) -> int:
         """Stops the jobs that nothing waits for, lets go of all graphs, and returns how many were built."""

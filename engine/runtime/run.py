@@ -34,10 +34,11 @@ class Run:
         self._name = type(root).__name__
         self._dispatcher = Dispatcher(host, setup, self._state, progress)
         self._kind: Any = None
-        self._preparing = False
+        # With `when: background` a run that lacks graphs only asks for them. None until its first block decides.
+        self._preparing: bool | None = None if setup.options.when == "background" else False
+        self._stepped = False
         self._serves_lone_layers = False
         self._thread: int | None = None
-        self._loads = stats.counters()["disk_loads"]
         self.summary: Summary = self._dispatcher.summary
 
     @contextmanager
@@ -62,7 +63,8 @@ class Run:
                 watching = dispatcher.rehearsal.watching(root, self._serves_lone_layers)
                 with self._serving(blocks.of_model(root), ""), watching:
                     yield
-                if dispatcher.stopwatch:
+                self._stepped = True
+                if dispatcher.stopwatch and not self._preparing:
                     shelf.share = dispatcher.stopwatch.share()
             finally:
                 self._thread = dispatcher.stopwatch = None
@@ -76,23 +78,33 @@ class Run:
         self._dispatcher.shelf = shelves.get(self._name, resolution)
         if self._kind is None:
             self._kind = (resolution, kind, self._options.sizes, self._options.autotune)
-            awaited = self._state.awaited.get(self._kind)
-            ready = awaited is not None and all(job.done.is_set() and not job.cancelled for job in awaited)
-            self._preparing = self._options.when == "background" and not ready
-            self._dispatcher.resolver.low_priority = self._preparing
-            if self._options.when == "background" and ready:
-                self._dispatcher.resolver.adopt(awaited or [])
-                self._state.awaited[self._kind] = []
             if self._options.mode == "reduce-overhead" and not replay.available(device):
                 self.summary.note("reduce-overhead needs CUDA, so it acts as default here.")
+
+    def _has_its_graphs(self) -> bool:
+        """Whether a background run can go through graphs without waiting for the compiler."""
+        resolver, awaited = self._dispatcher.resolver, self._state.awaited.get(self._kind)
+        resolver.low_priority = True
+        if awaited is None:
+            # They may be on disk from an earlier start, from a graph file or from Warm Up.
+            ready = self._dispatcher.rehearsal.look_ahead() and not resolver.jobs
+        elif ready := all(job.done.is_set() for job in awaited):
+            ready = resolver.adopt(awaited)
+            del self._state.awaited[self._kind]
+        if ready:
+            self._state.awaited[self._kind], resolver.low_priority = [], False
+        return ready
 
     def finish(self) -> Summary:
         resolver, summary = self._dispatcher.resolver, self.summary
         if self._preparing:
-            self._state.awaited[self._kind] = list(resolver.jobs.values())
+            # A run that was cut short in its first step has not met all of its blocks.
+            if self._stepped:
+                self._state.awaited[self._kind] = list(resolver.jobs.values())
             summary.in_background = len(resolver.jobs)
-            summary.note("Graphs take over in a later run.")
-        summary.loaded = stats.counters()["disk_loads"] - self._loads
+            if resolver.jobs or resolver.found:
+                summary.note("Graphs take over in a later run.")
+        summary.loaded = resolver.loaded
         summary.compile_seconds = resolver.waited
         return summary
 
@@ -128,6 +140,10 @@ class Run:
         forward = type(module).forward
         if self._thread != threading.get_ident() or torch.is_grad_enabled():
             return forward(module, *args, **kwargs)
+        if self._preparing is None:
+            # If this is cancelled, the jobs that it has started go on.
+            self._preparing = True
+            self._preparing = not self._has_its_graphs()
         try_children = False
         try:
             if not self._preparing:

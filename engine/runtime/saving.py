@@ -18,7 +18,9 @@ from .model import state_of
 
 def architecture(root: nn.Module) -> str:
     """The same for every checkpoint, precision and LoRA of one model."""
-    matrices = (tensor for name, tensor in root.named_parameters() if tensor.dim() > 1 and "lora_" not in name)
+    # Quantised layers and adapters bring parameters of their own.
+    own = (tensor for name, tensor in root.named_parameters() if "lora_" not in name and not name.endswith("_scale"))
+    matrices = (tensor for tensor in own if tensor.dim() > 1)
     return digest(type(root).__name__, sorted(tuple(tensor.shape) for tensor in matrices))
 
 

@@ -16,6 +16,8 @@ from .files import PARTIAL_SUFFIX, write_atomically
 _OWN_FILE = re.compile(rf"[0-9a-f-]+\.kiln|\.[0-9a-f]+{re.escape(PARTIAL_SUFFIX)}")
 _ABANDONED_AFTER_S = 3600
 _warned: set[Path] = set()
+# What this process knows of each folder's size, which spares a scan for each small entry.
+_sizes: dict[Path, int] = {}
 
 
 def _suffix() -> str:
@@ -52,7 +54,7 @@ def read(name: str) -> bytes | None:
 def write(name: str, payload: bytes) -> None:
     try:
         path = _path(name)
-        write_atomically(path, signing.sign(path.name.encode(), payload) + payload)
+        write_atomically(path, signing.sign(path.name.encode(), payload) + payload, durable=False)
     except (OSError, signing.SigningKeyError) as error:
         if settings.cache_dir() not in _warned:
             _warned.add(settings.cache_dir())
@@ -62,7 +64,10 @@ def write(name: str, payload: bytes) -> None:
                 error,
             )
         return
-    _evict(settings.cache_bytes())
+    limit = settings.cache_bytes()
+    _sizes[path.parent] = _sizes.get(path.parent, limit) + signing.SIGNATURE_BYTES + len(payload)
+    if payload or _sizes[path.parent] > limit:
+        _evict(limit)
 
 
 def names(prefix: str) -> list[str]:
@@ -101,6 +106,7 @@ def _evict(limit: int) -> int:
             with suppress(OSError):
                 os.unlink(path)
                 freed += size
+    _sizes[settings.cache_dir()] = total - freed
     return freed
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
@@ -66,16 +67,15 @@ def write(path: Path, parts: Mapping[str, Part], payloads: Mapping[str, bytes]) 
     metadata = {MANIFEST_KEY: manifest, SIGNATURE_KEY: signing.sign(MANIFEST_KEY.encode(), manifest.encode()).hex()}
     try:
         write_atomically(path, safetensors.torch.save(tensors, metadata))
-    except OSError as error:
-        raise GraphFileError(
-            f"Kiln could not write {path} ({error.strerror}). Any earlier file of that name is unchanged."
-        ) from error
+    except (OSError, UnicodeError) as error:
+        cause = getattr(error, "strerror", "this system's locale cannot spell the name")
+        raise GraphFileError(f"Kiln could not write {path} ({cause}). Any earlier file there is unchanged.") from error
 
 
 def _open(path: Path) -> Any:
     import safetensors
 
-    if not path.is_file():
+    if not os.path.isfile(path):
         raise GraphFileError("the file is missing. Copy it there, or save the graphs again.")
     try:
         return safetensors.safe_open(str(path), framework="numpy")
