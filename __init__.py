@@ -4,9 +4,31 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .engine.api import compile_module, free_cache, report, status, uncompile_module
+    from .engine.api import (
+        KilnError,
+        compile_module,
+        compile_pipe,
+        free_cache,
+        load_pipe,
+        report,
+        save_pipe,
+        status,
+        uncompile_module,
+        uncompile_pipe,
+    )
 
-__all__ = ["compile_module", "free_cache", "report", "status", "uncompile_module"]
+__all__ = [
+    "KilnError",
+    "compile_module",
+    "compile_pipe",
+    "free_cache",
+    "load_pipe",
+    "report",
+    "save_pipe",
+    "status",
+    "uncompile_module",
+    "uncompile_pipe",
+]
 
 WEB_DIRECTORY = "./web"
 

@@ -55,9 +55,16 @@ class Host:
         """A custom operator's equivalent in plain torch operators, where fusing those is faster."""
         return None
 
+    def holds_strengths(self, layer: Any, name: Any) -> bool:
+        """Whether the floats in a layer's dict of this name are inputs, which `gather` gives for `{"key": key}`."""
+        return False
+
     def gather(self, casts: Sequence[Cast]) -> AbstractContextManager[list[tuple[Any, ...]]]:
         """The weights for each cast, all valid together until the context ends."""
         raise NotImplementedError("this host records no casts")
+
+    def allow_repeats(self, casts: Sequence[Cast]) -> None:
+        """The host's own block is about to run an extra time, which must not use up what was staged for this call."""
 
     def weight_mode(self, casts: Sequence[Cast]) -> str:
         """A graph is verified again whenever its weights reach it in a way with a new name."""

@@ -8,6 +8,7 @@ import inspect
 import types
 from collections import OrderedDict
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, NoReturn
 
 import torch
@@ -18,6 +19,7 @@ from .recorder import Recorder
 from .standins import Foreign, ForeignCallable, TrackedDict, object_standin
 
 _MODULE_TABLES = ("_parameters", "_modules", "_buffers")
+_LOOKUPS = ("__getitem__", "__contains__", "get")
 _HEAP_TYPE = 1 << 9
 
 
@@ -25,15 +27,16 @@ class Mirror:
     def __init__(self, reads: Reads, recorder: Recorder, call_roots: tuple[int, ...] = ()) -> None:
         self.reads = reads
         self.recorder = recorder
-        self.classes: set[type] = set()
         self.dicts: dict[int, TrackedDict] = {}
         self.lists: dict[int, tuple[list[Any], list[Any]]] = {}
         # Calls to run in place of some modules, by the id of the real module.
         self.detours: dict[int, Callable[..., Any]] = {}
+        self.record_cast: Callable[[Any, dict[str, Any]], tuple[Any, ...]] | None = None
         self._call_roots = call_roots
         self._standins: dict[int, Any] = {}
         self._first_read: dict[int, int] = {}
         self._origins: dict[int, int] = {}
+        self._tensors: list[int] = []
 
     def refuse(self, reason: str) -> NoReturn:
         self.recorder.refuse(reason)
@@ -57,7 +60,7 @@ class Mirror:
         from_call = self.from_call(index)
         if is_plain(value) or (not from_call and is_stateless_function(value)):
             self.reads.expect(index, value)
-            self.recorder.watcher.note_function(value)
+            self.recorder.watcher.note(value)
             return self.recorder.vary(value) if from_call and not self._is_option(index) else value
         first = self._first_read.setdefault(id(value), index)
         if first != index:
@@ -74,6 +77,8 @@ class Mirror:
         if isinstance(value, torch.Tensor):
             return self._tensor(index, value, from_call)
         if isinstance(value, dict):
+            if any(isinstance(getattr(kind, name), types.FunctionType) for name in _LOOKUPS):
+                return self._foreign(index)
             self.dicts[index] = TrackedDict(self, index, kind)
             return self.dicts[index]
         if kind is list:
@@ -99,7 +104,7 @@ class Mirror:
                 standin = object_standin(self, kind)
             except TypeError:
                 return self._foreign(index)
-            self.classes.add(kind)
+            self.recorder.watcher.note_standin(type(standin))
             return standin
         return self._foreign(index)
 
@@ -134,6 +139,7 @@ class Mirror:
 
     def _tensor(self, index: int, value: Any, from_call: bool) -> Any:
         if type(value) in (torch.Tensor, torch.nn.Parameter) or self.recorder.is_rehearsed(value):
+            self._tensors.append(index)
             return self.recorder.placeholder(self.reads, index, is_weight=not from_call)
         if not self.recorder.host.can_unwrap(value):
             self.refuse(f"{self.reads.path(index)} is a {type(value).__name__}, which only its owner can run")
@@ -144,8 +150,25 @@ class Mirror:
         with self.recorder.paused():
             return type(value).__tensor_unflatten__(inner, context, value.shape, value.stride())
 
+    def guard_tensor_attributes(self) -> None:
+        """Packs hang attributes on tensors. A fake has none, so code that asks for one has taken the wrong path."""
+        probed = frozenset(self.recorder.watcher.probed)
+        # In a dry run the real values are fakes too, with attributes of torch's own.
+        real = [index for index in self._tensors if not self.recorder.is_rehearsed(self.reads.values[index])]
+        if not probed:
+            return
+        self.reads.expect_attributes(real, probed)
+        for index in real:
+            if found := probed.intersection(vars(self.reads.values[index])):
+                self.refuse(f"it reads {min(found)}, an attribute that was added to {self.reads.path(index)}")
+
     def entry(self, index: int, key: Any) -> Any:
-        return self.standin(self._entry_read(index, key))
+        read = self._entry_read(index, key)
+        layer, _, name, _ = self.reads.reads[index]
+        if type(self.reads.values[read]) is float and self.record_cast and layer is not None:
+            if self.recorder.host.holds_strengths(self.reads.values[layer], name):
+                return self.record_cast(self.standin(layer), {"key": key})[0]
+        return self.standin(read)
 
     def has_entry(self, index: int, key: Any) -> bool:
         return self.reads.values[self._entry_read(index, key)] is not MISSING
@@ -178,11 +201,14 @@ class Mirror:
         member = inspect.getattr_static(type(real), name, None)
         if isinstance(member, property) or (isinstance(member, types.FunctionType) and name not in own):
             self._plain(self.reads.read(self.reads.fixed(type(real)), "attr", name))
-            self.recorder.watcher.note_function(member)
+            self.recorder.watcher.note(member.fget if isinstance(member, property) else member)
             if hasattr(real, "__dict__"):
                 self.reads.read(self.reads.read(index, "attr", "__dict__"), "key", name)
             return member.__get__(standin)
-        value = self._field(index, name)
+        # The real object may compute the value and keep it, as a cached property does, so it must see no fakes.
+        with nullcontext() if name in own else self.recorder.paused():
+            read = self.reads.read(index, "attr", name)
+        value = self.standin(read)
         if value is MISSING:
             raise AttributeError(f"{type(real).__name__!r} object has no attribute {name!r}")
         return value

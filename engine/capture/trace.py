@@ -105,6 +105,7 @@ class Tracer:
         forbidden = [function.__code__ for function in host.untraceable()]
         self.recorder = Recorder(host, self.reads, forbidden, generic, vary_integers)
         self.mirror = Mirror(self.reads, self.recorder, call_roots=(ARGS, KWARGS))
+        self.mirror.record_cast = self._record_cast
         self.cast_mirror = Mirror(self.cast_reads, self.recorder)
 
     def exact(self) -> Trace:
@@ -162,7 +163,8 @@ class Tracer:
                 changed = recorder.watcher.undo_writes()
             if changed or recorder.refusal:
                 recorder.refuse("it changes global state")
-            recorder.watcher.guard_methods(self.mirror.classes)
+            recorder.watcher.guard_namespaces()
+            self.mirror.guard_tensor_attributes()
         return described
 
     def _call(self) -> Any:
@@ -175,6 +177,10 @@ class Tracer:
         index = self.mirror.origin(layer)
         if index is None:
             self.recorder.refuse("it casts the weights of a layer that is not part of the block")
+        if (index, arguments) in self.casts:
+            # A layer that the block calls twice gets its weights once.
+            position = self.casts.index((index, arguments))
+            return tuple(self.cast_mirror.standin(self.cast_reads.read(0, "item", position)))
         # Only the real cast can tell what form the weights arrive in. Nothing is computed with them.
         with self.recorder.paused(), self.host.gather([Cast(self.reads.values[index], arguments)]) as gathered:
             self.cast_reads.values[0].append(gathered[0])

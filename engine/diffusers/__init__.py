@@ -1,0 +1,1 @@
+"""Kiln for diffusers pipelines. It goes by their structure, so importing it loads no diffusers."""
