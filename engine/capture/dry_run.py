@@ -17,7 +17,8 @@ Visitor = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], tuple[Trace, li
 
 def rehearse(
     host: Host, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], block_ids: set[int], visit: Visitor
-) -> None:
+) -> bool:
+    """Returns whether it got to the model's end."""
     tracer = Tracer(host, model, args, kwargs)
     recorder, mirror = tracer.recorder, tracer.mirror
 
@@ -35,6 +36,8 @@ def rehearse(
     mirror.detours = dict.fromkeys(block_ids, detour)
     with suppress(Uncapturable):
         tracer.run()
+        return True
+    return False
 
 
 def _as_real(value: Any) -> Any:

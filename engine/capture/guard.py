@@ -65,6 +65,8 @@ class Reads:
         self._tensors: dict[int, tuple[Any, ...]] = {}
         self._same: list[tuple[int, int]] = []
         self._distinct: list[int] = []
+        self._probed: frozenset[str] = frozenset()
+        self._lacks_probed: dict[int, bool] = {}
 
     def fixed(self, holder: Any) -> int:
         """A root that is the same object on every call: a class, a module's globals, a closure's cell."""
@@ -92,6 +94,11 @@ class Reads:
     def expect_tensor(self, index: int) -> None:
         tensor = self.values[index]
         self._tensors[index] = (_describe(tensor), _strides(tensor))
+
+    def expect_attributes(self, tensors: Iterable[int], names: frozenset[str]) -> None:
+        """Whether each of these tensors carries an attribute with one of the names."""
+        self._probed = names
+        self._lacks_probed = {index: names.isdisjoint(vars(self.values[index])) for index in tensors}
 
     def expect_same(self, index: int, other: int) -> None:
         self._same.append((index, other))
@@ -138,6 +145,8 @@ class Guard:
         self._pick_same = [self.picker(side) for side in zip(*book._same, strict=True)]
         self._pick_distinct = self.picker(book._distinct)
         self._distinct = len(book._distinct)
+        self._pick_probed = self.picker(book._lacks_probed)
+        self._lacks, self._lacks_probed = book._probed.isdisjoint, list(book._lacks_probed.values())
 
     def picker(self, indices: Iterable[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
         return picker([self.slots[index] for index in indices])
@@ -157,6 +166,8 @@ class Guard:
                 return None
             tensors = self._pick_tensors(values)
             if list(map(_describe, tensors)) != self._descriptions or list(map(_strides, tensors)) != self._strides:
+                return None
+            if list(map(self._lacks, map(vars, self._pick_probed(values)))) != self._lacks_probed:
                 return None
         except Exception:
             # The reads of one call, applied to the differently built arguments of another.

@@ -101,7 +101,9 @@ class Mirror:
             return types.SimpleNamespace(**self._field(index, "__dict__"))
         if all(base.__flags__ & _HEAP_TYPE for base in kind.__mro__[:-1]):
             try:
-                standin = object_standin(self, kind)
+                # Making the stand-in's class runs `__init_subclass__`, which is not the block's own code.
+                with self.recorder.paused():
+                    standin = object_standin(self, kind)
             except TypeError:
                 return self._foreign(index)
             self.recorder.watcher.note_standin(type(standin))

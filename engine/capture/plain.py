@@ -17,7 +17,8 @@ _STATELESS_CALLABLES = torch._ops.OpOverload | torch._ops.OpOverloadPacket | typ
 
 def is_plain(value: Any) -> bool:
     """Immutable all the way down, so that the trace may use the value itself."""
-    if value is MISSING or isinstance(value, _SCALARS):
+    # A bare object is a marker, which code tests for by identity.
+    if value is MISSING or type(value) is object or isinstance(value, _SCALARS):
         return True
     if type(value) in (tuple, torch.Size, frozenset):
         return all(map(is_plain, value))
@@ -34,6 +35,7 @@ def is_stateless_function(value: Any, depth: int = 0) -> bool:
         held = [cell.cell_contents for cell in value.__closure__ or ()]
     except ValueError:
         return False
+    held = [item for item in held if item is not value]
     return depth < 4 and all(is_plain(item) or is_stateless_function(unwrapped(item), depth + 1) for item in held)
 
 

@@ -1,5 +1,6 @@
 """The objects that a traced block sees in place of the real ones. Each reports its reads to a `Mirror`."""
 
+import sys
 import weakref
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any, NoReturn, Protocol
@@ -127,7 +128,13 @@ def object_standin(source: Source, kind: type) -> Any:
             "__del__": lambda self: None,
             "__module__": kind.__module__,
         }
+        if kind.__hash__ is object.__hash__:
+            members["__hash__"] = _hash
         standin_class = _standin_classes[id(kind)] = type(kind)(kind.__name__, (kind,), members)
+        # `__init_subclass__` may have wrapped or added members, and the real class's are wanted.
+        for name in vars(standin_class).keys() - members.keys():
+            if not name.startswith("_"):
+                type.__delattr__(standin_class, name)
     standin: Any = object.__new__(standin_class)
     object.__setattr__(standin, "kiln_source", source)
     return standin
@@ -143,9 +150,25 @@ def _get_attribute(standin: Any, name: str) -> Any:
     return source.attribute(standin, name)
 
 
+def _hash(standin: Any) -> int:
+    """Torch walks a module's children with a set. Any other table is keyed by the real object, and would miss."""
+    if not str(sys._getframe(1).f_globals.get("__name__")).startswith("torch."):
+        _refuse(standin, f"it looks up a {type(standin).__name__} in a table of its own")
+    return object.__hash__(standin)
+
+
 def _missing_attribute(standin: Any, name: str) -> Any:
     raise AttributeError(f"{type(standin).__name__!r} object has no attribute {name!r}")
 
 
 def _set_attribute(standin: Any, name: str, *value: Any) -> None:
-    raise Uncapturable(f"it keeps state between calls in {type(standin).__name__}.{name}")
+    _refuse(standin, f"it keeps state between calls in {type(standin).__name__}.{name}")
+
+
+def _refuse(standin: Any, reason: str) -> NoReturn:
+    """Through the source, which remembers the refusal even if the model's code swallows the exception."""
+    try:
+        source = object.__getattribute__(standin, "kiln_source")
+    except AttributeError:
+        raise Uncapturable("it makes a new object of a class that it was given") from None
+    source.refuse(reason)

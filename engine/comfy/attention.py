@@ -23,11 +23,24 @@ def substitutes() -> list[Substitute]:
     return found
 
 
-def _fused_attention(query: Any, key: Any, value: Any, heads: int, mask: Any = None, *rest: Any, **kwargs: Any) -> Any:
+def _fused_attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    heads: int,
+    mask: Any = None,
+    attn_precision: Any = None,
+    *rest: Any,
+    **kwargs: Any,
+) -> Any:
+    dtype = query.dtype
+    if attention.get_attn_precision(attn_precision, dtype) == torch.float32:
+        # Asked for by the model or with --force-upcast-attention. The host's fused attention ignores it.
+        query, key, value = query.float(), key.float(), value.float()
     if mask is not None:
         # The default adds any mask to the scores, a boolean one too, and the result has to be the host's.
         mask = mask.to(query.dtype)
-    return attention.attention_pytorch.__wrapped__(query, key, value, heads, mask, *rest, **kwargs)
+    return attention.attention_pytorch.__wrapped__(query, key, value, heads, mask, None, *rest, **kwargs).to(dtype)
 
 
 def _vae_attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:

@@ -40,7 +40,8 @@ class ComfyHost(Host):
         ]
 
     def untraceable(self) -> list[Callable[..., Any]]:
-        return [unwrapped(comfy.ops.cast_bias_weight), comfy.model_management.get_free_memory]
+        prefetch = [comfy.ops.cast_modules_with_vbar] if hasattr(comfy.ops, "cast_modules_with_vbar") else []
+        return [unwrapped(comfy.ops.cast_bias_weight), comfy.model_management.get_free_memory, *prefetch]
 
     def can_unwrap(self, tensor: torch.Tensor) -> bool:
         return type(tensor) is comfy.quant_ops.QuantizedTensor and hasattr(tensor, "__tensor_flatten__")
@@ -53,6 +54,9 @@ class ComfyHost(Host):
 
     def gather(self, casts: Sequence[Cast]) -> AbstractContextManager[list[tuple[Any, ...]]]:
         return weights.gather(casts)
+
+    def allow_repeats(self, casts: Sequence[Cast]) -> None:
+        weights.allow_repeats(cast.layer for cast in casts)
 
     def weight_mode(self, casts: Sequence[Cast]) -> str:
         return weights.mode(casts)

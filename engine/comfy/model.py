@@ -1,4 +1,4 @@
-"""Puts Kiln on a ModelPatcher. It adds two wrappers and leaves nothing on the model, which clones share."""
+"""Puts Kiln on a ModelPatcher. It adds three wrappers and leaves nothing on the model, which clones share."""
 
 import threading
 from typing import Any
@@ -9,7 +9,7 @@ from comfy.patcher_extension import WrappersMP
 from ..errors import KilnError
 from ..runtime.model import Setup
 from ..runtime.run import Run
-from . import room
+from . import block_room, room
 from .display import Display
 from .host import HOST
 
@@ -44,9 +44,17 @@ class ModelWrapper:
         with self._lock:
             if root not in runs:
                 runs[root] = Run(HOST, root, self.setup, self.display.progress)
-        shapes = tuple(value.shape for value in (x, *args, *kwargs.values()) if isinstance(value, torch.Tensor))
-        with runs[root].step(resolution_of(x.shape, pixels_per_latent(model)), x.device, shapes):
+        kind = _kind((x, *args, *kwargs.values()))
+        with runs[root].step(resolution_of(x.shape, pixels_per_latent(model)), x.device, kind):
             return executor(x, *args, **kwargs)
+
+
+def _kind(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Calls with other shapes, options or patches are likely to need other graphs."""
+    shapes = [value.shape for value in arguments if isinstance(value, torch.Tensor)]
+    tables = [value for value in arguments if isinstance(value, dict)]
+    tables += [inner for table in tables for inner in table.values() if isinstance(inner, dict)]
+    return (*shapes, *map(frozenset, tables))
 
 
 def pixels_per_latent(model: Any) -> int:
@@ -66,12 +74,13 @@ def patch(patcher: Any, setup: Setup, display: Display) -> Any:
     wrapper = ModelWrapper(setup, display)
     unpatch(patcher)
     patcher.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, _KEY, wrapper.sample)
+    patcher.add_wrapper_with_key(WrappersMP.PREPARE_SAMPLING, _KEY, block_room.prepare_sampling)
     patcher.add_wrapper_with_key(WrappersMP.APPLY_MODEL, _KEY, wrapper.apply_model)
     return patcher
 
 
 def unpatch(patcher: Any) -> Any:
-    for kind in (WrappersMP.OUTER_SAMPLE, WrappersMP.APPLY_MODEL):
+    for kind in (WrappersMP.OUTER_SAMPLE, WrappersMP.PREPARE_SAMPLING, WrappersMP.APPLY_MODEL):
         patcher.remove_wrappers_with_key(kind, _KEY)
     return patcher
 

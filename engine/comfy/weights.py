@@ -1,6 +1,7 @@
 """Gets a block's weights through the host's own cast path, all valid at once."""
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -48,18 +49,52 @@ def mode(casts: Sequence[Cast]) -> str:
     return ("dynamic" if streamed else "cast") + (", patched" if patched else "")
 
 
+class _Staged(dict[str, Any]):
+    """The host's record of a transfer, for a layer whose LoRA it would add into the transfer buffer at every cast."""
+
+    def __getitem__(self, key: str) -> Any:
+        value = super().__getitem__(key)
+        return value.clone() if key == "xfer_dest" else value
+
+
+def allow_repeats(layers: Iterable[Any]) -> None:
+    """Lets layers be cast more than once from one transfer. The host drops its record when the block is done."""
+    for layer in layers:
+        staged = vars(layer).get("_prefetch")
+        # With a signature the layer has a place in VRAM, and the host knows that it is patched after the first cast.
+        if type(staged) is dict and staged["signature"] is None:
+            if getattr(layer, "weight_lowvram_function", None) or getattr(layer, "bias_lowvram_function", None):
+                layer._prefetch = _Staged(staged)
+
+
 @contextmanager
 def gather(casts: Sequence[Cast]) -> Iterator[list[tuple[Any, ...]]]:
     """Casting layer by layer as the host does would reuse its stream buffers while earlier layers still need them."""
-    # Layers that the host has prefetched are its own to clean up.
-    streamed = {id(c.layer): c for c in casts if _is_streamed(c) and not hasattr(c.layer, "_prefetch")}
-    cast_bias_weight = unwrapped(comfy.ops.cast_bias_weight)
-    with _streamed_in(list(streamed.values())):
-        gathered = [tuple(cast_bias_weight(layer, **arguments)) for layer, arguments in casts]
+    streamed = [cast for cast in casts if _is_streamed(cast)]
+    in_one_transfer = hasattr(comfy.ops, "cast_modules_with_vbar")
+    # Layers that the host has prefetched are its own to clean up. It may yet run them, and so may a second gather.
+    ours = {id(cast.layer): cast for cast in streamed if in_one_transfer and "_prefetch" not in vars(cast.layer)}
+    uses = Counter(id(cast.layer) for cast in streamed)
+    with _streamed_in(list(ours.values())):
+        allow_repeats(layer for layer, _ in streamed if id(layer) not in ours or uses[id(layer)] > 1)
+        gathered = [_cast(cast) if in_one_transfer or id(cast.layer) not in uses else _copy(cast) for cast in casts]
         try:
             yield gathered
         finally:
             gathered.clear()
+
+
+def _cast(cast: Cast) -> tuple[Any, ...]:
+    return tuple(unwrapped(comfy.ops.cast_bias_weight)(cast.layer, **cast.arguments))
+
+
+def _copy(cast: Cast) -> tuple[Any, ...]:
+    """Older hosts stream one layer at a time, so each is copied out of the buffer before the next comes."""
+    weight, bias, stream = unwrapped(comfy.ops.cast_bias_weight)(cast.layer, offloadable=True, **cast.arguments)
+    try:
+        return weight.clone(), None if bias is None else bias.clone()
+    finally:
+        unwrapped(comfy.ops.uncast_bias_weight)(cast.layer, weight, bias, stream)
 
 
 @contextmanager
@@ -75,9 +110,9 @@ def _streamed_in(casts: list[Cast]) -> Iterator[None]:
     device: torch.device = casts[0].arguments["device"]
     stream = None
     try:
-        stream = comfy.ops.cast_modules_with_vbar(
-            layers, None, device, None, management.device_supports_non_blocking(device)
-        )
+        with _sparing_prefetched(comfy.model_prefetch.PREFETCH_QUEUES):
+            non_blocking = management.device_supports_non_blocking(device)
+            stream = comfy.ops.cast_modules_with_vbar(layers, None, device, None, non_blocking)
         management.sync_stream(device, stream)
         yield
     finally:
@@ -85,3 +120,17 @@ def _streamed_in(casts: list[Cast]) -> Iterator[None]:
             # The next transfer on this stream overwrites the buffer, so it has to wait for the graph.
             stream.wait_stream(management.current_stream(device))
         comfy.model_prefetch.cleanup_prefetched_modules(layers)
+
+
+@contextmanager
+def _sparing_prefetched(queues: list[list[Any]]) -> Iterator[None]:
+    """While a stream's buffer holds a block that the host has prefetched, transfer without the streams."""
+    management = comfy.model_management
+    if not any(queue and isinstance(queue[0], tuple) for queue in queues):
+        yield
+        return
+    streams, management.NUM_STREAMS = management.NUM_STREAMS, 0
+    try:
+        yield
+    finally:
+        management.NUM_STREAMS = streams
