@@ -21,7 +21,7 @@ from devkit.paths import DEV, ROOT
 
 VENV = DEV / "venv"
 PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
-TOOLS = ["ruff", "mypy", "pytest", "diffusers", "peft", "accelerate"]
+TOOLS = ["ruff", "mypy", "pytest", "diffusers", "peft", "accelerate", "playwright", "hatchling"]
 UNNEEDED = "comfyui-workflow-templates"  # large, and the host only logs its absence
 
 

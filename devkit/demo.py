@@ -43,6 +43,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def workflow(checkpoint: Path, size: int, steps: int | None) -> prompts.Prompt:
     prompt = json.loads((ROOT / "workflows" / "api" / "sd15.json").read_text(encoding="utf-8"))
+    del prompt["report"]
     prompt["checkpoint"]["inputs"]["ckpt_name"] = checkpoint.name
     prompt["latent"]["inputs"].update(width=size, height=size)
     if steps:

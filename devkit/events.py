@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import struct
 import time
 import uuid
 from collections.abc import Callable
@@ -11,12 +10,10 @@ from typing import Any
 
 import aiohttp
 
-TEXT_MESSAGE = 3  # the type number of a binary message that holds a node's progress text
-
 
 @dataclass(frozen=True)
 class Event:
-    """One message. Progress text has the type "progress_text", and "node" and "text" in its data."""
+    """One message. What Kiln writes on a node has the type "progress_text", and "node" and "text" in its data."""
 
     type: str
     data: dict[str, Any]
@@ -62,13 +59,8 @@ def step_seconds(events: list[Event], steps: int, node: str = "sampler") -> floa
 
 
 def _decode(payload: object) -> Event | None:
-    now = time.perf_counter()
-    if isinstance(payload, str):
-        message = json.loads(payload)
-        return Event(message["type"], message["data"], now)
-    if isinstance(payload, bytes):
-        kind, id_length = struct.unpack_from(">II", payload)
-        if kind == TEXT_MESSAGE:
-            node, text = payload[8 : 8 + id_length], payload[8 + id_length :]
-            return Event("progress_text", {"node": node.decode(), "text": text.decode()}, now)
-    return None
+    if not isinstance(payload, str):  # a preview image
+        return None
+    message = json.loads(payload)
+    kind = "progress_text" if message["type"] == "kiln.status" else message["type"]
+    return Event(kind, message["data"], time.perf_counter())

@@ -4,14 +4,13 @@ import functools
 import hashlib
 import importlib.metadata
 import importlib.util
-import os
 import platform
-import shutil
 import sys
 from pathlib import Path
 
 import torch
 
+from . import prerequisites
 from .program import digest
 
 # Only instruction sets count: other flags vary between cloud machines of one type.
@@ -32,28 +31,6 @@ _ISA_PREFIXES = (
     "fphp",
 )
 
-_COMPILER_REMEDIES = {
-    "linux": "Install g++ (Debian and Ubuntu: apt install g++; Fedora: dnf install gcc-c++), or name a compiler in CXX.",
-    "darwin": "Install Apple's compiler with xcode-select --install, and OpenMP with brew install libomp.",
-    "win32": "Install Visual Studio Build Tools with 'Desktop development with C++', and start ComfyUI from the "
-    "'x64 Native Tools Command Prompt' so that cl.exe is found.",
-}
-_TRITON_REMEDIES = {
-    "linux": "Reinstall torch from pytorch.org's instructions for this GPU, which bring the matching Triton.",
-    "darwin": "Triton does not run on macOS.",
-    "win32": "Install the triton-windows release that matches your torch. In the portable build: "
-    r"python_embeded\python.exe -m pip install triton-windows",
-}
-
-
-def _remedy(remedies: dict[str, str]) -> str:
-    return remedies.get(sys.platform, remedies["linux"])
-
-
-def cpp_compiler() -> str | None:
-    default = {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++")
-    return shutil.which(os.environ.get("CXX") or default)
-
 
 @functools.cache
 def triton_version() -> str | None:
@@ -69,8 +46,8 @@ def triton_version() -> str | None:
 
 def unsupported(device: torch.device) -> str | None:
     """Why Inductor cannot serve a device whatever is installed."""
-    if device.type not in ("cpu", "cuda", "xpu"):
-        return f"Kiln cannot compile for {device.type} devices, so the model runs as usual."
+    if problem := prerequisites.unsupported_kind(device.type):
+        return problem
     if device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) < (7, 0):
         return "Triton needs a GPU of compute capability 7.0 or later, so the model runs as usual."
     return None
@@ -78,9 +55,7 @@ def unsupported(device: torch.device) -> str | None:
 
 def missing_toolchain(device: torch.device) -> str | None:
     """What to install before graphs can be built for a device."""
-    if device.type == "cpu":
-        return None if cpp_compiler() else f"No C++ compiler was found. {_remedy(_COMPILER_REMEDIES)}"
-    return None if triton_version() else f"Triton is not installed. {_remedy(_TRITON_REMEDIES)}"
+    return prerequisites.missing_toolchain(device.type)
 
 
 def _processor() -> str:
@@ -119,5 +94,7 @@ def identity(device: torch.device) -> str:
 def passes_version() -> str:
     """Changes with any edit to the code that builds graphs."""
     root = Path(__file__).parent
-    files = sorted(path for folder in ("compiler", "cpu") for path in (root / folder).iterdir() if path.is_file())
+    sources = (path for folder in ("compiler", "cpu") for path in (root / folder).iterdir())
+    # The queue and the worker's plumbing have no say in what is built.
+    files = sorted(path for path in sources if path.is_file() and not path.name.startswith(("jobs", "worker")))
     return hashlib.sha256(b"".join(path.read_bytes().replace(b"\r\n", b"\n") for path in files)).hexdigest()[:6]

@@ -74,7 +74,7 @@ def report(recent_runs: Iterable[str] = ()) -> str:
         more = f" and {len(names) - 3} more" if len(names) > 3 else ""
         lines.append(f"  {', '.join(names[:3])}{more}: {reason}. {remedy(reason)}".rstrip())
     causes = [
-        f"  {model} at {resolution} spends {1 - share:.0%} of its time outside graphs, in code between blocks or in patches."
+        f"  {model} at {resolution} spends {1 - share:.0%} of its time outside graphs: between blocks or in patches."
         for (model, resolution), share in shares.items()
         if share < _LOW_SHARE
     ]

@@ -2,26 +2,39 @@
 
 from pathlib import Path
 
+import comfy.model_management
 import folder_paths
 from comfy_api.latest import ComfyExtension, io
 from server import PromptServer
 
-from ..engine import settings
+from ..engine import prerequisites, settings
 from ..engine.comfy import graph_folder, lifecycle
+from ..engine.stats import log
 from . import routes
 from .compiling import CompileCLIP, CompileControlNet, CompileModel, CompileVAE, WarmUp
 from .graph_files import LoadGraph, SaveGraph
+from .idle import idle
 from .upkeep import Benchmark, FreeCache, Report
+
+
+def _device_type() -> str:
+    """Asking the host for its device would initialise CUDA. Every GPU needs the same tools as a CUDA one."""
+    host = comfy.model_management
+    return "cpu" if host.cpu_mode() else "mps" if host.mps_mode() else "cuda"
 
 
 class KilnExtension(ComfyExtension):
     async def on_load(self) -> None:
         settings.home = Path(folder_paths.get_system_user_directory("kiln"))
         graph_folder.register()
-        if server := getattr(PromptServer, "instance", None):
+        for problem in prerequisites.problems(_device_type()):
+            log.warning("Kiln: %s", problem)
+        if (server := getattr(PromptServer, "instance", None)) and not prerequisites.old_torch():
             routes.register(server.routes)
             await lifecycle.install(server)
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         compiling = [CompileModel, CompileVAE, CompileControlNet, CompileCLIP, WarmUp]
-        return [*compiling, SaveGraph, LoadGraph, FreeCache, Report, Benchmark]
+        nodes = [*compiling, SaveGraph, LoadGraph, FreeCache, Report, Benchmark]
+        reason = prerequisites.old_torch()
+        return [idle(node, reason) for node in nodes] if reason else nodes

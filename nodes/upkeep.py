@@ -5,6 +5,7 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..engine.comfy import lifecycle, workflow
+from ..engine.options import OptionError
 from .common import CATEGORY, shown
 
 SCOPES = ("memory", "memory and disk")
@@ -45,6 +46,8 @@ class FreeCache(io.ComfyNode):
         from ..engine.runtime import memory
         from ..engine.runtime.summary import plural
 
+        if scope not in SCOPES:  # the host does not check a value that comes over a link
+            raise OptionError(f"Kiln has no scope {scope!r}. Choose one of: {', '.join(SCOPES)}.")
         freed = memory.free(disk=scope == SCOPES[1])
         disk = f" Deleted {freed['disk_bytes']:,} bytes from the disk cache." if scope == SCOPES[1] else ""
         return shown(cls, f"Freed {freed['pool_bytes']:,} bytes and {plural(freed['graphs'], 'graph')}.{disk}", value)
@@ -57,7 +60,7 @@ class Report(io.ComfyNode):
             node_id="KilnReport",
             display_name="Compile Report",
             category=CATEGORY,
-            description="Shows graphs by resolution, the share of work inside them, fallbacks, and memory and disk use.",
+            description="Shows graphs by resolution, the share of work inside them, fallbacks, memory and disk use.",
             inputs=[
                 io.AnyType.Input("after", optional=True, tooltip="Connect the last result, so that it goes first.")
             ],

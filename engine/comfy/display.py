@@ -3,9 +3,12 @@
 import sys
 from collections import deque
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from ..runtime.run import Run
 from ..stats import log
+
+if TYPE_CHECKING:
+    from ..runtime.run import Run
 
 # The latest summaries, for Compile Report.
 recent: deque[str] = deque(maxlen=8)
@@ -20,12 +23,13 @@ class Display:
     def show(self, text: str) -> None:
         server = getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
         if server is not None and self.node_id is not None:
-            server.send_progress_text(text, self.node_id, server.client_id)
+            # Not the host's progress text, which its front end renders as markup. web/status.js shows this.
+            server.send_sync("kiln.status", {"node": self.node_id, "text": text}, server.client_id)
 
     def progress(self, number: int, total: int) -> None:
         self.show(f"Compiling graph {number} of {total}")
 
-    def finish(self, name: str, run: Run) -> None:
+    def finish(self, name: str, run: "Run") -> None:
         text = " ".join((str(run.finish()), *self.notes))
         recent.append(f"{name}: {text}")
         log.info("Kiln: %s", recent[-1])
