@@ -15,12 +15,20 @@ _SIZE = rf"(\d{{1,9}})\s*(?:px\s*)?[{_TIMES}]\s*(\d{{1,9}})(?:\s*px)?"
 _ENTRY = re.compile(rf"{_SIZE}(?:\s+{_SIZE})*", re.IGNORECASE)
 
 
+def _plain(character: str) -> str:
+    kind = unicodedata.category(character)
+    if kind == "Cf" or character == "\ufe0f":
+        return ""
+    # A raised or circled number is not one more digit.
+    return character if kind == "No" else unicodedata.normalize("NFKC", character)
+
+
 def parse(text: str) -> list[tuple[int, int]]:
     """Widths and heights, in order and without repeats."""
     if len(text) > _MAX_CHARACTERS:
         raise KilnError(f"The list that starts {text[:40]!r} is too long. Give at most {MAX_RESOLUTIONS} resolutions.")
     # Full-width forms become ASCII, and the invisible marks that come with pasted text go.
-    plain = "".join(c for c in unicodedata.normalize("NFKC", text) if unicodedata.category(c) != "Cf" and c != "\ufe0f")
+    plain = "".join(_plain(character) for character in text)
     found: dict[tuple[int, int], None] = {}
     for entry in filter(None, map(str.strip, re.split(r"[,;、\r\n\u2028]", plain))):
         if not _ENTRY.fullmatch(entry):

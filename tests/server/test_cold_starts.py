@@ -1,0 +1,211 @@
+"""Servers that have to compile: progress, Cancel, restarts, fleets and background work."""
+
+import re
+import shutil
+import sys
+import time
+from contextlib import contextmanager, suppress
+
+import psutil
+import pytest
+import torch
+
+from devkit import prompts
+from devkit.compiler import Compiler, has_ended, until, workers_of
+from devkit.lab import Lab, copy_of_cache, flux
+from devkit.server import PromptError
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform == "win32", reason="the compiler is a shell script")]
+
+
+def cancel(lab, prompt_id):
+    """What the prompt is waiting for never comes, so only Cancel can end it."""
+    start = time.monotonic()
+    lab.interrupt()
+    assert PromptError(lab.wait(prompt_id, timeout=20)).interrupted
+    print(f"Cancel took {time.monotonic() - start:.2f} s")
+
+
+def test_cancel_keeps_finished_graphs_and_a_restart_builds_nothing(lab, tmp_path):
+    keys = lab.flux_graphs()
+    missing = [keys[block] for block in ("DoubleStreamBlock", "SingleStreamBlock", "LastLayer")]
+    base = tmp_path / "Zoë's Comfy 模型"
+    cache, temp = copy_of_cache(base / "user" / "__kiln" / "cache", *missing), base / "temp folder é"
+    compiler = Compiler(tmp_path / "bin")
+    shutil.copy(tmp_path.joinpath(lab.status()["disk"]["path"]).with_name("key"), cache.with_name("key"))
+    temp.mkdir()
+    ascii_locale = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0", "PYTHONIOENCODING": None}
+    defaults = {"KILN_CACHE_DIR": None, "KILN_KEY_FILE": None}
+    env = ascii_locale | defaults | {"TMPDIR": str(temp), "CXX": str(compiler.path), "KILN_WORKERS": "1"}
+    with Lab(base, pack="Kiln ü pack", env=env) as server:
+        compiler.hang(after=1)
+        prompt_id = server.queue(flux())
+        hung = compiler.wait_until_it_hangs()
+        (worker,) = workers_of(server.pid)
+        cancel(server, prompt_id)
+        until(lambda: has_ended(worker) and has_ended(hung), 20)
+        assert server.counters()["compiles"] == 1 and server.status()["compiling"] == 0
+
+        compiler.work()
+        prompt = flux()
+        cold = server.compiled(prompt)
+        assert cold.texts()[:-1] == ["Compiling graph 1 of 2", "Compiling graph 2 of 2"]
+        assert re.match(r"Compiled 2 graphs in \d+ s", cold.texts()[-1])
+        assert server.counters()["compiles"] == 3
+        assert server.log().count("Starting server") == 1
+
+        (worker,) = workers_of(server.pid)
+        psutil.Process(server.pid).kill()
+        until(lambda: has_ended(worker), 20)
+        assert not list(temp.glob("kiln-*"))
+        server.stop()
+        shutil.rmtree(temp)
+        temp.mkdir()
+        starts = compiler.starts
+        server.start()
+        warm = server.sample(prompt)
+        assert warm.rose["graph_calls"] and warm.rose["disk_loads"] == len(server.status()["graphs"])
+        assert not (warm.rose["compiles"] or warm.rose["verifications"] or warm.rose["fallbacks"])
+        assert compiler.starts == starts and not workers_of(server.pid)
+        assert torch.equal(warm.latent, cold.latent)
+        # Windows allows 260 characters in all.
+        assert max(len(str(file.relative_to(cache))) for file in cache.rglob("*")) <= 64
+
+        save = prompts.node("KilnSaveGraph", model=["model_1", 0], name="plain", after=["sampler", 0])
+        server.run(flux() | {"store": save})
+        server.free()
+        load = prompts.node("KilnLoadGraph", graph="plain.safetensors", on_failure="stop")
+        server.compiled(prompts.sampling("flux", load))
+        assert "Traceback" not in server.log()
+
+
+def test_a_fleet_compiles_each_graph_once_and_outlives_a_killed_member(lab, tmp_path):
+    keys = lab.flux_graphs()
+    cache = copy_of_cache(tmp_path / "cache", keys["SingleStreamBlock"], keys["LastLayer"])
+    compiler = Compiler(tmp_path / "bin")
+    env = {"KILN_CACHE_DIR": str(cache), "KILN_WORKERS": "1"}
+    with Lab(tmp_path / "other", env=env | {"CXX": str(compiler.path)}) as other, lab.environment(**env):
+        before = lab.counters()
+        compiler.hang()
+        other.queue(flux())
+        compiler.wait_until_it_hangs()
+        prompt_id = lab.queue(flux())
+        until(lambda: lab.status()["compiling"] == 2)
+        cancel(lab, prompt_id)
+        assert not workers_of(lab.pid), "it was waiting for the other server's lock"
+
+        # The other server finishes the first graph and dies while it holds the lock of the second.
+        prompt = flux()
+        prompt_id = lab.queue(prompt)
+        until(lambda: lab.status()["compiling"] == 2)
+        psutil.Process(lab.pid).suspend()
+        try:
+            compiler.work()
+            time.sleep(0.3)
+            compiler.hang()
+            hung = compiler.wait_until_it_hangs()
+        finally:
+            psutil.Process(lab.pid).resume()
+        assert other.counters()["compiles"] == 1
+        (worker,) = workers_of(other.pid)
+        psutil.Process(other.pid).kill()
+        until(lambda: has_ended(worker) and has_ended(hung), 20)
+        latent = lab.latent(lab.wait(prompt_id))
+        rose = lab.counters() - before
+        assert rose["compiles"] == 1 and rose["graph_calls"] and not rose["fallbacks"]
+        assert torch.dist(latent, expected := lab.eager(prompt)) < 1e-3 * expected.norm()
+
+
+@contextmanager
+def one_graph_short(lab, folder):
+    compiler = Compiler(folder / "bin")
+    cache = copy_of_cache(folder / "cache", lab.flux_graphs()["LastLayer"])
+    with lab.environment(KILN_CACHE_DIR=cache, CXX=compiler.path):
+        yield compiler
+
+
+def hurry(lab):
+    """Returns the worker's priority, and raises it where that is allowed: a busy machine would starve it."""
+    (worker,) = until(lambda: workers_of(lab.pid))
+    niceness = until(worker.nice, 10)
+    with suppress(psutil.AccessDenied):
+        worker.nice(0)
+        with suppress(OSError), open(f"/proc/{worker.pid}/autogroup", "w") as group:
+            group.write("0")
+    return niceness
+
+
+def test_background_gives_eager_images_until_the_graphs_are_ready(lab, tmp_path):
+    def paused_run():
+        return flux(prompts.node("InMidStep", action="pause", step=1), when="background")
+
+    with one_graph_short(lab, tmp_path) as compiler:
+        compiler.hang()
+        before = lab.counters()
+        cancelled = lab.queue(paused_run())
+        lab.wait_for_pause()
+        assert hurry(lab) == 19
+        lab.interrupt()
+        lab.resume()
+        assert PromptError(lab.wait(cancelled)).interrupted
+
+        prompt = flux(when="background")
+        first = lab.sample(prompt)
+        assert "1 graph in the background" in first.texts()[-1]
+        assert torch.equal(first.latent, lab.eager(prompt))
+
+        # The graph becomes ready in the middle of this run.
+        prompt_id = lab.queue(paused_run())
+        lab.wait_for_pause()
+        compiler.work()
+        until(lambda: not lab.status()["compiling"])
+        lab.resume()
+        assert lab.wait(prompt_id)["status"]["completed"]
+        rose = lab.counters() - before
+        assert rose["compiles"] == 1 and rose["eager_calls"] and not rose["graph_calls"]
+
+        assert not lab.compiled(flux(when="background")).rose["compiles"]
+        (worker,) = workers_of(lab.pid)
+        lab.run(prompts.without(flux(), "model_1"))
+        assert not worker.is_running() and lab.status()["graphs"] == []
+        # With every graph on disk there is nothing to wait for.
+        assert not lab.compiled(flux(when="background")).rose["compiles"]
+
+
+def test_a_background_job_that_fails_never_makes_a_run_wait(lab, tmp_path):
+    with one_graph_short(lab, tmp_path) as compiler:
+        compiler.hang()
+        lab.sample(flux(when="background"))
+        (worker,) = until(lambda: workers_of(lab.pid))
+        worker.kill()
+        until(lambda: not lab.status()["compiling"])
+        # A lost worker earns a second try, in the background again.
+        retry = lab.sample(flux(when="background"))
+        assert not retry.rose["graph_calls"] and "1 graph in the background" in retry.texts()[-1]
+        hurry(lab)
+        compiler.fail()
+        until(lambda: not lab.status()["compiling"])
+        starts = compiler.starts
+        for _ in range(2):
+            outcome = lab.sample(flux(when="background"))
+            assert outcome.rose["graph_calls"] and outcome.rose["fallbacks"] == 1
+            assert "final_layer" in outcome.texts()[-1] and "the compiler failed" in outcome.texts()[-1]
+        assert compiler.starts == starts
+        with pytest.raises(PromptError, match="the compiler failed"):
+            lab.run(flux(when="background", on_failure="stop"))
+
+
+def test_a_killed_worker_costs_one_block_its_graph_for_one_run(lab, tmp_path):
+    with one_graph_short(lab, tmp_path):
+        before, prompt = lab.counters(), flux()
+        prompt_id = lab.queue(prompt)
+        until(lambda: workers_of(lab.pid))[0].kill()
+        latent = lab.latent(lab.wait(prompt_id))
+        rose = lab.counters() - before
+        assert rose["graph_calls"] and rose["fallbacks"] == 1 and rose["eager_calls"] == 2 and not rose["compiles"]
+        assert "the compiler's process ended" in lab.status()["fallbacks"][-1]["reason"]
+        assert torch.dist(latent, expected := lab.eager(prompt)) < 1e-3 * expected.norm()
+        # The next run tries again.
+        prompt_id = lab.queue(flux())
+        until(lambda: workers_of(lab.pid))
+        cancel(lab, prompt_id)

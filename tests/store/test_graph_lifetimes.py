@@ -1,0 +1,199 @@
+"""Tiny modules through the real worker and the real cache, and what happens when either is broken."""
+
+import gc
+import os
+import threading
+import weakref
+from collections import Counter
+
+import pytest
+import torch
+from kiln.engine import machine, stats
+from kiln.engine.host import Host
+from kiln.engine.options import Options
+from kiln.engine.runtime import graphs, memory, shelves
+from kiln.engine.runtime.model import Setup
+from kiln.engine.runtime.run import Run
+from torch import nn
+
+from devkit.compiler import until, workers_of
+
+
+class Scale(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain = nn.Parameter(torch.linspace(1, 2, 4))
+
+    def forward(self, x):
+        return (x * self.gain).sin()
+
+
+class FirstRows(Scale):
+    """The same operations at any length, but the compiler's code is right only on one side of eight."""
+
+    def forward(self, x):
+        return super().forward(x)[:8].sum(0) + x
+
+
+class PadsOddLengths(Scale):
+    def forward(self, x):
+        if x.shape[0] % 2:
+            x = torch.cat([x, x[:1]])
+        return super().forward(x).reshape(-1, 2, 4).sum(1)
+
+
+def sample(module, length=16, steps=1, host=None, **options):
+    """One run, checked against eager. Returns how far each counter rose."""
+    before = Counter(stats.counters())
+    run = Run(host or Host(), module, Setup(Options(**{"sizes": "per-resolution"} | options)))
+    x = torch.randn(length, 4, generator=torch.Generator().manual_seed(length))
+    with torch.inference_mode():
+        for _ in range(steps):
+            with run.step(str(length), x.device):
+                result = module(x)
+            torch.testing.assert_close(result, module(x))
+    return Counter(stats.counters()) - before
+
+
+def compiles(module, length=16, **options):
+    rose = sample(module, length, **options)
+    assert rose["graph_calls"] and not rose["fallbacks"], stats.fallbacks()[-1:]
+    return rose["compiles"]
+
+
+def unload():
+    """As after a restart, but the worker stays, since starting one takes longer than these tests."""
+    shelves.clear()
+    graphs.forget_failures()
+    gc.collect()
+    assert graphs.count() == 0
+
+
+@pytest.fixture(scope="module", autouse=True)
+def nothing_held():
+    memory.free()
+    yield
+    memory.free()
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("KILN_CACHE_DIR", str(tmp_path / "cache"))
+    unload()
+    return tmp_path / "cache"
+
+
+@pytest.mark.parametrize(
+    ("kind", "served", "refused", "reloaded"),
+    [(FirstRows, 21, 5, False), (FirstRows, 21, 5, True), (PadsOddLengths, 22, 33, True)],
+)
+def test_a_generic_graph_is_used_only_where_its_guards_hold(kind, served, refused, reloaded):
+    module = kind()
+    assert compiles(module, 16, sizes="any-size") == 1
+    if reloaded:
+        unload()
+    assert compiles(module, served, sizes="any-size") == 0
+    if reloaded:
+        unload()
+    assert compiles(module, refused, sizes="any-size") == 1
+    unload()
+    assert [compiles(module, length, sizes="any-size") for length in (refused + 2, served + 2)] == [0, 0]
+
+
+def test_a_damaged_cache_costs_a_recompile(folder):
+    module = Scale()
+    assert compiles(module) == 1
+    unload()
+    assert compiles(module) == 0
+    for damage in (lambda file: os.truncate(file, file.stat().st_size // 2), os.unlink):
+        for file in folder.glob("*.kiln"):
+            damage(file)
+        unload()
+        assert compiles(module) == 1
+
+
+@pytest.mark.parametrize("fact", ["torch", "device"])
+def test_another_torch_or_device_misses(monkeypatch, fact):
+    module = Scale()
+    compiles(module)
+    unload()
+    changed = machine.describe(torch.device("cpu")) | {fact: "another"}
+    monkeypatch.setattr(machine, "describe", lambda device: changed)
+    rose = sample(module)
+    assert rose["graph_calls"] and rose["compiles"] == 1 and not rose["disk_loads"]
+
+
+def test_a_cache_that_cannot_be_written_costs_one_compile_a_start(folder, monkeypatch, caplog):
+    # Not even the administrator can make a folder inside a file.
+    folder.touch()
+    monkeypatch.setenv("KILN_CACHE_DIR", str(folder / "inside"))
+    module = Scale()
+    assert [compiles(module), compiles(module)] == [1, 0]
+    assert caplog.text.count("cannot write its cache") == 1
+
+
+def test_a_read_only_cache_is_read(folder, monkeypatch):
+    def read_only(*args, **kwargs):
+        raise OSError(30, "Read-only file system")
+
+    module = Scale()
+    compiles(module)
+    unload()
+    with monkeypatch.context() as patch:
+        for name in ("utime", "replace", "mkdir", "unlink"):
+            real = getattr(os, name)
+            patch.setattr(os, name, lambda p, *a, f=real, **k: (read_only if str(folder) in str(p) else f)(p, *a, **k))
+        assert [compiles(module), compiles(module, 17)] == [0, 1]
+
+
+def test_free_collects_graphs_and_ends_the_worker():
+    module = Scale()
+    compiles(module)
+    watched = [weakref.ref(graph) for graph in graphs._loaded.values()]
+    workers, model = workers_of(), weakref.ref(module)
+    del module
+    gc.collect()
+    assert model() is None and watched and workers
+    assert memory.free()["graphs"] == len(watched)
+    assert not any(graph() for graph in watched) and not any(worker.is_running() for worker in workers)
+    assert not [thread for thread in threading.enumerate() if thread.name == "kiln-compile"]
+
+
+def test_an_idle_worker_ends(monkeypatch):
+    memory.free()
+    monkeypatch.setenv("KILN_WORKER_IDLE", "3")
+    compiles(Scale())
+    assert workers_of()
+    until(lambda: not workers_of(), 30)
+
+
+def test_a_graph_that_never_finishes_is_tried_twice_and_not_on_each_step(monkeypatch):
+    memory.free()
+    # No worker can even start in this time.
+    monkeypatch.setenv("KILN_COMPILE_TIMEOUT", "0.05")
+    started = []
+    monkeypatch.setattr("kiln.engine.compiler.worker.tempfile.mkdtemp", counting(started))
+    module = Scale()
+    for tries in (1, 2, 2):
+        rose = sample(module, steps=3)
+        assert rose["eager_calls"] == 3 and rose["fallbacks"] == 1 and len(started) == tries
+        assert "KILN_COMPILE_TIMEOUT" in stats.fallbacks()[-1]["reason"]
+    until(lambda: not workers_of() and not any(map(os.path.exists, started)), 30)
+
+
+def counting(folders):
+    from tempfile import mkdtemp
+
+    return lambda **options: folders.append(mkdtemp(**options)) or folders[-1]
+
+
+def test_cancel_between_traces_starts_no_compile():
+    class Cancelling(Host):
+        def check_cancel(self):
+            if stats.counters()["traces"] > traces:
+                raise KeyboardInterrupt
+
+    traces = stats.counters()["traces"]
+    with pytest.raises(KeyboardInterrupt):
+        sample(Scale(), host=Cancelling(), sizes="any-size")
+    assert stats.counters()["traces"] == traces + 1
