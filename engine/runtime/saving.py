@@ -1,6 +1,7 @@
 """Moves the graphs of models into and out of a graph file."""
 
 import hashlib
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -15,11 +16,13 @@ from ..store.graph_file import Part
 from . import graphs
 from .model import state_of
 
+_ADDED_LATER = re.compile(r"lora_|_scale$|_ip\.|encoder_hid_proj|\.to_(added_)?q?kv\.")
+
 
 def architecture(root: nn.Module) -> str:
     """The same for every checkpoint, precision and LoRA of one model."""
     # Quantised layers and adapters bring parameters of their own.
-    own = (tensor for name, tensor in root.named_parameters() if "lora_" not in name and not name.endswith("_scale"))
+    own = (tensor for name, tensor in root.named_parameters() if not _ADDED_LATER.search(name))
     matrices = (tensor for tensor in own if tensor.dim() > 1)
     return digest(type(root).__name__, sorted(tuple(tensor.shape) for tensor in matrices))
 
