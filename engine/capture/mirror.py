@@ -202,8 +202,7 @@ class Mirror:
                 return self.entry(self.reads.read(index, "attr", table), name)
         member = inspect.getattr_static(type(real), name, None)
         if isinstance(member, property) or (isinstance(member, types.FunctionType) and name not in own):
-            self._plain(self.reads.read(self.reads.fixed(type(real)), "attr", name))
-            self.recorder.watcher.note(member.fget if isinstance(member, property) else member)
+            self.class_member(type(real), name)
             if hasattr(real, "__dict__"):
                 self.reads.read(self.reads.read(index, "attr", "__dict__"), "key", name)
             return member.__get__(standin)
@@ -214,6 +213,12 @@ class Mirror:
         if value is MISSING:
             raise AttributeError(f"{type(real).__name__!r} object has no attribute {name!r}")
         return value
+
+    def class_member(self, kind: type, name: str) -> Any:
+        """A method or property. It is the class's own code, so what it closes over is guarded and not refused."""
+        member = self._plain(self.reads.read(self.reads.fixed(kind), "attr", name))
+        self.recorder.watcher.note(member.fget if isinstance(member, property) else member)
+        return member
 
     def _module_call(self, standin: Any, index: int) -> Any:
         real = self.reads.values[index]

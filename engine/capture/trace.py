@@ -70,6 +70,8 @@ def trace(host: Host, module: torch.nn.Module, args: tuple[Any, ...], kwargs: di
         return tracer.exact()
     except Uncapturable as refusal:
         return Refusal(Guard(tracer.reads), flags.current(), tracer.recorder.refusal or str(refusal))
+    finally:
+        tracer.release()
 
 
 def trace_generic(
@@ -77,11 +79,14 @@ def trace_generic(
 ) -> Program | None:
     """The same call with symbols for its sizes, or None if the block's code does not take symbols."""
     for vary_integers in (True, False):
+        tracer = Tracer(host, module, args, kwargs, generic=True, vary_integers=vary_integers)
         try:
-            program = Tracer(host, module, args, kwargs, generic=True, vary_integers=vary_integers).generic()
+            program = tracer.generic()
         except (Uncapturable, ValueError) as reason:
             log.debug("Kiln found no graph for any size of %s: %s", type(module).__name__, reason)
             continue
+        finally:
+            tracer.release()
         if program.symbols and program.sizes_for(exact) is not None:
             return program
         log.debug("Kiln found no graph for any size of %s: it takes another path with symbols", type(module).__name__)
@@ -167,10 +172,15 @@ class Tracer:
             self.mirror.guard_tensor_attributes()
         return described
 
+    def release(self) -> None:
+        """Stand-ins form cycles, which would keep the call's tensors and cast weights until the collector runs."""
+        self.cast_reads.values[0].clear()
+        self.cast_reads.values.clear()
+        self.reads.values.clear()
+
     def _call(self) -> Any:
         # The instance's own `forward` is Kiln's at this point.
-        block_class = self.reads.fixed(type(self.reads.values[MODULE]))
-        forward = self.mirror.standin(self.reads.read(block_class, "attr", "forward"))
+        forward = self.mirror.class_member(type(self.reads.values[MODULE]), "forward")
         return forward(self.mirror.standin(MODULE), *self.mirror.standin(ARGS), **self.mirror.standin(KWARGS))
 
     def _record_cast(self, layer: Any, arguments: dict[str, Any]) -> tuple[Any, ...]:

@@ -32,8 +32,6 @@ class Request(NamedTuple):
     autotune: bool
     # The modules that register the program's custom operators.
     imports: tuple[str, ...]
-    # Where measurements of this machine are remembered.
-    cache_dir: str
 
 
 class Artifact(NamedTuple):
@@ -79,7 +77,7 @@ def build(request: Request) -> bytes:
         if program.device.type == "cpu":
             from ..cpu import build as cpu
 
-            kind, (code, guards) = "native", cpu.build(program, request.autotune, Path(request.cache_dir), run_inductor)
+            kind, (code, guards) = "native", cpu.build(program, request.autotune, run_inductor)
         else:
             kind, (code, guards) = "torch", build_portable(program, request.autotune)
     return pickle.dumps(tuple(Artifact(kind, code, request.program if program.symbols else None, guards)))

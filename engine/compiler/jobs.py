@@ -22,7 +22,7 @@ class Job:
         self.program = program
         self.low_priority = low_priority
         imports = inductor.operator_modules(program)
-        self.request = inductor.Request(tuple(program), autotune, imports, str(settings.cache_dir()))
+        self.request = inductor.Request(tuple(program), autotune, imports)
         self.done = threading.Event()
         self.cancelled = False
         self.payload: bytes | None = None

@@ -32,6 +32,7 @@ class Worker:
         self._log = self._scratch / "worker.log"
         environment = os.environ | {
             "PYTHONUTF8": "1",
+            "KILN_KEY_FILE": str(settings.key_file()),
             # Inductor's files go with the worker, and it trusts none that it did not write.
             "TORCHINDUCTOR_CACHE_DIR": str(self._scratch),
             "TRITON_CACHE_DIR": str(self._scratch / "triton"),
@@ -83,7 +84,7 @@ class Worker:
         watchdog.daemon = True
         watchdog.start()
         try:
-            self._send((tuple(request), os.fsencode(request.cache_dir)))
+            self._send((tuple(request), os.fsencode(settings.cache_dir())))
             outcome, result, details = pickle.load(self._process.stdout)
         except (OSError, EOFError, pickle.UnpicklingError):
             self.kill()

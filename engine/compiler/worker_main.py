@@ -52,7 +52,8 @@ def main() -> None:
     threading.Thread(target=_listen, args=(pipe, requests, os.environ["TORCHINDUCTOR_CACHE_DIR"]), daemon=True).start()
     while True:
         fields, cache_dir = requests.get()
-        request = inductor.Request(*fields)._replace(cache_dir=os.fsdecode(cache_dir))
+        os.environ["KILN_CACHE_DIR"] = os.fsdecode(cache_dir)
+        request = inductor.Request(*fields)
         try:
             flags.adopt(inductor.Program(*request.program).flags)
             reply = ("built", inductor.build(request), "")

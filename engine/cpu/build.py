@@ -7,7 +7,6 @@ import ast
 import pickle
 import re
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from torch._inductor.graph import GraphLowering
@@ -53,11 +52,11 @@ class _Generated(BaseException):
 
 
 def build(
-    program: Program, autotune: bool, cache_dir: Path, run_inductor: Callable[[Rebuilt, dict[str, Any]], Any]
+    program: Program, autotune: bool, run_inductor: Callable[[Rebuilt, dict[str, Any]], Any]
 ) -> tuple[dict[str, Any], list[Expr]]:
     toolchain.prepare()
     pool = toolchain.own_library("pool")
-    rebuilt = Rebuilt(program, Passes(cache_dir, autotune).rewrites())
+    rebuilt = Rebuilt(program, Passes(autotune).rewrites())
     source, constants = _generate(lambda: run_inductor(rebuilt, _CONFIG))
     wrapper, cpp, functions = _split(source)
     libraries = {"graph": toolchain.compile_library(cpp) if functions else None}

@@ -2,13 +2,13 @@
 
 import functools
 import math
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .. import settings
 from ..capture.fakes import hint
 from ..compiler.rebuild import Rewrite
 from . import native, toolchain
@@ -38,7 +38,7 @@ def _attention_result(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
 
 
 @functools.cache
-def _native_kernels(function: str) -> Kernels:
+def native_kernels(function: str) -> Kernels:
     library, types = NATIVE[function]
     binary = toolchain.own_library(library).result()
     if binary is None:
@@ -52,8 +52,8 @@ _GENERIC_SIZE = 1024
 
 
 class Passes:
-    def __init__(self, cache_dir: Path, autotune: bool) -> None:
-        self._choices = Choices(cache_dir)
+    def __init__(self, autotune: bool) -> None:
+        self._choices = Choices(settings.cache_dir())
         self._autotune = autotune
 
     def rewrites(self) -> dict[str, Rewrite]:
@@ -110,7 +110,7 @@ class Passes:
             a, b = torch.rand(1, 4, queries, width, dtype=q.dtype), torch.rand(1, 4, keys, width, dtype=q.dtype)
             return {
                 "torch": lambda: F.scaled_dot_product_attention(a, b, b),
-                "onednn": lambda: _native_kernels("kiln_attention").attention(a.float(), b.float(), b.float(), 0.1),
+                "onednn": lambda: native_kernels("kiln_attention").attention(a.float(), b.float(), b.float(), 0.1),
             }
 
         choice = self._choices.fastest(f"attention {q.dtype} {queries}x{keys}x{width}", candidates)
@@ -152,7 +152,7 @@ class Passes:
             last, offsets = torch.ones(1, side, side, inner), torch.ones(outer)
             return {
                 "torch": lambda: F.conv2d(image, filters, offsets, padding=1),
-                "winograd": lambda: _native_kernels("kiln_winograd").winograd(last, filters, offsets),
+                "winograd": lambda: native_kernels("kiln_winograd").winograd(last, filters, offsets),
             }
 
         choice = self._choices.fastest(f"convolution {side}x{side}x{inner}x{outer}", candidates)

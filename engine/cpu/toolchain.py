@@ -6,7 +6,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch._inductor import codecache, config, cpu_vec_isa, exc
+
+from .. import machine
+from ..program import digest
+from ..store import cache
 
 # The pool derives from a class in torch's core library, which Inductor's kernels do not link against.
 _LINK_C10 = {"linux": ("-Wl,--no-as-needed", "-lc10"), "darwin": ("-lc10",)}.get(sys.platform, ())
@@ -30,15 +35,21 @@ def compile_library(source: str) -> bytes:
     return _Library.load(source, "cpu", extra_flags=_LINK_C10)  # type: ignore[no-any-return]
 
 
+def _cache_name(*parts: object) -> str:
+    return digest(*parts, machine.describe(torch.device("cpu")), machine.cpp_compiler())
+
+
 @functools.cache
 def prepare() -> None:
-    """Inductor tests each instruction set with a compile and a new Python process. One trial is usually enough."""
+    """Inductor tests each instruction set with a compile and a new Python process. One trial, ever, is enough."""
     config.cpp.vec_isa_ok = True
-    try:
-        compile_library('#include <torch/csrc/inductor/cpp_prefix.h>\nextern "C" void trial() {}')
-    except exc.CppCompileError:
-        config.cpp.vec_isa_ok = None
-        cpu_vec_isa.valid_vec_isa_list.cache_clear()
+    if cache.read(mark := _cache_name("trial")) is None:
+        try:
+            compile_library('#include <torch/csrc/inductor/cpp_prefix.h>\nextern "C" void trial() {}')
+            cache.write(mark, b"")
+        except exc.CppCompileError:
+            config.cpp.vec_isa_ok = None
+            cpu_vec_isa.valid_vec_isa_list.cache_clear()
 
 
 @functools.cache
@@ -48,10 +59,15 @@ def own_library(name: str) -> "Future[bytes | None]":
     def build() -> bytes | None:
         if sys.platform == "win32":
             return None
-        try:
-            return compile_library(Path(__file__).with_name(f"{name}.cpp").read_text(encoding="utf-8"))
-        except exc.CppCompileError as error:
-            print(error, file=sys.stderr)
-            return None
+        binary = cache.read(_cache_name(name))
+        if binary is None:
+            try:
+                binary = compile_library(Path(__file__).with_name(f"{name}.cpp").read_text(encoding="utf-8"))
+            except exc.CppCompileError as error:
+                print(error, file=sys.stderr)
+                return None
+            cache.write(_cache_name(name), binary)
+        return binary
 
+    prepare()
     return _background.submit(build)

@@ -20,12 +20,12 @@ Candidates = Mapping[str, Callable[[], object]]
 
 class Choices:
     def __init__(self, cache_dir: Path) -> None:
-        self._path = cache_dir / f"kernels-{machine.identity(torch.device('cpu'))[:8]}{machine.passes_version()}.json"
+        self.path = cache_dir / f"kernels-{machine.identity(torch.device('cpu'))[:8]}{machine.passes_version()}.json"
         self._known = self._read()
 
     def _read(self) -> dict[str, str]:
         try:
-            return {key: str(choice) for key, choice in json.loads(self._path.read_bytes()).items()}
+            return {key: str(choice) for key, choice in json.loads(self.path.read_bytes()).items()}
         except (OSError, ValueError, AttributeError):
             return {}
 
@@ -37,7 +37,7 @@ class Choices:
             # Another worker may have measured meanwhile. Its answer stands, so that all graphs agree.
             self._known = {key: choice} | self._known | self._read()
             try:
-                write_atomically(self._path, json.dumps(self._known, indent=1).encode())
+                write_atomically(self.path, json.dumps(self._known, indent=1).encode(), durable=False)
             except OSError:
                 pass
         return self._known[key]

@@ -175,7 +175,8 @@ class Dispatcher:
             except call.WeightsChangedError:
                 raise
             except call.SharedMemoryError:
-                raise LeftToHost("it writes into an argument that shares memory with another") from None
+                reason = "it writes into an argument that shares memory with another"
+                raise LeftToHost(reason, try_children=False) from None
             except Exception as raised:
                 self.stopwatch = None
                 error = raised.__cause__ if isinstance(raised, verify.HostError) and raised.__cause__ else raised

@@ -121,6 +121,8 @@ class _DevicePool:
         expected = binding.graph.kernel(list(arguments))
         try:
             self._capture(trace, binding, capture, inputs, expected)
+            # The recorder's warm-up has left the right results there, which would pass for a replay's.
+            self.staging.fill_(255)
             if not all(map(_agree, self._replay(trace, capture, inputs), expected)):
                 raise RuntimeError("the replay gave another result")
         except Exception as error:

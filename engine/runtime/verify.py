@@ -16,7 +16,7 @@ from .. import machine, stats
 from ..capture.trace import ARGS, KWARGS, MODULE, Trace
 from ..errors import CompileError
 from ..host import Host
-from ..program import digest
+from ..program import Program, digest
 from ..store import cache
 from . import call
 from .distance import FLOAT32_NOISE, noise_floor, relative_error
@@ -71,7 +71,8 @@ class _Check:
         if all(error <= floor for error, floor in zip(errors, floors, strict=True)):
             return
         generator = torch.Generator().manual_seed(0)
-        noises = map(relative_error, self._eager(lambda tensor: _jittered(change(tensor), generator)), expected)
+        step = max([FLOAT32_NOISE, *(torch.finfo(kind).eps for kind in _half_precisions(self._trace.program))])
+        noises = map(relative_error, self._eager(lambda tensor: _jittered(change(tensor), step, generator)), expected)
         for error, floor, noise in zip(errors, floors, noises, strict=True):
             allowed = max(floor, _NOISE_MULTIPLE * noise if math.isfinite(noise) else 0)
             if not error <= allowed:
@@ -165,9 +166,15 @@ def _shrunk(tensor: torch.Tensor) -> torch.Tensor:
     return tensor * (_PROBE_SCALE / spread) if _PROBE_SCALE < spread < math.inf else tensor
 
 
-def _jittered(tensor: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+def _half_precisions(program: Program) -> set[torch.dtype]:
+    """A block with float32 inputs may still compute in half precision, as under autocast."""
+    operands = [operand for _, args, kwargs in program.ops for operand in (*args, *dict(kwargs).values())]
+    kinds = {operand for operand in operands if isinstance(operand, torch.dtype)} | {kind[2] for kind in program.inputs}
+    return kinds & {torch.float16, torch.bfloat16}
+
+
+def _jittered(tensor: torch.Tensor, step: float, generator: torch.Generator) -> torch.Tensor:
     if tensor.dim() == 0 or tensor.element_size() < 2:
         return tensor
-    step = max(torch.finfo(tensor.dtype).eps, FLOAT32_NOISE)
     signs = torch.randint(-1, 2, tensor.shape[-2:], generator=generator, device="cpu", dtype=torch.int8)
     return tensor * (1 + step * signs.to(tensor.device, tensor.dtype))

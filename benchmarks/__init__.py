@@ -1,0 +1,1 @@
+"""Timings and memory measurements. See docs/performance.md."""

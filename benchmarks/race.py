@@ -1,0 +1,145 @@
+"""Step time, first compile, restart and peak memory of one piece of work, with the contenders taking turns."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from devkit import models, prompts
+from devkit.events import Event, step_seconds
+from devkit.prompts import Node, Prompt, node
+
+from .contenders import Contender, started
+from .limit import matmul_rate
+
+MIB = 2**20
+
+
+@dataclass(frozen=True)
+class Work:
+    family: str
+    ways: tuple[str, ...]
+    args: tuple[str, ...] = ()
+    dtype: torch.dtype = torch.float32
+    size: int = 512
+    steps: int = 2
+    control_net: bool = False
+    restart: bool = False
+
+    def prompt(self, chain: Sequence[Node], seed: int, **changes: Any) -> Prompt:
+        settings = {"size": self.size, "steps": self.steps} | changes
+        prompt = prompts.sampling(self.family, *chain, seed=seed, **settings)
+        if not self.control_net:
+            return prompt
+        compiled = [node("KilnCompileControlNet") for link in chain if link["class_type"].startswith("Kiln")]
+        return prompts.with_controlnet(prompt, models.controlnet_file(self.family).name, *compiled)
+
+    def seconds(self, events: list[Event]) -> float:
+        return step_seconds(events, self.steps)
+
+    def flops(self, contender: Contender) -> float | None:
+        if self.control_net:
+            return None
+        contender.server.run(self.prompt([node("CountFlops")], 0, steps=1))
+        return float(contender.server.get("/bench/flops")["flops"])
+
+
+class Decode(Work):
+    def prompt(self, chain: Sequence[Node], seed: int, **changes: Any) -> Prompt:
+        prompt = {
+            "loader": node("VAELoader", vae_name=models.vae_file(self.family).name),
+            "latent": node("SeededLatent", seed=seed, side=changes.get("size", self.size) // 8),
+            "decode": node("VAEDecode", samples=["latent", 0], vae=["compile" if chain else "loader", 0]),
+            "save": node("PreviewImage", images=["decode", 0]),
+        }
+        return prompt | ({"compile": node("KilnCompileVAE", vae=["loader", 0])} if chain else {})
+
+    def seconds(self, events: list[Event]) -> float:
+        starts = {event.data["node"]: event.time for event in events if event.type == "executing"}
+        return starts["save"] - starts["decode"]
+
+    def flops(self, contender: Contender) -> None:
+        return None
+
+
+def _load(work: Work, contender: Contender) -> None:
+    """Reading the model costs all contenders the same time and memory, so it is kept out of the figures."""
+    contender.server.run(work.prompt([], 0, size=64, steps=1))
+
+
+def race(work: Work, rounds: int, device: str = "cpu") -> dict[str, Any]:
+    with started(work.ways, work.args, cpu=device == "cpu") as contenders:
+        rows: dict[str, dict[str, Any]] = {}
+        totals: dict[str, list[float]] = {name: [] for name in contenders}
+        for name, contender in contenders.items():
+            _load(work, contender)
+            rows[name] = (
+                {"first run s": contender.run(work.prompt(contender.way.chain, 1))[0]} if contender.way.chain else {}
+            )
+        rates = []
+        for number in range(rounds):
+            for name, contender in contenders.items():
+                total, events = contender.run(work.prompt(contender.way.chain, 2 + number))
+                totals[name].append(total)
+                contender.samples.append(work.seconds(events))
+            rates.append(matmul_rate(work.dtype, device))
+        eager = [name for name, contender in contenders.items() if not contender.way.chain]
+        baseline = contenders[min(eager, key=lambda name: statistics.median(contenders[name].samples))]
+        flops = work.flops(contenders["stock eager"]) if "stock eager" in contenders else None
+        for name, contender in contenders.items():
+            row, steady = rows[name], statistics.median(totals[name])
+            row["step s"] = statistics.median(contender.samples)
+            row["speed-up"] = statistics.median(a / b for a, b in zip(baseline.samples, contender.samples, strict=True))
+            if flops:
+                row["of the limit"] = statistics.median(
+                    flops / r / s for r, s in zip(rates, contender.samples, strict=True)
+                )
+            row["peak MiB"] = contender.peak // MIB
+            if contender.way.chain:
+                row["first compile s"] = row.pop("first run s") - steady
+                row["compiler's peak MiB"] = contender.workers_peak // MIB
+            if contender.way.is_kiln:
+                row |= _kiln_counters(contender)
+        if work.restart:
+            rows["Kiln"] |= _restart(work, contenders["Kiln"])
+        if flops:
+            limit = flops / statistics.median(rates)
+            rows["matmul limit"] = {"step s": limit, "speed-up": statistics.median(baseline.samples) / limit}
+        return rows
+
+
+def _kiln_counters(contender: Contender) -> dict[str, int]:
+    counters = contender.counters()
+    if not counters["graph_calls"]:
+        raise RuntimeError(f"No graph ran, so there is nothing to time: {contender.server.status()['fallbacks']}")
+    return {"graphs": counters["compiles"], "eager calls": counters["eager_calls"]}
+
+
+def _restart(work: Work, contender: Contender) -> dict[str, Any]:
+    contender.restart()
+    _load(work, contender)
+    first, *steady = (contender.run(work.prompt(contender.way.chain, 100 + seed))[0] for seed in range(3))
+    return {"restart s": first - statistics.mean(steady), "compiles after restart": contender.counters()["compiles"]}
+
+
+def lora_change(family: str, rounds: int) -> dict[str, Any]:
+    """What a run with a new LoRA strength costs on top of a run with the same one."""
+    work = Work(family, ("eager", "Kiln"), size=256, steps=1)
+    with started(work.ways) as contenders:
+        extra: dict[str, list[float]] = {name: [] for name in contenders}
+        compiles = 0
+        for number in range(1 + rounds):
+            for name, contender in contenders.items():
+                chain = [prompts.lora(family, 1 - number / 10), *contender.way.chain]
+                changed, same = (contender.run(work.prompt(chain, seed))[0] for seed in (0, 1))
+                extra[name].append(changed - same)
+                contender.samples.append(changed)
+            compiles = compiles or _kiln_counters(contenders["Kiln"])["graphs"]
+        rows: dict[str, dict[str, Any]] = {
+            name: {"run s": statistics.median(contender.samples[1:]), "change s": statistics.median(extra[name][1:])}
+            for name, contender in contenders.items()
+        }
+        rows["Kiln"]["new compiles"] = contenders["Kiln"].counters()["compiles"] - compiles
+        return rows

@@ -1,0 +1,182 @@
+"""A graph call does all that the block would have done, and nothing else."""
+
+import copy
+import gc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import kiln
+from devkit.toys import DEVICE, Residual, Stack, counted, distance, last_reason, noise, seeded
+from kiln.engine import flags
+from kiln.engine.runtime import shelves
+
+
+class Writes(Residual):
+    def forward(self, x, other, options, cache):
+        x += self.layer(other)
+        options["shape"] = list(x.shape)
+        cache[0] = x * 2
+        return x, x[:, :8], (x + 1).chunk(2, -1)
+
+
+def arguments():
+    return noise(4, 64), noise(4, 64, seed=1), {}, [None]
+
+
+def loaded_graphs():
+    return {b.graph for shelf in shelves.every() for trace in shelf.traces() for b in trace.bindings.values()}
+
+
+@pytest.fixture
+def writes():
+    kiln.free_cache()
+    module = seeded(Writes())
+    compiled = kiln.compile_module(copy.deepcopy(module))
+    with torch.no_grad():
+        compiled(*arguments())
+    yield module, compiled
+    kiln.free_cache()
+
+
+def test_writes_and_views_reach_the_caller(writes):
+    module, compiled = writes
+    theirs, mine = arguments(), arguments()
+    with counted() as rise:
+        expected, actual = module(*theirs), compiled(*mine)
+    assert rise["graph_calls"] == 1
+    torch.testing.assert_close((actual, mine), (expected, theirs))
+    assert actual[0] is mine[0]
+    assert actual[1].data_ptr() == mine[0].data_ptr()
+    assert [t.stride() for t in actual[2]] == [t.stride() for t in expected[2]]
+
+
+def test_overlapping_arguments_are_left_to_the_host(writes):
+    module, compiled = writes
+    theirs, mine = noise(6, 64), noise(6, 64)
+    with counted() as rise:
+        module(theirs[:4], theirs[2:], {}, [None])
+        compiled(mine[:4], mine[2:], {}, [None])
+    assert (rise["graph_calls"], rise["eager_calls"]) == (0, 1)
+    assert "shares memory" in last_reason()
+    assert torch.equal(mine, theirs)
+
+
+def failing(graph, error, times):
+    kernel, left = graph.kernel, [times]
+
+    def fail(inputs):
+        outputs = kernel(inputs)
+        left[0] -= 1
+        if left[0] >= 0:
+            raise error
+        return outputs
+
+    graph.kernel = fail
+
+
+@pytest.mark.parametrize(("times", "graph_calls"), [(1, 1), (2, 0)])
+def test_out_of_memory_is_retried_once_and_then_left_to_the_host(writes, times, graph_calls, monkeypatch):
+    from kiln.engine.runtime import memory
+
+    module, compiled = writes
+    emptied = []
+    monkeypatch.setattr(memory, "empty_pool", lambda *args: emptied.append(True) or 0)
+    failing(*loaded_graphs(), torch.OutOfMemoryError("out of memory"), times)
+    theirs, mine = arguments(), arguments()
+    with counted() as rise:
+        torch.testing.assert_close((compiled(*mine), mine), (module(*theirs), theirs))
+    assert (rise["graph_calls"], rise["eager_calls"]) == (graph_calls, 1 - graph_calls)
+    assert len(emptied) == times
+    with counted() as rise:
+        compiled(*arguments())
+    assert rise["graph_calls"] == 1, "running out of memory does not drop the graph"
+
+
+def test_the_hosts_own_out_of_memory_error_passes_through(writes):
+    _, compiled = writes
+    hosts = torch.OutOfMemoryError("the host's own")
+
+    class NoMemory(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if func is torch.nn.functional.linear:
+                raise hosts
+            return func(*args, **kwargs or {})
+
+    failing(*loaded_graphs(), torch.OutOfMemoryError("the graph's"), 2)
+    mine = arguments()
+    with pytest.raises(torch.OutOfMemoryError) as raised, torch.no_grad(), NoMemory():
+        compiled(*mine)
+    assert raised.value is hosts
+    assert torch.equal(mine[0], arguments()[0])
+
+
+def test_a_graph_that_raises_costs_speed_only(writes):
+    module, compiled = writes
+    failing(*loaded_graphs(), RuntimeError("bad kernel"), 1)
+    with counted() as rise:
+        for _ in range(2):
+            torch.testing.assert_close(compiled(*arguments()), module(*arguments()), rtol=0, atol=0)
+    assert (rise["graph_calls"], rise["eager_calls"], rise["compiles"]) == (0, 2, 0)
+    assert "bad kernel" in last_reason()
+
+
+def test_nothing_is_left_behind(tmp_path, monkeypatch):
+    monkeypatch.setenv("KILN_CACHE_DIR", str(tmp_path))
+    kiln.free_cache()
+    model, x = seeded(Stack(Residual(), Residual())), noise(4, 64)
+    attributes = [set(vars(module)) for module in model.modules()]
+    settings, random_state = (flags.current(), torch.get_num_threads()), torch.get_rng_state()
+    with counted() as rise:
+        expected = model(x)
+        kiln.compile_module(model)(x)
+        assert torch.equal(kiln.uncompile_module(model)(x), expected)
+    assert (rise["graph_calls"], rise["verifications"]) == (2, 1)
+    assert [set(vars(module)) for module in model.modules()] == attributes
+    assert (flags.current(), torch.get_num_threads()) == settings
+    assert torch.equal(torch.get_rng_state(), random_state)
+    references = [weakref.ref(item) for item in (model, model.blocks[0], model.blocks[0].layer.weight)]
+    del model
+    gc.collect()
+    assert not any(reference() is not None for reference in references), "loaded graphs keep no model alive"
+
+
+def test_threads_share_models_and_graphs():
+    models = [seeded(Stack(Residual(), Residual()), seed) for seed in range(2)]
+    compiled = [kiln.compile_module(copy.deepcopy(model)) for model in models]
+    kiln.free_cache()
+
+    def request(number):
+        with torch.inference_mode(number % 3 == 0), torch.no_grad():
+            x = noise(4, 64, seed=number)
+            return distance(compiled[number % 2](x), models[number % 2](x))
+
+    with counted() as rise, ThreadPoolExecutor(4) as threads:
+        assert max(threads.map(request, range(24))) < 1e-5
+    assert (rise["graph_calls"], rise["fallbacks"]) == (48, 0)
+
+
+def test_autocast_gives_autocasts_result():
+    model, x = seeded(Residual()), noise(4, 64)
+    with counted() as rise, torch.autocast(DEVICE.type, torch.bfloat16):
+        expected = model(x)
+        actual = kiln.compile_module(model)(x)
+    assert rise["graph_calls"] == 1
+    assert actual.dtype == expected.dtype
+    assert distance(actual, expected) < 2**-8
+
+
+def test_max_autotune_has_graphs_of_its_own_and_keeps_them():
+    model, x = seeded(Residual()), noise(4, 64)
+    with counted() as rise:
+        expected = model(x)
+        kiln.free_cache()
+        for mode in ("default", "max-autotune"):
+            assert distance(kiln.compile_module(model, options={"mode": mode})(x), expected) < 1e-5
+    assert rise["graph_calls"] == len(kiln.status()["graphs"]) == 2
+    kiln.free_cache()
+    with counted() as rise:
+        model(x)
+    assert (rise["graph_calls"], rise["disk_loads"], rise["compiles"]) == (1, 1, 0)

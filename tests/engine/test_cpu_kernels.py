@@ -1,0 +1,92 @@
+"""The native kernels against torch's, on awkward shapes, and the choice between them."""
+
+import json
+import random
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import kiln
+from devkit.toys import DEVICE, counted, distance, noise, seeded
+from kiln.engine.cpu import tuning
+
+pytestmark = pytest.mark.skipif(DEVICE.type != "cpu" or sys.platform == "win32", reason="for a CPU outside Windows")
+
+
+@pytest.fixture(scope="module")
+def native():
+    from kiln.engine.cpu import passes
+
+    return passes.native_kernels
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_attention(native, seed):
+    rng = random.Random(seed)
+    batch, heads = rng.randint(1, 2), rng.randint(1, 3)
+    queries, keys = (rng.choice([1, 7, 64, 77, 130, 300]) for _ in range(2))
+    width, value_width = (rng.choice([3, 40, 64, 128]) for _ in range(2))
+    q = noise(batch, queries, heads, width, seed=1).transpose(1, 2) * rng.choice([1, 30])
+    k = noise(batch, heads, width, keys, seed=2).transpose(2, 3)
+    v = noise(1, heads, keys, value_width * 2, seed=3)[..., :value_width].expand(batch, -1, -1, -1)
+    expected = F.scaled_dot_product_attention(q.double(), k.double(), v.double(), scale=0.2)
+    assert distance(native("kiln_attention").attention(q, k, v, 0.2).transpose(1, 2), expected) < 1e-5
+
+
+def test_attention_does_not_hide_a_nan(native):
+    q, k = noise(1, 1, 4, 8), noise(1, 1, 200, 8)
+    k[0, 0, 3, 0] = torch.nan
+    assert native("kiln_attention").attention(q, k, noise(1, 1, 200, 8), 1.0).isnan().all()
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_winograd(native, seed):
+    rng = random.Random(seed)
+    inner, outer = (rng.choice([16, 48, 64, 144]) for _ in range(2))
+    x = noise(rng.randint(1, 3), inner, *(rng.choice([1, 3, 8, 13, 90]) for _ in range(2)))
+    weight, bias = noise(outer, inner, 3, 3, seed=1), noise(outer, seed=2)
+    actual = native("kiln_winograd").winograd(x.permute(0, 2, 3, 1), weight, bias).permute(0, 3, 1, 2)
+    assert distance(actual, F.conv2d(x.double(), weight.double(), bias.double(), padding=1)) < 1e-5
+
+
+class AllKernels(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.wide, self.point = nn.Conv2d(16, 64, 3, padding=1, bias=False), nn.Conv2d(64, 64, 1)
+
+    def forward(self, x):
+        tokens = self.point(self.wide(x)).view(1, 1, 64, -1).transpose(2, 3)
+        return F.scaled_dot_product_attention(tokens, tokens, tokens)
+
+
+def test_graphs_follow_the_remembered_choices(tmp_path, monkeypatch):
+    monkeypatch.setenv("KILN_CACHE_DIR", str(tmp_path))
+    choices = {
+        "convolution 8x8x16x64": "winograd",
+        "linear torch.float32 16x64x64": "onednn",
+        "attention torch.float32 64x64x40": "onednn",
+    }
+    path = tuning.Choices(tmp_path).path
+    path.write_text(json.dumps(choices))
+    module, x = seeded(AllKernels()), noise(1, 16, 9, 9)
+    with counted() as rise:
+        expected = module(x)
+        assert distance(kiln.compile_module(module)(x), expected) < 1e-5
+    assert rise["graph_calls"] == 1
+    assert json.loads(path.read_text()) == choices
+    stored = b"".join(file.read_bytes() for file in tmp_path.glob("*.kiln"))
+    assert all(f"kernels.{name}(".encode() in stored for name in ("winograd", "linear", "attention"))
+
+
+def test_the_faster_kernel_is_measured_once_and_a_missing_one_is_passed_over(tmp_path):
+    def missing():
+        raise RuntimeError("not on this processor")
+
+    candidates = {"torch": lambda: sum(range(200_000)), "missing": missing, "quick": lambda: None}
+    assert tuning.Choices(tmp_path).fastest("sum", lambda: candidates) == "quick"
+    assert tuning.Choices(tmp_path).fastest("sum", missing) == "quick"
+    tuning.Choices(tmp_path).path.write_bytes(b"\0\0")
+    assert tuning.Choices(tmp_path).fastest("sum", lambda: candidates) == "quick"

@@ -1,0 +1,70 @@
+"""Verification passes honest rounding and catches faults that a large residual would hide."""
+
+import pytest
+import torch
+from torch import nn
+
+import kiln
+from devkit.toys import counted, distance, last_reason, noise, seeded
+from kiln.engine.compiler import inductor
+from kiln.engine.runtime.distance import relative_error
+
+
+class Rotary(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.qkv, self.out = nn.LayerNorm(64), nn.Linear(64, 192), nn.Linear(64, 64)
+
+    def forward(self, x, angles):
+        q, k, v = self.qkv(self.norm(x)).unsqueeze(1).chunk(3, -1)
+        q, k = (t * angles.cos() + t.roll(1, -1) * angles.sin() for t in (q, k))
+        return x + self.out(nn.functional.scaled_dot_product_attention(q, k, v).squeeze(1))
+
+
+def without_rotation(kernel):
+    return lambda inputs: kernel([torch.zeros_like(t) if t.shape == (32, 64) else t for t in inputs])
+
+
+def with_one_nan(kernel):
+    return lambda inputs: [t.index_fill(1, torch.tensor([0], device=t.device), torch.nan) for t in kernel(inputs)]
+
+
+@pytest.fixture(scope="module")
+def own_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("KILN_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+    kiln.free_cache()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_faults_under_a_large_residual_are_caught(own_cache, monkeypatch, dtype):
+    block = seeded(Rotary()).to(dtype)
+    x, angles = (
+        (noise(1, 32, 64) * (300 if dtype == torch.bfloat16 else 1e5)).to(dtype),
+        noise(32, 64, seed=1).to(dtype),
+    )
+    load = inductor.load
+    with torch.no_grad():
+        expected = block(x, angles)
+        assert distance(block(x, torch.zeros_like(angles)), expected) < max(torch.finfo(dtype).eps / 2, 2e-5)
+    for fault in (without_rotation, with_one_nan)[: 1 + (dtype == torch.float32)]:
+        kiln.free_cache()
+        with monkeypatch.context() as patch, counted() as rise:
+            patch.setattr(inductor, "load", lambda artifact, fault=fault: fault(load(artifact)))
+            assert torch.equal(kiln.compile_module(block)(x, angles), expected)
+        assert (rise["graph_calls"], rise["fallbacks"]) == (0, 1)
+        assert "wrong result" in last_reason()
+        assert not kiln.status()["graphs"]
+    kiln.free_cache()
+    with counted() as rise:
+        assert distance(block(x, angles), expected) < torch.finfo(dtype).eps
+    assert (rise["graph_calls"], rise["fallbacks"]) == (1, 0)
+
+
+def test_distance_is_the_same_in_pieces_and_minds_infinities():
+    large = torch.ones(3, 2**21 + 1)
+    assert relative_error(large * 1.5, large) == pytest.approx(0.5, rel=1e-3)
+    masked = torch.tensor([1.0, -torch.inf])
+    assert relative_error(masked, masked) == 0
+    assert relative_error(torch.ones(2), masked) == relative_error(masked, torch.ones(2)) == torch.inf
