@@ -1,6 +1,7 @@
 """Builds C++ in the worker, with Inductor's flags for this machine and its precompiled header."""
 
 import functools
+import os
 import sys
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -36,7 +37,7 @@ def compile_library(source: str) -> bytes:
 
 
 def _cache_name(*parts: object) -> str:
-    return digest(*parts, machine.describe(torch.device("cpu")), machine.cpp_compiler())
+    return digest(*parts, machine.describe(torch.device("cpu")), os.environ.get("CXX"))
 
 
 @functools.cache
