@@ -1,0 +1,50 @@
+"""Measures what Kiln does in this process, for tests of the Python API."""
+
+import gc
+import logging
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from .paths import import_kiln
+
+TOLERANCE = 1e-4
+
+
+@contextmanager
+def counting() -> Iterator[Counter[str]]:
+    """On leaving, the counter holds how far each of Kiln's rose."""
+    status, rose = import_kiln().status, Counter[str]()
+    before = status()["counters"]
+    yield rose
+    rose.update({name: value - before[name] for name, value in status()["counters"].items()})
+
+
+def distance(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    return float((actual.double() - expected.double()).norm() / expected.double().norm())
+
+
+def assert_same(pipe: Any, eager: Any, whole: bool = True, **call: Any) -> Counter[str]:
+    """Runs both pipelines. Graphs must have served the first, and with `whole` every one of its block calls."""
+    from .pipelines import generate
+
+    with counting() as rose:
+        actual = generate(pipe, **call)
+    assert distance(actual, generate(eager, **call)) < TOLERANCE
+    assert rose["graph_calls"] > 0
+    assert not whole or rose["eager_calls"] == 0, import_kiln().report()
+    return rose
+
+
+def live_tensor_bytes() -> int:
+    gc.collect()
+    tensors = (thing for thing in gc.get_objects() if type(thing) in (torch.Tensor, torch.nn.Parameter))
+    storages = (tensor.untyped_storage() for tensor in tensors if tensor.layout is torch.strided and not tensor.is_meta)
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+def warnings_in(caplog: Any) -> list[str]:
+    return [line.getMessage() for line in caplog.records if line.name == "kiln" and line.levelno >= logging.WARNING]
