@@ -34,8 +34,11 @@ def rehearse(
         return trace.results.deliver(lambda read: values[trace.guard.slots[read]], outputs)
 
     mirror.detours = dict.fromkeys(block_ids, detour)
-    with suppress(Uncapturable):
-        tracer.run()
+    try:
+        with suppress(Uncapturable):
+            tracer.run()
+    finally:
+        tracer.release()
         return True
     return False
 

@@ -42,6 +42,6 @@ def needed(patcher: Any, activations: float) -> int:
         if module is None:
             return 0
         converted = sum(weight.numel() for weight in module.parameters()) * width
-        return int(converted + (management.module_size(module) if moved else 0))
+        return int(max(converted, management.module_size(module)))
 
     return max((size(block.module()) for block in blocks.of_model(model.diffusion_model)), default=0)
