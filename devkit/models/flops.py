@@ -1,0 +1,42 @@
+"""Counts the FLOPs that the host runs itself. Torch's own counter hooks every module, which Kiln would not compile."""
+
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils.flop_counter import flop_registry, sdpa_flop_count
+
+
+class _Counter(TorchDispatchMode):
+    total = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, packet = kwargs or {}, func.overloadpacket
+        if packet is torch.ops.aten.scaled_dot_product_attention:
+            query, key, value = (tensor.shape for tensor in args[:3])
+            self.total += sdpa_flop_count(query, (*query[:2], *key[2:]), (*query[:2], *value[2:]))
+        elif packet not in flop_registry and func.namespace == "aten":
+            with self:
+                if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+                    return result
+        result = func(*args, **kwargs)
+        if packet in flop_registry:
+            self.total += flop_registry[packet](*args, **kwargs, out_val=result)
+        return result
+
+
+def flops_outside_graphs(run: Callable[[], Any]) -> int:
+    """Matrix products, convolutions and attention. Graphs must exist already, or their verification counts too."""
+    from kiln.engine.runtime import call
+
+    compute = call.compute
+
+    def uncounted(*args: Any) -> Any:
+        with _disable_current_modes():
+            return compute(*args)
+
+    with mock.patch.object(call, "compute", uncounted), _Counter() as counter:
+        run()
+    return counter.total

@@ -1,0 +1,97 @@
+"""Quantised weights run inside graphs, and kinds of weight that Kiln does not know run in their owner's code."""
+
+import gc
+
+import pytest
+import torch
+
+from devkit.models import load_case, model_file, relative_error, with_lora
+from devkit.models.checks import assert_differs, assert_matches, compiled
+
+FORMATS = ["flux_fp8", "flux_fp8_scaled", "flux_int8"]
+
+
+def wide_copies(shape):
+    """How many live tensors could be a dequantised weight of this shape."""
+    gc.collect()
+    tensors = (item for item in gc.get_objects() if type(item) in (torch.Tensor, torch.nn.Parameter))
+    return sum(tensor.shape in (shape, shape[::-1]) and tensor.element_size() > 1 for tensor in tensors)
+
+
+@pytest.mark.parametrize("family", FORMATS)
+def test_quantised_weights_run_in_graphs_with_and_without_a_lora(host, family):
+    case = load_case(family)
+    plain = case.sample()
+    assert_differs(plain, load_case("flux").sample())
+    layer = case.model.model.diffusion_model.single_blocks[0].linear1
+    copies = wide_copies(layer.weight.shape)
+
+    model = compiled(case.model)
+    assert_matches(lambda: case.sample(model), plain)
+    for strength in (1.0, 0.5):
+        expected = case.sample(with_lora(case.model, strength))
+        assert_differs(expected, plain)
+        patched = with_lora(model, strength)
+        assert assert_matches(lambda: case.sample(patched), expected).compiles == 0  # noqa: B023
+
+    assert getattr(layer.weight, "_qdata", layer.weight).element_size() == 1
+    assert wide_copies(layer.weight.shape) <= copies
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["flux_fp8", "flux_fp8_scaled"])
+def test_fp8_arithmetic_is_traced_as_a_recent_gpu_would_run_it(host, family, monkeypatch):
+    """Here the activations are quantised too, so one rounding that falls the other way moves the result."""
+    import comfy.model_management
+    import comfy.sd
+
+    case = load_case(family)
+    widened = case.sample()
+    monkeypatch.setattr(comfy.model_management, "supports_fp8_compute", lambda device=None: True)
+    fast = {"dtype": torch.float8_e4m3fn, "fp8_optimizations": True} if family == "flux_fp8" else {}
+    with torch.inference_mode():
+        model = comfy.sd.load_diffusion_model(str(model_file(family)), fast)
+    expected = case.sample(model)
+    assert_differs(expected, widened)
+    assert_matches(lambda: case.sample(compiled(model)), expected, tolerance=relative_error(expected, widened) / 2)
+
+
+class Packed(torch.Tensor):
+    """Stores twice the weight, which only its own `__torch_function__` knows."""
+
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        with torch._C.DisableTorchFunctionSubclass():
+            if func is torch.nn.functional.linear:
+                args = (args[0], args[1].as_subclass(torch.Tensor) / 2, *args[2:])
+            return func(*args, **kwargs or {})
+
+
+class NumpyLinear(torch.nn.Module):
+    """Unpacks its weight outside torch, as loaders of other file formats do."""
+
+    def __init__(self, layer):
+        super().__init__()
+        self.packed, self.bias = torch.nn.Parameter(layer.weight * 4, requires_grad=False), layer.bias
+
+    def forward(self, x):
+        return torch.nn.functional.linear(x, torch.from_numpy(self.packed.numpy() / 2), self.bias)
+
+
+@pytest.mark.parametrize("kind", ["tensor", "layer"])
+def test_an_unknown_kind_of_weight_is_run_by_its_owner(host, kind):
+    case = load_case("flux")
+    model = compiled(case.model)
+    plain = case.sample(model)
+    block = case.model.model.diffusion_model.single_blocks[1]
+    with torch.inference_mode():
+        if kind == "tensor":
+            block.linear2._parameters["weight"] = (block.linear2.weight * 4).as_subclass(Packed)
+        else:
+            block.linear2 = NumpyLinear(block.linear2)
+    expected = case.sample()
+    assert_differs(expected, plain)
+
+    done = assert_matches(lambda: case.sample(model), expected, whole=False)
+    assert {block.removesuffix(".linear2") for block in done.reasons} == {"single_blocks.1"}
+    assert ("only its owner" if kind == "tensor" else "outside torch") in done.reasons["single_blocks.1"]
