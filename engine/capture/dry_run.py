@@ -37,9 +37,9 @@ def rehearse(
     try:
         with suppress(Uncapturable):
             tracer.run()
+            return True
     finally:
         tracer.release()
-        return True
     return False
 
 

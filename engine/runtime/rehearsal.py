@@ -59,9 +59,10 @@ class Rehearsal:
         forward.__wrapped__ = types.MethodType(type(module).forward, module)  # type: ignore[attr-defined]
         return forward
 
-    def look_ahead(self) -> None:
+    def look_ahead(self) -> bool:
+        """Returns whether it has just asked for the graph of every block."""
         if self._outermost is None or self._root is None or self._done:
-            return
+            return False
         self._done = True
         listed = [block for block in blocks.inside(self._root) if self._lone_layers or not block.lone]
         paths = {id(block.module()): block.path for block in listed}
@@ -83,7 +84,7 @@ class Rehearsal:
                     )
             return trace, trace.guard.values(module, args, kwargs)
 
-        rehearse(self._host, *self._outermost, set(paths), visit)
+        return rehearse(self._host, *self._outermost, set(paths), visit)
 
 
 def _before(value: Any) -> Any:
