@@ -1,8 +1,9 @@
-"""A C++ compiler for `CXX` that counts its starts and can be made to hang or fail, and ways to watch the worker."""
+"""A C++ compiler that counts its starts and can be made to hang or fail, and ways to watch the worker."""
 
 import os
 import shlex
 import shutil
+import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -32,9 +33,13 @@ exec {compiler} "$@"
 class Compiler:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self.path = folder / "g++"
+        chosen = os.environ.get("CXX")
+        name = "clang++" if sys.platform == "darwin" else "g++"
+        self.path = folder / name
+        # Under its usual name it finds the header and the libraries that earlier tests have built.
+        self.environment = {"CXX": str(self.path)} if chosen else {"PATH": f"{folder}{os.pathsep}{os.environ['PATH']}"}
         folder.mkdir(parents=True, exist_ok=True)
-        real = shutil.which(os.environ.get("CXX") or "g++") or "g++"
+        real = shutil.which(chosen or name) or "false"
         self.path.write_text(_SCRIPT.format(folder=shlex.quote(str(folder)), compiler=shlex.quote(real)), "utf-8")
         self.path.chmod(0o755)
         self.work()
@@ -72,7 +77,7 @@ class Compiler:
         return psutil.Process(int(until(lambda: self._lines("hanging"))[0]))
 
 
-def until(result: Callable[[], Any], seconds: float = 300) -> Any:
+def until(result: Callable[[], Any], seconds: float = 150) -> Any:
     """The first result that is true."""
     deadline = time.monotonic() + seconds
     while not (value := result()):

@@ -122,9 +122,12 @@ class WarmUp(io.ComfyNode):
 
         display = Display(cls.hidden.unique_id)
         sizes = resolution_list.parse(resolutions)
-        exact = sampling.with_options(model, display, sizes="per-resolution", when="now")
+        wrapper = wrapper_of(model)
+        # A model that is set to any-size would never use graphs for one resolution.
+        policy = "any-size" if wrapper and wrapper.setup.options.sizes == "any-size" else "per-resolution"
+        exact = sampling.with_options(model, display, sizes=policy, when="now")
         for size in sizes:
             display.show("Warming up {}x{}".format(*size))
             sampling.sample(exact, positive, negative, sampling.empty_latent(model, latent, size), steps=1)
         display.show("Warmed up " + ", ".join(f"{width}x{height}" for width, height in sizes))
-        return io.NodeOutput(model if wrapper_of(model) else sampling.with_options(model, display))
+        return io.NodeOutput(model if wrapper else sampling.with_options(model, display))

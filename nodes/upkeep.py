@@ -48,7 +48,7 @@ class FreeCache(io.ComfyNode):
 
         if scope not in SCOPES:  # the host does not check a value that comes over a link
             raise OptionError(f"Kiln has no scope {scope!r}. Choose one of: {', '.join(SCOPES)}.")
-        freed = memory.free(disk=scope == SCOPES[1])
+        freed = memory.free(disk=scope == SCOPES[1], spare_background=True)
         disk = f" Deleted {freed['disk_bytes']:,} bytes from the disk cache." if scope == SCOPES[1] else ""
         return shown(cls, f"Freed {freed['pool_bytes']:,} bytes and {plural(freed['graphs'], 'graph')}.{disk}", value)
 

@@ -7,6 +7,7 @@ import threading
 from collections import Counter
 from typing import Any
 
+import comfy.model_management
 from aiohttp import web
 from server import PromptServer
 
@@ -105,13 +106,20 @@ async def miscompile(request: web.Request) -> web.Response:
     return web.json_response({})
 
 
+@routes.post("/faults/need-room")
+async def need_room(request: web.Request) -> web.Response:
+    """Asks the host for room, as it does itself before it loads a model: for a multiple of the memory that is free."""
+    device = comfy.model_management.get_torch_device()
+    needed = (await request.json())["times"] * comfy.model_management.get_free_memory(device)
+    comfy.model_management.free_memory(needed, device)
+    return web.json_response({})
+
+
 @routes.get("/faults/census")
 async def census(request: web.Request) -> web.Response:
     """How many objects of each named class are alive."""
     gc.collect()
-    alive = Counter(
-        type(thing).__name__ for thing in gc.get_objects() if not type(thing).__module__.startswith("torch")
-    )
+    alive = Counter(type(thing).__name__ for thing in gc.get_objects())
     return web.json_response({name: alive[name] for name in request.query})
 
 

@@ -92,17 +92,22 @@ class Worker:
                 raise WorkerLostError(
                     f"the compiler did not finish in {limit:g} s. Raise KILN_COMPILE_TIMEOUT if it needs longer."
                 ) from None
-            with suppress(OSError):
-                log.debug("Kiln's worker said:\n%s", self._log.read_text(encoding="utf-8", errors="replace")[-4000:])
-            raise WorkerLostError(
-                f"the compiler's process ended (exit code {self._process.wait()}), perhaps for lack of memory."
-            ) from None
+            raise WorkerLostError(self._cause_of_end()) from None
         finally:
             watchdog.cancel()
         if outcome == "built":
             return bytes(result)
         log.debug("Kiln could not compile a graph:\n%s", details)
         raise (WorkerMemoryError if outcome == "no memory" else CompileError)(f"the compiler failed ({result})")
+
+    def _cause_of_end(self) -> str:
+        code, said = self._process.wait(), ""
+        with suppress(OSError):
+            said = self._log.read_text(encoding="utf-8", errors="replace")[-4000:].strip()
+        log.debug("Kiln's worker said:\n%s", said)
+        if code == 1 and "Traceback" in said:
+            return f"the compiler's process ended ({said.splitlines()[-1][:300]}). After an update, restart."
+        return f"the compiler's process ended (exit code {code}), perhaps for lack of memory."
 
     def kill(self) -> None:
         """Safe from any thread. A `build` in progress then raises."""

@@ -65,4 +65,9 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except BaseException:
+        # At once, so that the server finds this exit code when it finds the pipe closed.
+        traceback.print_exc()
+        os._exit(1)

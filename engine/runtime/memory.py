@@ -47,17 +47,23 @@ def empty_pool(device: torch.device | None = None) -> int:
     return freed
 
 
-def free(disk: bool = False) -> dict[str, int]:
-    """Empties the pool, drops loaded graphs and ends the workers, once no other thread is in a step."""
+def free(disk: bool = False, spare_background: bool = False) -> dict[str, int]:
+    """Empties the pool, drops loaded graphs and ends the workers, once no other thread is in a step.
+
+    A workflow that frees on every queue has to spare its background jobs, or they would never finish.
+    """
     global _waiting_to_free
     with _idle:
         _waiting_to_free += 1
         try:
             _idle.wait_for(lambda: set(_stepping) <= {threading.get_ident()})
-            jobs.stop()
+            if disk or not spare_background:
+                model.forget_background_jobs()
+                jobs.stop()
+            elif not jobs.pending():
+                jobs.stop()
             loaded = graphs.count()
             shelves.clear()
-            model.forget_background_jobs()
             graphs.forget_failures()
             if loaded:
                 gc.collect()

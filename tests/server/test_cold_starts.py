@@ -1,5 +1,6 @@
 """Servers that have to compile: progress, Cancel, restarts, fleets and background work."""
 
+import os
 import re
 import shutil
 import sys
@@ -32,11 +33,11 @@ def test_cancel_keeps_finished_graphs_and_a_restart_builds_nothing(lab, tmp_path
     base = tmp_path / "Zoë's Comfy 模型"
     cache, temp = copy_of_cache(base / "user" / "__kiln" / "cache", *missing), base / "temp folder é"
     compiler = Compiler(tmp_path / "bin")
-    shutil.copy(tmp_path.joinpath(lab.status()["disk"]["path"]).with_name("key"), cache.with_name("key"))
+    shutil.copy(os.environ["KILN_KEY_FILE"], cache.with_name("key"))
     temp.mkdir()
     ascii_locale = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0", "PYTHONIOENCODING": None}
     defaults = {"KILN_CACHE_DIR": None, "KILN_KEY_FILE": None}
-    env = ascii_locale | defaults | {"TMPDIR": str(temp), "CXX": str(compiler.path), "KILN_WORKERS": "1"}
+    env = ascii_locale | defaults | compiler.environment | {"TMPDIR": str(temp), "KILN_WORKERS": "1"}
     with Lab(base, pack="Kiln ü pack", env=env) as server:
         compiler.hang(after=1)
         prompt_id = server.queue(flux())
@@ -84,7 +85,7 @@ def test_a_fleet_compiles_each_graph_once_and_outlives_a_killed_member(lab, tmp_
     cache = copy_of_cache(tmp_path / "cache", keys["SingleStreamBlock"], keys["LastLayer"])
     compiler = Compiler(tmp_path / "bin")
     env = {"KILN_CACHE_DIR": str(cache), "KILN_WORKERS": "1"}
-    with Lab(tmp_path / "other", env=env | {"CXX": str(compiler.path)}) as other, lab.environment(**env):
+    with Lab(tmp_path / "other", env=env | compiler.environment) as other, lab.environment(**env):
         before = lab.counters()
         compiler.hang()
         other.queue(flux())
@@ -120,7 +121,7 @@ def test_a_fleet_compiles_each_graph_once_and_outlives_a_killed_member(lab, tmp_
 def one_graph_short(lab, folder):
     compiler = Compiler(folder / "bin")
     cache = copy_of_cache(folder / "cache", lab.flux_graphs()["LastLayer"])
-    with lab.environment(KILN_CACHE_DIR=cache, CXX=compiler.path):
+    with lab.environment(KILN_CACHE_DIR=cache, **compiler.environment):
         yield compiler
 
 
@@ -153,6 +154,10 @@ def test_background_gives_eager_images_until_the_graphs_are_ready(lab, tmp_path)
         first = lab.sample(prompt)
         assert "1 graph in the background" in first.texts()[-1]
         assert torch.equal(first.latent, lab.eager(prompt))
+
+        # A workflow that ends in Free Cache must get its graphs too.
+        lab.run(flux(when="background") | {"free": prompts.node("KilnFreeCache", value=["sampler", 0])})
+        assert lab.status()["compiling"] == 1
 
         # The graph becomes ready in the middle of this run.
         prompt_id = lab.queue(paused_run())

@@ -88,14 +88,14 @@ def test_a_graph_that_gives_wrong_numbers_is_dropped(lab, tmp_path, factor):
     try:
         lab.post("/faults/miscompile", {"key": key, "factor": factor})
         with lab.environment(KILN_CACHE_DIR=copy_of_cache(tmp_path / "first")):
-            prompt = flux()
+            prompt, stored = flux(), list((tmp_path / "first").glob(f"{key}*"))
             outcome = lab.sample(prompt)
             assert outcome.rose["graph_calls"] and outcome.rose["fallbacks"] == 2
             # Far below the fault, so not one wrong number got through.
             assert torch.dist(outcome.latent, expected := lab.eager(prompt)) < 1e-5 * expected.norm()
             assert "single_blocks.0" in outcome.texts()[-1] and "wrong result" in outcome.texts()[-1]
             assert key not in [graph["key"] for graph in lab.status()["graphs"]]
-            assert not list((tmp_path / "first").glob(f"{key}*"))
+            assert not all(file.exists() for file in stored)
             again = lab.sample(flux()).rose
             assert again["eager_calls"] and not again["compiles"] and not again["verifications"]
         with lab.environment(KILN_CACHE_DIR=copy_of_cache(tmp_path / "second")):

@@ -84,6 +84,15 @@ def test_the_hosts_free_empties_the_pool_and_kiln_keeps_no_model(either_host):
     assert lab.status()["graphs"]
 
 
+def test_the_pool_goes_when_the_host_is_short_of_room(either_host):
+    lab = either_host
+    lab.sample(flux())
+    lab.post("/faults/need-room", {"times": 0.01})
+    assert pool(lab)
+    lab.post("/faults/need-room", {"times": 2})
+    assert pool(lab) == 0
+
+
 def test_free_cache_as_the_last_node_runs_on_every_queue(either_host):
     lab = either_host
     prompt = flux() | {"free": prompts.node("KilnFreeCache", value=["sampler", 0])}

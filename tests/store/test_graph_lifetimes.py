@@ -187,6 +187,14 @@ def counting(folders):
     return lambda **options: folders.append(mkdtemp(**options)) or folders[-1]
 
 
+def test_a_worker_that_cannot_start_says_why(monkeypatch, tmp_path):
+    memory.free()
+    (tmp_path / "torch.py").write_text("raise ImportError('a broken install')")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert sample(Scale())["eager_calls"] == 1
+    assert "ImportError: a broken install" in stats.fallbacks()[-1]["reason"]
+
+
 def test_cancel_between_traces_starts_no_compile():
     class Cancelling(Host):
         def check_cancel(self):
