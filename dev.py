@@ -93,7 +93,10 @@ def bench(args: list[str]) -> None:
 
 
 def gpu_check(args: list[str]) -> None:
-    run_script(sys.executable, "benchmarks/gpu_check.py", args)
+    packing = any(arg.startswith("--pack") for arg in args)
+    if packing:
+        set_up()
+    run_script(PYTHON if packing else sys.executable, "benchmarks/gpu_check.py", args)
 
 
 COMMANDS: dict[str, Callable[[list[str]], None]] = {"demo": demo, "test": test, "bench": bench, "gpu-check": gpu_check}

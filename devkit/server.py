@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib.util
 import json
 import os
 import shutil
@@ -198,13 +199,15 @@ class Server:
     def _command(self, port: int) -> list[str]:
         no_scan = "--disable-assets-autoscan"  # old hosts index every model file unless told not to
         scans = no_scan in (self.host / "comfy" / "cli_args.py").read_text(encoding="utf-8")
+        # An offline machine may lack the front end, without which the host refuses to start.
+        headless = [] if importlib.util.find_spec("comfyui_frontend_package") else ["--front-end-root", str(self.base)]
         return [
             *(sys.executable, str(self.host / "main.py"), "--listen", "127.0.0.1", "--port", str(port)),
             *("--base-directory", str(self.base), "--extra-model-paths-config", str(self.base / "model_paths.yaml")),
             *("--database-url", "sqlite:///:memory:"),  # the default is inside the host's own folder
             # A user's extra_model_paths.yaml can bring in their other packs, whatever the base directory.
             *("--disable-all-custom-nodes", "--whitelist-custom-nodes", *self._packs),
-            *("--disable-api-nodes", *([no_scan] if scans else []), *self.args),
+            *("--disable-api-nodes", *([no_scan] if scans else []), *headless, *self.args),
         ]
 
     def _environment(self) -> dict[str, str]:

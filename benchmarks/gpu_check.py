@@ -1,0 +1,98 @@
+"""Runs the tests that need a GPU and then times full-size models, writing JSON as it goes. It uses no network."""
+
+import argparse
+import importlib.util
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from benchmarks import offline
+from devkit import host
+from devkit.paths import DEV, ROOT, import_kiln
+
+_PARTS = ("engine", "host", "sd15", "sdxl", "flux")
+
+
+def _pytest(device: str, seconds: float, *args: str) -> dict[str, Any]:
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *args]
+    env = os.environ | {"KILN_TEST_DEVICE": device}
+    try:
+        finished = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=seconds)
+    except subprocess.TimeoutExpired:
+        return {"passed": False, "summary": "out of time"}
+    if finished.returncode:
+        print(finished.stdout[-8000:], finished.stderr[-2000:])
+    return {"passed": finished.returncode == 0, "summary": finished.stdout.strip().rpartition("\n")[2]}
+
+
+def _race(name: str, device: str) -> dict[str, Any]:
+    import torch
+
+    from benchmarks.race import Work, race
+
+    ways = ("eager", "TorchCompileModel", "Kiln", "Kiln reduce-overhead")
+    if device == "cpu":
+        return race(Work(name, ways, size=64, steps=4), rounds=1)
+    flag, dtype = ("--bf16-unet", torch.bfloat16) if name == "flux" else ("--fp16-unet", torch.float16)
+    return race(Work(f"{name}_full", ways, (flag,), dtype, size=512 if name == "sd15" else 1024, steps=20), 3, device)
+
+
+def _has_host() -> bool:
+    try:
+        host.find_host()
+    except host.HostError:
+        return False
+    return importlib.util.find_spec("comfy_kitchen") is not None
+
+
+def _check(part: str, device: str, seconds: float) -> dict[str, Any]:
+    if part == "engine":
+        return {"tests": _pytest(device, seconds, "tests/engine")}
+    if not _has_host():
+        return {"skipped": {"summary": "no ComfyUI here; make a pack with --pack, or set COMFYUI_DIR"}}
+    if part == "host":
+        return {"tests": _pytest(device, seconds, "-m", "gpu", "tests/models")}
+    try:
+        return _race(part, device)
+    except Exception as error:
+        return {"race": {"passed": False, "summary": f"{type(error).__name__}: {error}"[:500]}}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="dev.py gpu-check", description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"any of: {', '.join(_PARTS)} (default: all, in this order)")
+    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda", help="cpu rehearses it, on small models")
+    parser.add_argument("--minutes", type=float, default=9, help="no part starts after this long")
+    parser.add_argument("--json", type=Path, default=DEV / "gpu-check.json")
+    parser.add_argument("--pack", nargs="?", const="3.12", metavar="PYTHON", help="only gather files for offline use")
+    args = parser.parse_args()
+    if unknown := set(args.parts) - set(_PARTS):
+        parser.error(f"there is no part {min(unknown)!r}. Choose from: {', '.join(_PARTS)}")
+    if args.pack:
+        offline.pack(args.pack)
+        return 0
+    import torch
+
+    if args.device == "cuda" and not torch.cuda.is_available():
+        parser.error("torch sees no CUDA device. Use --device cpu to rehearse.")
+    import_kiln()
+    from benchmarks.results import Results
+
+    results, deadline, passed = Results(args.json), time.monotonic() + 60 * args.minutes, True
+    with tempfile.TemporaryDirectory() as scratch:
+        offline.unpack(Path(scratch))
+        for part in args.parts or _PARTS:
+            left = deadline - time.monotonic()
+            late = {"skipped": {"passed": False, "summary": "out of time; run this part by itself"}}
+            rows = _check(part, args.device, left) if left > 0 else late
+            passed &= all(row.get("passed", True) for row in rows.values())
+            results.add(part, rows)
+    return 0 if passed else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
