@@ -10,8 +10,13 @@ from playwright.sync_api import Page, sync_playwright
 
 from .server import Server
 
-# Otherwise a first visit opens the template browser over the canvas.
-_SETTINGS = {"Comfy.TutorialCompleted": True, "Comfy.Minimap.Visible": False, "Comfy.Workflow.Persist": False}
+_SETTINGS = {
+    "Comfy.TutorialCompleted": True,  # or a first visit opens the template browser over the canvas
+    "Comfy.Minimap.Visible": False,
+    "Comfy.Workflow.Persist": False,
+    "LiteGraph.Canvas.MaximumFps": 5,  # drawing in software takes the processor from the compiler
+    "LiteGraph.Canvas.MinFontSizeForLOD": 0,  # labels at any zoom, for the screenshots
+}
 
 
 def chromium() -> str | None:
@@ -27,7 +32,7 @@ def front_end(server: Server) -> Iterator[Page]:
         offline = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
         browser = playwright.chromium.launch(executable_path=chromium(), args=["--disable-gpu", offline])
         try:
-            page = browser.new_page(viewport={"width": 1500, "height": 850})
+            page = browser.new_page(viewport={"width": 1500, "height": 850}, reduced_motion="reduce")
             page.set_default_timeout(300_000)
             page.goto(server.url)
             page.wait_for_function("window.app?.extensionManager?.workflow?.activeWorkflow", polling=250)

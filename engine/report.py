@@ -60,10 +60,11 @@ def report(recent_runs: Iterable[str] = ()) -> str:
     ]
     for key, rows in groups.items():
         generic = sum(row["generic"] for row in rows)
+        any_size = f" ({generic} for any size)" if generic else ""
         share = f", {shares[key]:.0%} of the time inside graphs" if key in shares else ""
         kinds = ", ".join(f"{count} {name}" for name, count in Counter(row["block"] for row in rows).items())
         lines.append(
-            f"  {' at '.join(key)}: {plural(len(rows), 'graph')} ({generic} for any size), "
+            f"  {' at '.join(key)}: {plural(len(rows), 'graph')}{any_size}, "
             f"{plural(sum(row['calls'] for row in rows), 'call')}{share}: {kinds}"
         )
     blocks = defaultdict(list)

@@ -1,0 +1,68 @@
+"""Compile Report and Benchmark, on a real server."""
+
+import re
+
+import pytest
+
+from devkit import prompts
+from kiln.engine.report import remedy
+
+
+def text_of(server, prompt, node):
+    return server.run(prompt)["outputs"][node]["text"][0]
+
+
+def test_report_agrees_with_the_status_route(server):
+    server.post("/kiln/free")
+    prompt = prompts.sampling("flux", prompts.compile_model(), seed=820, steps=3)
+    report = text_of(server, prompt | {"report": prompts.node("KilnReport", after=["sampler", 0])}, "report")
+    status = server.status()
+    graphs, calls = len(status["graphs"]), sum(graph["calls"] for graph in status["graphs"])
+    row = re.search(rf"Flux at 64x64: {graphs} graphs.*, {calls} calls, (\d+)% of the time inside graphs", report)
+    assert calls and row and 0 < int(row[1]) <= 100, report
+    assert "DoubleStreamBlock" in report and "SingleStreamBlock" in report
+    assert f"Disk: {status['disk']['bytes'] / 2**20:,.1f} MiB in {status['disk']['path']}" in report
+    assert f"Pool: {status['pool']['bytes'] / 2**20:,.1f} MiB" in report
+
+
+def test_report_before_any_sampling_says_what_to_connect(server):
+    server.post("/kiln/free")
+    assert "Connect `after`" in text_of(server, {"report": prompts.node("KilnReport")}, "report")
+
+
+def test_report_names_a_fallback_and_its_remedy():
+    import torch
+
+    import kiln
+
+    model = torch.nn.Sequential(*(torch.nn.Sequential(torch.nn.Identity()) for _ in range(2)))
+    for block in model:
+        block[0].register_forward_hook(lambda module, inputs, output: output + 1)
+    with torch.no_grad():
+        kiln.compile_module(model)(torch.zeros(2, 4))
+    assert re.search(r"foreign code \(a hook on .*\)\. The patch works .* Remove it", kiln.report())
+
+
+def test_a_reason_that_holds_its_remedy_gets_no_second_one():
+    assert remedy("No C++ compiler was found. Install g++") == ""
+
+
+@pytest.mark.parametrize("chain", [[], [prompts.compile_model()]], ids=["plain", "compiled"])
+def test_benchmark_times_eager_against_kiln(server, chain):
+    prompt = prompts.sampling("flux", *chain)
+    sampler = prompt.pop("sampler")["inputs"]
+    inputs = {"model": sampler["model"], "positive": sampler["positive"], "latent": sampler["latent_image"]}
+    prompt["save"] = prompts.node("KilnBenchmark", steps=2, **inputs)
+    before = server.status()["counters"]["graph_calls"]
+    text = text_of(server, prompt, "save")
+    calls = server.status()["counters"]["graph_calls"] - before
+
+    def figure(pattern):
+        return float(re.search(pattern, text)[1])
+
+    eager, kiln = figure(r"Eager: (\S+) s a step"), figure(r"Kiln: (\S+) s a step")
+    assert figure(r"Speed-up: (\S+)x") == pytest.approx(eager / kiln, rel=0.02, abs=0.01)
+    # Zero would mean that both sides ran the same code.
+    assert 0 < figure(r"Difference in the latent: (\S+)") < 1e-4
+    assert calls and f"Graphs ran {calls} of " in text
+    assert "peak memory" in text and "Compiling pays off" in text
