@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import re
 import shutil
 import signal
 import subprocess
@@ -24,14 +25,25 @@ class WorkerMemoryError(CompileError):
     """The worker lived, but could not get the memory to compile."""
 
 
+def _temporary_folder() -> str:
+    """Inductor puts its paths on the compiler's command line unquoted, so a space or a quote in them breaks it."""
+    usual = tempfile.gettempdir()
+    windows = (os.environ.get(name, "") for name in ("PUBLIC", "ProgramData"))
+    for folder in (usual, *(windows if sys.platform == "win32" else ("/tmp", "/var/tmp"))):
+        if re.fullmatch(r"[\w./\\:~+@=-]+", folder, re.ASCII) and os.access(folder, os.W_OK):
+            return folder
+    return usual
+
+
 class Worker:
     def __init__(self, low_priority: bool) -> None:
         self.low_priority = low_priority
         self._killed = False
-        self._scratch = Path(tempfile.mkdtemp(prefix="kiln-"))
+        self._scratch = Path(tempfile.mkdtemp(prefix="kiln-", dir=_temporary_folder()))
         self._log = self._scratch / "worker.log"
         environment = os.environ | {
             "PYTHONUTF8": "1",
+            "TMPDIR": str(self._scratch.parent),
             "KILN_KEY_FILE": str(settings.key_file()),
             # Inductor's files go with the worker, and it trusts none that it did not write.
             "TORCHINDUCTOR_CACHE_DIR": str(self._scratch),
@@ -39,6 +51,9 @@ class Worker:
             # A pool of compile processes would start by importing the worker's own main module again.
             "TORCHINDUCTOR_COMPILE_THREADS": "1",
         }
+        if not shutil.which("openssl"):
+            # Inductor hashes its precompiled header with that program, and fails every build without it.
+            environment["TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS"] = "0"
         with self._log.open("wb") as output:
             self._process = subprocess.Popen(
                 [sys.executable, str(Path(__file__).with_name("worker_main.py"))],

@@ -115,6 +115,8 @@ class Resolver:
 
     def collect(self, job: Job) -> None:
         """Waits for a job. A new `request` then finds its graph."""
+        if job.name in self.found:
+            return
         start = time.perf_counter()
         try:
             self.found[job.name] = graphs.load(job.name, job.wait(self.host.check_cancel))

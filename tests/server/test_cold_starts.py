@@ -56,9 +56,10 @@ def test_cancel_keeps_finished_graphs_and_a_restart_builds_nothing(lab, tmp_path
         assert server.log().count("Starting server") == 1
 
         (worker,) = workers_of(server.pid)
+        scratch = worker.environ()["TORCHINDUCTOR_CACHE_DIR"]
         psutil.Process(server.pid).kill()
         until(lambda: has_ended(worker), 20)
-        assert not list(temp.glob("kiln-*"))
+        assert not os.path.exists(scratch)
         server.stop()
         shutil.rmtree(temp)
         temp.mkdir()
@@ -96,7 +97,8 @@ def test_a_fleet_compiles_each_graph_once_and_outlives_a_killed_member(lab, tmp_
         assert not workers_of(lab.pid), "it was waiting for the other server's lock"
 
         # The other server finishes the first graph and dies while it holds the lock of the second.
-        prompt = flux()
+        lab.free()
+        prompt, loads = flux(), lab.counters()["disk_loads"]
         prompt_id = lab.queue(prompt)
         until(lambda: lab.status()["compiling"] == 2)
         psutil.Process(lab.pid).suspend()
@@ -114,6 +116,7 @@ def test_a_fleet_compiles_each_graph_once_and_outlives_a_killed_member(lab, tmp_
         latent = lab.latent(lab.wait(prompt_id))
         rose = lab.counters() - before
         assert rose["compiles"] == 1 and rose["graph_calls"] and not rose["fallbacks"]
+        assert lab.counters()["disk_loads"] - loads == len(lab.status()["graphs"]) - 1
         assert torch.dist(latent, expected := lab.eager(prompt)) < 1e-3 * expected.norm()
 
 

@@ -73,12 +73,15 @@ def test_what_a_kill_in_mid_write_leaves_is_swept_up_later(folder):
     assert in_progress.exists() and not old.exists() and cache.names("") == ["aa", "bb"]
 
 
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
 def test_a_full_disk_is_reported_once_and_keeps_what_was_there(folder, monkeypatch, caplog):
-    def full(descriptor):
-        raise OSError(28, "No space left on device")
+    def on_a_full_disk(name, flags, mode):
+        os.close(real_open(name, flags, mode))
+        return real_open("/dev/full", os.O_WRONLY)
 
+    real_open = os.open
     cache.write("aa", b"graph")
-    monkeypatch.setattr(os, "fsync", full)
+    monkeypatch.setattr(os, "open", on_a_full_disk)
     cache.write("aa", b"other")
     cache.write("bb", b"other")
     assert cache.read("aa") == b"graph" and len(os.listdir(folder)) == 1

@@ -160,11 +160,16 @@ def test_free_collects_graphs_and_ends_the_worker():
 
 
 def test_an_idle_worker_ends(monkeypatch):
-    memory.free()
-    monkeypatch.setenv("KILN_WORKER_IDLE", "3")
-    compiles(Scale())
-    assert workers_of()
-    until(lambda: not workers_of(), 30)
+    monkeypatch.setenv("KILN_WORKER_IDLE", "0.5")
+    seen = set()
+
+    class Watching(Host):
+        def check_cancel(self):
+            seen.update(workers_of())
+
+    compiles(Scale(), host=Watching())
+    assert seen
+    until(lambda: not all(worker.is_running() for worker in seen), 30)
 
 
 def test_a_graph_that_never_finishes_is_tried_twice_and_not_on_each_step(monkeypatch):
