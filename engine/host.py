@@ -55,6 +55,10 @@ class Host:
         """A custom operator's equivalent in plain torch operators, where fusing those is faster."""
         return None
 
+    def are_idle(self, hooks: dict[int, Callable[..., Any]]) -> bool:
+        """Whether a module's hooks would do nothing in the call at hand. This is asked again on every call."""
+        return False
+
     def holds_strengths(self, layer: Any, name: Any) -> bool:
         """Whether the floats in a layer's dict of this name are inputs, which `gather` gives for `{"key": key}`."""
         return False

@@ -30,6 +30,7 @@ _READERS: dict[str, Reader] = {
     "item": lambda holders, keys: map(getitem, holders, keys),
     "len": lambda holders, _: map(len, holders),
     "keys": lambda holders, _: map(tuple, holders),
+    "test": lambda holders, tests: (test(holder) for holder, test in zip(holders, tests, strict=True)),
     "parts": lambda holders, _: map(subclass_parts, holders),
 }
 

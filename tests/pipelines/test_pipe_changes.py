@@ -158,3 +158,16 @@ def test_a_model_that_is_called_by_another_method(twins):
     with torch.no_grad(), counting() as rose:
         kiln.uncompile_module(vae).decode(latents)
     assert rose["graph_calls"] == 0
+
+
+def test_a_text_encoder_still_gives_the_outputs_that_it_records_with_hooks(twins):
+    def encode(**wanted):
+        with torch.no_grad(), counting() as rose:
+            return *(pipe.text_encoder(torch.arange(16)[None], **wanted) for pipe in twins), rose
+
+    for pipe in twins:
+        pipe.text_encoder.set_attn_implementation("eager")
+    for kind, whole in (("hidden_states", True), ("attentions", False), ("hidden_states", True)):
+        actual, expected, rose = encode(**{f"output_{kind}": True})
+        assert distance(torch.stack(actual[kind]), torch.stack(expected[kind])) < TOLERANCE
+        assert rose["graph_calls"] > 0 and (rose["eager_calls"] == 0) == whole
