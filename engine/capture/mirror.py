@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 import torch
 
 from .guard import MISSING, Reads
-from .plain import is_plain, is_stateless_function
+from .plain import is_named_function, is_plain, is_stateless_function
 from .recorder import Recorder
 from .standins import Foreign, ForeignCallable, TrackedDict, object_standin
 
@@ -58,7 +58,7 @@ class Mirror:
 
     def _make(self, index: int, value: Any) -> Any:
         from_call = self.from_call(index)
-        if is_plain(value) or (not from_call and is_stateless_function(value)):
+        if is_plain(value) or self._is_own_function(index, value, from_call):
             self.reads.expect(index, value)
             self.recorder.watcher.note(value)
             return self.recorder.vary(value) if from_call and not self._is_option(index) else value
@@ -71,6 +71,12 @@ class Mirror:
         standin = self._make_compound(index, value, from_call)
         self._origins[id(standin)] = index
         return standin
+
+    def _is_own_function(self, index: int, value: Any, from_call: bool) -> bool:
+        """Text encoders hand each layer its attention function. What comes in an options dict is a patch."""
+        if from_call:
+            return is_named_function(value) and not self._is_option(index)
+        return is_stateless_function(value)
 
     def _make_compound(self, index: int, value: Any, from_call: bool) -> Any:
         kind = type(value)
@@ -227,8 +233,12 @@ class Mirror:
             return functools.partial(self.detours.get(id(real), type(real).forward), standin)
         for name in ("_forward_pre_hooks", "_forward_hooks"):
             hooks = self.reads.read(index, "attr", name)
-            if self.reads.values[hooks]:
+            if not self.reads.values[hooks]:
+                self.reads.expect(hooks, OrderedDict())
+                continue
+            with self.recorder.paused():
+                idle = self._plain(self.reads.read(hooks, "test", self.recorder.host.are_idle))
+            if not idle:
                 self._plain(self.reads.read(hooks, "len"))
                 self.refuse(f"it calls foreign code (a hook on {self.reads.path(index)})")
-            self.reads.expect(hooks, OrderedDict())
         return standin.forward

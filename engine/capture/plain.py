@@ -1,6 +1,7 @@
 """Values that are guarded by equality."""
 
 import enum
+import sys
 import types
 from typing import Any
 
@@ -37,6 +38,14 @@ def is_stateless_function(value: Any, depth: int = 0) -> bool:
         return False
     held = [item for item in held if item is not value]
     return depth < 4 and all(is_plain(item) or is_stateless_function(unwrapped(item), depth + 1) for item in held)
+
+
+def is_named_function(value: Any) -> bool:
+    """A stateless function at the top of its module, and so the same object from call to call."""
+    if not isinstance(value, types.FunctionType):
+        return False
+    home = getattr(sys.modules.get(value.__module__), "__dict__", {})
+    return home.get(value.__qualname__) is value and is_stateless_function(value)
 
 
 def unwrapped(value: Any) -> Any:

@@ -12,8 +12,8 @@ from .mirror import Mirror
 from .plain import is_plain
 from .standins import TrackedDict
 
-# Takes a function that gives the value of a read, and the graph's outputs.
-Builder = Callable[[Callable[[int], Any], Sequence[torch.Tensor]], Any]
+# Takes a function that gives the value of a read, and the graph's outputs by position. Views are added to those.
+Builder = Callable[[Callable[[int], Any], dict[int, torch.Tensor]], Any]
 
 
 @dataclasses.dataclass
@@ -23,7 +23,8 @@ class Results:
     returned: Builder
     changes: list[tuple[int, Builder]]
 
-    def deliver(self, value_of: Callable[[int], Any], outputs: Sequence[torch.Tensor]) -> Any:
+    def deliver(self, value_of: Callable[[int], Any], computed: Sequence[torch.Tensor]) -> Any:
+        outputs = dict(enumerate(computed))
         for index, build in self.changes:
             target, new = value_of(index), build(value_of, outputs)
             if isinstance(target, list):
@@ -56,6 +57,7 @@ class _Describer:
         self._mirror = mirror
         self._recorder = mirror.recorder
         self.outputs: list[FakeTensor] = []
+        self._views: dict[int, int] = {}
 
     def builder(self, value: Any) -> Builder:
         index = self._mirror.origin(value)
@@ -86,9 +88,14 @@ class _Describer:
             base = self.builder(owner)
             layout, offset = (tensor.shape, tensor.stride()), tensor.storage_offset() - owner.storage_offset()
 
-            def view(value_of: Callable[[int], Any], outputs: Sequence[torch.Tensor]) -> torch.Tensor:
-                real: torch.Tensor = base(value_of, outputs)
-                return real.as_strided(*layout, real.storage_offset() + offset)
+            # A view that is both returned and stored is one tensor.
+            key = self._views.setdefault(id(tensor), -1 - len(self._views))
+
+            def view(value_of: Callable[[int], Any], outputs: dict[int, torch.Tensor]) -> torch.Tensor:
+                if key not in outputs:
+                    real: torch.Tensor = base(value_of, outputs)
+                    outputs[key] = real.as_strided(*layout, real.storage_offset() + offset)
+                return outputs[key]
 
             return view
         if self._recorder.source(tensor):

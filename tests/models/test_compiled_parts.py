@@ -6,41 +6,58 @@ import torch
 from devkit.models import control_lora_file, controlnet_file, load_case, load_text_encoder, load_vae, lora_weights
 from devkit.models.checks import assert_differs, assert_matches, compiled, counting, run_node
 from devkit.models.flops import flops_outside_graphs
-from devkit.models.weights import noise
+from devkit.models.weights import noise, seeded_weights
 from devkit.pack import seeded_image
 
 
-def check_part(part, use, record, whole=True):
+def check_part(part, use, record):
     """The compiled part matches, and the one that it was made from goes on as if nothing had happened."""
     with torch.inference_mode():
         expected, kind = use(part), type(part)
         fast = compiled(part)
-        done = assert_matches(lambda: use(fast), expected, whole=whole)
+        assert_matches(lambda: use(fast), expected)
         share = 1 - flops_outside_graphs(lambda: use(fast)) / flops_outside_graphs(lambda: use(part))
         record("share", share)
-        record("reasons", done.reasons)
         with counting() as after:
             assert torch.equal(use(part), expected)
     assert type(part) is kind and after.graph_calls == after.eager_calls == 0
     return share
 
 
+def video_vae():
+    """Wan's, with two levels in place of four: each level needs graphs for the first frame and for later ones."""
+    from comfy.ldm.wan.vae import WanVAE
+
+    vae, network = load_vae("wan"), WanVAE(16, 16, dim_mult=[1, 1], num_res_blocks=1, temperal_downsample=[True])
+    network.load_state_dict(seeded_weights(network, 0))
+    vae.first_stage_model = network.eval()
+    vae.patcher = type(vae.patcher)(network, vae.device, vae.device)
+    vae.upscale_ratio, vae.upscale_index_formula = (lambda frames: 2 * frames - 1, 2, 2), (2, 2, 2)
+    return vae
+
+
+def image_vae():
+    return load_vae("kl")
+
+
 VAE_USES = {
-    "decode": ("kl", lambda vae: vae.decode(noise("latent", (1, 4, 8, 8), 0))),
-    "encode": ("kl", lambda vae: vae.encode(seeded_image())),
-    # The host makes three passes with tiles of three shapes. A latent this narrow keeps the sizes of the plain decode.
-    "tiled decode": ("kl", lambda vae: vae.decode_tiled(noise("latent", (1, 4, 8, 8), 0), 16, 16, 2)),
-    "tiled encode": ("kl", lambda vae: vae.encode_tiled(seeded_image(), 128, 128, 16)),
-    "video decode": ("wan", lambda vae: vae.decode(noise("latent", (1, 16, 3, 4, 4), 0))),
-    "video encode": ("wan", lambda vae: vae.encode(seeded_image(0, 32, 32, 9))),
+    "decode": (image_vae, lambda vae: vae.decode(noise("latent", (1, 4, 8, 8), 0))),
+    "encode": (image_vae, lambda vae: vae.encode(seeded_image())),
+    # One tile for each image and pass, of the sizes above. The video is cut into two tiles.
+    "tiled decode": (image_vae, lambda vae: vae.decode_tiled(noise("latent", (2, 4, 8, 8), 0), 16, 16, 2)),
+    "tiled encode": (image_vae, lambda vae: vae.encode_tiled(seeded_image(batch=2), 128, 128, 16)),
+    "video decode": (video_vae, lambda vae: vae.decode(noise("latent", (1, 16, 3, 4, 4), 0))),
+    "video encode": (video_vae, lambda vae: vae.encode(seeded_image(0, 8, 8, 5))),
+    "tiled video decode": (video_vae, lambda vae: vae.decode_tiled(noise("latent", (1, 16, 3, 4, 8), 0), 4, 4, 0)),
 }
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", VAE_USES)
 def test_a_compiled_vae_matches_and_leaves_the_original_alone(host, name, record_property):
-    kind, use = VAE_USES[name]
-    assert check_part(load_vae(kind), use, record_property) >= 0.95
+    load, use = VAE_USES[name]
+    # The host runs the last convolution of Wan's VAE itself, and in so shallow a network that is up to 8%.
+    assert check_part(load(), use, record_property) >= (0.9 if load is video_vae else 0.95)
 
 
 def encode(clip, text="a kiln full of (glazed:1.2) pots"):
@@ -87,11 +104,11 @@ def controlled(case, *controls, model=None):
 
 
 @pytest.mark.parametrize("file", [controlnet_file, pytest.param(control_lora_file, marks=pytest.mark.slow)])
-def test_a_compiled_controlnet_matches_and_leaves_the_original_alone(host, file, record_property):
+def test_a_compiled_controlnet_matches_and_leaves_the_original_alone(host, file):
     case = load_case("sd15")
     control = load_controlnet(file())
     assert_differs(controlled(case, (control, 0, 1)), case.sample(steps=4))
-    check_part(control, lambda control: controlled(case, (control, 0, 1)), record_property)
+    check_part(control, lambda control: controlled(case, (control, 0, 1)), lambda *_: None)
 
 
 def test_chained_controlnets_keep_their_start_and_end(host):

@@ -22,13 +22,14 @@ def lora(kind, name="LoraLoaderModelOnly", strength=1.0):
     return apply
 
 
-def other_lora(parts):
+def other_lora(parts, **fixed):
     """The host's rarer kinds, on one layer. `parts` gives each tensor's shape from the layer's rows and columns."""
 
     def apply(model, family):
         layer = "diffusion_model.single_blocks.0.linear2"
         shapes = parts(*model.get_model_object(layer).weight.shape)
         weights = {f"{layer}.{name}": noise(name, shape, 0) / 20 for name, shape in shapes.items()}
+        weights |= {f"{layer}.{name}": torch.tensor(value) for name, value in fixed.items()}
         return run_node("LoraModelLoader", model=model, lora=weights)
 
     return apply
@@ -151,7 +152,7 @@ COMPILED = {
     **{kind: ("flux", lora(kind), {}) for kind in LORA_KINDS},
     "lora on convolutions": ("sd15", lora("lora"), {}),
     "oft": ("flux", other_lora(lambda rows, columns: {"oft_blocks": (4, rows // 4, rows // 4)}), {}),
-    "boft": ("flux", other_lora(lambda rows, columns: {"oft_blocks": (2, rows // 8, 8, 8), "alpha": ()}), {}),
+    "boft": ("flux", other_lora(lambda rows, columns: {"oft_blocks": (2, rows // 8, 8, 8)}, alpha=8.0), {}),
     "glora": (
         "flux",
         other_lora(lambda r, c: {"a1.weight": (c, 4), "a2.weight": (4, c), "b1.weight": (r, 4), "b2.weight": (4, c)}),
