@@ -19,6 +19,9 @@ class Stream(nullcontext[None]):
     def wait_stream(self, other: Any) -> None:
         pass
 
+    def synchronize(self) -> None:
+        pass
+
 
 class Buffer:
     """A stream's transfer buffer: the same offset is the same memory every time."""
