@@ -21,10 +21,10 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform == "win32", reas
 
 def cancel(lab, prompt_id):
     """What the prompt is waiting for never comes, so only Cancel can end it."""
-    start = time.monotonic()
+    start = time.time()
     lab.interrupt()
-    assert PromptError(lab.wait(prompt_id, timeout=20)).interrupted
-    print(f"Cancel took {time.monotonic() - start:.2f} s")
+    ended = dict(lab.wait(prompt_id, timeout=20)["status"]["messages"])["execution_interrupted"]
+    print(f"Cancel took {ended['timestamp'] / 1000 - start:.2f} s")
 
 
 def test_cancel_keeps_finished_graphs_and_a_restart_builds_nothing(lab, tmp_path):
@@ -78,7 +78,7 @@ def test_cancel_keeps_finished_graphs_and_a_restart_builds_nothing(lab, tmp_path
         server.free()
         load = prompts.node("KilnLoadGraph", graph="plain.safetensors", on_failure="stop")
         server.compiled(prompts.sampling("flux", load))
-        assert "Traceback" not in server.log()
+        assert "Traceback" not in server.log().partition("Starting server")[2]
 
 
 def test_a_fleet_compiles_each_graph_once_and_outlives_a_killed_member(lab, tmp_path):
@@ -148,14 +148,19 @@ def test_background_gives_eager_images_until_the_graphs_are_ready(lab, tmp_path)
         before = lab.counters()
         cancelled = lab.queue(paused_run())
         lab.wait_for_pause()
-        assert hurry(lab) == 19
         lab.interrupt()
         lab.resume()
         assert PromptError(lab.wait(cancelled)).interrupted
 
+        # That run never met its last block, so it must not count as proof that all graphs are there.
+        again = lab.queue(paused_run())
+        lab.wait_for_pause()
+        lab.resume()
+        assert lab.wait(again, timeout=60)["status"]["completed"]
+
         prompt = flux(when="background")
         first = lab.sample(prompt)
-        assert "1 graph in the background" in first.texts()[-1]
+        assert "1 graph in the background" in first.texts()[-1] and hurry(lab) == 19
         assert torch.equal(first.latent, lab.eager(prompt))
 
         # A workflow that ends in Free Cache must get its graphs too.

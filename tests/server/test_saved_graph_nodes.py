@@ -8,11 +8,11 @@ import psutil
 import pytest
 import safetensors.torch
 import torch
-from kiln.engine.store import graph_file
 
 from devkit import prompts
 from devkit.lab import Lab, flux, fresh
 from devkit.server import HttpError, PromptError
+from kiln.engine.store import graph_file
 
 
 def save(name, **more):

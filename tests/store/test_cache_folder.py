@@ -3,6 +3,7 @@
 import os
 
 import pytest
+
 from kiln.engine import machine, settings
 from kiln.engine.errors import KilnError
 from kiln.engine.store import cache

@@ -7,6 +7,7 @@ import os
 import random
 
 import pytest
+
 from kiln.engine.errors import GraphFileError
 from kiln.engine.store import graph_file, signing
 from kiln.engine.store.graph_file import Part

@@ -1,6 +1,7 @@
 """Tiny modules through the real worker and the real cache, and what happens when either is broken."""
 
 import gc
+import itertools
 import os
 import threading
 import weakref
@@ -8,15 +9,16 @@ from collections import Counter
 
 import pytest
 import torch
+from torch import nn
+
+from devkit.compiler import until, workers_of
 from kiln.engine import machine, stats
+from kiln.engine.compiler import jobs
 from kiln.engine.host import Host
 from kiln.engine.options import Options
 from kiln.engine.runtime import graphs, memory, shelves
 from kiln.engine.runtime.model import Setup
 from kiln.engine.runtime.run import Run
-from torch import nn
-
-from devkit.compiler import until, workers_of
 
 
 class Scale(nn.Module):
@@ -200,13 +202,38 @@ def test_a_worker_that_cannot_start_says_why(monkeypatch, tmp_path):
     assert "ImportError: a broken install" in stats.fallbacks()[-1]["reason"]
 
 
-def test_cancel_between_traces_starts_no_compile():
+class Tower(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(Storey() for _ in range(3))
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = block(x)
+        return x
+
+
+class Storey(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = Scale()
+
+    def forward(self, x):
+        return self.inner(x) + x
+
+
+@pytest.mark.parametrize("asked", range(1, 7))
+def test_cancel_is_heeded_before_and_between_traces(asked):
+    """The host tells of a Cancel once only: before a block, before its generic trace, or during the look ahead."""
+    answers = itertools.count(1)
+
     class Cancelling(Host):
         def check_cancel(self):
-            if stats.counters()["traces"] > traces:
+            if next(answers) == asked:
                 raise KeyboardInterrupt
 
-    traces = stats.counters()["traces"]
+    memory.free()  # a worker that is up already might finish the graph first
+    before = stats.counters()["compiles"]
     with pytest.raises(KeyboardInterrupt):
-        sample(Scale(), host=Cancelling(), sizes="any-size")
-    assert stats.counters()["traces"] == traces + 1
+        sample(Tower(), host=Cancelling(), sizes="any-size")
+    assert stats.counters()["compiles"] == before and not jobs.pending()

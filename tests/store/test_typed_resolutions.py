@@ -1,6 +1,7 @@
 """Warm Up's list, as people type it."""
 
 import pytest
+
 from kiln.engine.errors import KilnError
 from kiln.engine.resolutions import parse
 

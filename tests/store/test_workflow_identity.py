@@ -3,6 +3,7 @@
 import copy
 
 import pytest
+
 from kiln.engine.comfy import workflow
 
 PROMPT = {
