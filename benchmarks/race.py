@@ -29,7 +29,7 @@ class Work:
     restart: bool = False
 
     def prompt(self, chain: Sequence[Node], seed: int, **changes: Any) -> Prompt:
-        settings = {"size": self.size, "steps": self.steps} | changes
+        settings: dict[str, Any] = {"size": self.size, "steps": self.steps} | changes
         prompt = prompts.sampling(self.family, *chain, seed=seed, **settings)
         if not self.control_net:
             return prompt

@@ -5,6 +5,7 @@ import json
 import string
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -54,7 +55,7 @@ def _tokenizer() -> torch.Tensor:
     import sentencepiece
 
     model = io.BytesIO()
-    options = {"model_type": "char", "pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1, "minloglevel": 2}
+    options: Any = {"model_type": "char", "pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1, "minloglevel": 2}
     letters = iter([string.ascii_lowercase])
     sentencepiece.SentencePieceTrainer.train(sentence_iterator=letters, model_writer=model, vocab_size=30, **options)
     return torch.tensor(list(model.getvalue()), dtype=torch.uint8)

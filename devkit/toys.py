@@ -51,7 +51,8 @@ class Stack(nn.Module):
 @contextmanager
 def counted() -> Iterator[dict[str, int]]:
     """Afterwards the dict holds how far each counter rose inside the context, where gradients are off."""
-    before, risen = kiln.status()["counters"], {}
+    before = kiln.status()["counters"]
+    risen: dict[str, int] = {}
     with torch.no_grad():
         yield risen
     risen |= {name: count - before[name] for name, count in kiln.status()["counters"].items()}

@@ -201,7 +201,7 @@ class Watcher:
                 self._guard(self._reads.fixed(value), depth + 1)
             return value
         self._undo.container(value)
-        copy = value.copy()
+        copy: Any = value.copy()
         if not isinstance(value, set):
             for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
                 copy[key] = self._snapshot(item, depth + 1)

@@ -51,7 +51,7 @@ class Input(NamedTuple):
     tensor: FakeTensor
     is_weight: bool
     book: Reads | None = None
-    index: int = -1
+    read: int = -1
     literal: torch.Tensor | None = None
 
 
@@ -80,7 +80,7 @@ class Recorder(TorchDispatchMode):
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        previous = sys.getprofile()
+        previous: Any = sys.getprofile()
         with torch.inference_mode(), fakes.quiet(), self.mode, self, _MetadataReads(self):
             sys.setprofile(self.watcher)
             try:
@@ -149,7 +149,7 @@ class Recorder(TorchDispatchMode):
     def look_at(self, tensor: Any) -> None:
         placeholder = self._placeholders.get(id(tensor))
         if placeholder and placeholder.book:
-            placeholder.book.expect_tensor(placeholder.index)
+            placeholder.book.expect_tensor(placeholder.read)
 
     def operand(self, value: Any) -> Operand:
         if isinstance(value, torch.Tensor):

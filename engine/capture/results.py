@@ -68,7 +68,7 @@ class _Describer:
         if type(value) is FakeTensor:
             return self._tensor(value)
         kind: Any = dict if type(value) is TrackedDict else type(value)
-        if dataclasses.is_dataclass(kind):
+        if dataclasses.is_dataclass(type(value)):
             fields = self.builder({field.name: getattr(value, field.name) for field in dataclasses.fields(value)})
             return lambda value_of, outputs: kind(**fields(value_of, outputs))
         if kind is dict and is_plain(tuple(value)):

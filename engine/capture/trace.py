@@ -124,9 +124,9 @@ class Tracer:
                 slots.append(len(guard.reads) + len(cast_guard.reads) + len(literals))
                 literals.append(source.literal)
             elif source.book is self.reads:
-                slots.append(guard.slots[source.index])
+                slots.append(guard.slots[source.read])
             else:
-                slots.append(len(guard.reads) + cast_guard.slots[source.index])
+                slots.append(len(guard.reads) + cast_guard.slots[source.read])
         casts = [(guard.slots[index], arguments) for index, arguments in self.casts]
         types = list(map(_type_of, outputs))
         return Trace(guard, flags.current(), program, results, casts, cast_guard, literals, slots, types)

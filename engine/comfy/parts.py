@@ -54,7 +54,7 @@ def _subclass(mixin: type, base: type) -> type:
 
 
 def _adopt(mixin: type, target: Any, request: _Request) -> Any:
-    target.__class__ = _subclass(mixin, type(target))
+    target.__class__ = _subclass(mixin, target.__class__)
     target.kiln = _Request(request.setup, request.display)
     return target
 

@@ -29,7 +29,8 @@ def architecture(root: nn.Module) -> str:
 
 def save(path: Path, models: Mapping[str, nn.Module]) -> int:
     """Writes the graphs that have served these models and returns their number. With none, it writes nothing."""
-    parts, payloads = {}, {}
+    parts: dict[str, Part] = {}
+    payloads: dict[str, bytes] = {}
     for role, root in models.items():
         state = state_of(root)
         used = dict(state.used) | {job.name: job.program.device for jobs in state.awaited.values() for job in jobs}
