@@ -124,6 +124,7 @@ _ANIMA = dict(
 _HIDREAM = dict(
     image_model="hidream", num_layers=2, num_single_layers=2, num_attention_heads=2, in_channels=16, out_channels=16,
     patch_size=2, caption_channels=[64, 64], text_emb_dim=64, axes_dims_rope=[64, 32, 32], llama_layers=[0, 1, 2, 3],
+    num_routed_experts=2,
 )  # fmt: skip
 
 _sd15 = Family("SD15", _unet([1], [1], [1], 1, [1, 1]), 768, tokens=77, cfg=4.0)
@@ -165,6 +166,8 @@ SMALL = {
 _FLUX_FULL = _FLUX | dict(hidden_size=3072, num_heads=24, depth=1, context_in_dim=4096, vec_in_dim=768)
 
 FAMILIES = SMALL | {
+    # The same kinds of block as "svd", without the depth that the host's detection asks of a file.
+    "svd_shallow": replace(SMALL["svd"], config=_unet([1], [1], [1], 1, [1, 1], **_TEMPORAL), has_file=False),
     "sd15_full": replace(_sd15, config=_unet([1, 2, 4, 4], [2] * 4, [1] * 6 + [0, 0], 1, [1] * 9 + [0] * 3)),
     "sdxl_full": replace(
         _sdxl,

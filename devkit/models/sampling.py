@@ -25,7 +25,7 @@ class Case:
         from comfy.nested_tensor import NestedTensor
 
         recipe, form = FAMILIES[self.family], self.model.model.latent_format
-        batch = batch or (3 if self.family == "svd" else 1)
+        batch = batch or (3 if self.family.startswith("svd") else 1)
         if form.latent_dimensions == 1:
             return torch.zeros(batch, form.latent_channels, frames or AUDIO_FRAMES)
         width, height = (size, size) if isinstance(size, int) else size

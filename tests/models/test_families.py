@@ -8,8 +8,8 @@ from devkit.models.flops import flops_outside_graphs
 
 QUICK = ["sd15", "flux", "wan"]
 SLOW = [
-    "sd15_inpaint", "sd15_ip2p", "sdxl", "svd", "sd3", "flux2", "hunyuan_video", "wan_i2v", "wan_vace", "ltx2",
-    "qwen_image", "z_image",
+    "sd15_inpaint", "sd15_ip2p", "sdxl", "svd_shallow", "sd3", "flux2", "hunyuan_video", "wan_i2v", "wan_vace",
+    "ltx2", "qwen_image", "z_image",
 ]  # fmt: skip
 
 
