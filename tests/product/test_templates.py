@@ -100,7 +100,7 @@ def test_template_says_where_to_get_each_file(name):
 
 
 def test_the_host_lists_and_serves_the_templates(server):
-    # The host serves only the first of example_workflows/, example/, examples/ and workflow/ that a pack has.
+    # A top-level folder named examples would be served in place of workflows, and each of these would be a 404.
     assert sorted(server.get("/workflow_templates")["ComfyUI-Kiln"]) == templates.NAMES
     for name in templates.NAMES:
         assert server.get(f"/api/workflow_templates/ComfyUI-Kiln/{name}.json") == templates.ui(name)
@@ -108,7 +108,7 @@ def test_the_host_lists_and_serves_the_templates(server):
 
 def run_client(server, prompt, folder):
     (folder / "workflow.json").write_text(json.dumps(prompt), encoding="utf-8")
-    command = [sys.executable, ROOT / "workflows/api/headless_client.py", "workflow.json", "--server", server.url]
+    command = [sys.executable, ROOT / "docs/examples/headless_client.py", "workflow.json", "--server", server.url]
     return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=900)
 
 

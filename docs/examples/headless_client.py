@@ -1,6 +1,6 @@
 """Queue a workflow on a ComfyUI server, follow its progress and print Kiln's report. Needs aiohttp.
 
-python headless_client.py sd15.json --server http://127.0.0.1:8188
+python docs/examples/headless_client.py workflows/api/sd15.json --server http://127.0.0.1:8188
 """
 
 import argparse

@@ -1,7 +1,7 @@
 """Stable Video Diffusion behind Gradio, which runs requests on several threads at once.
 
 pip install ".[diffusers]" transformers accelerate gradio imageio imageio-ffmpeg
-python examples/svd_gradio.py
+python docs/examples/svd_gradio.py
 """
 
 import argparse
