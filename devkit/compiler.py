@@ -12,17 +12,18 @@ from typing import Any
 
 import psutil
 
-# Only graphs are counted and broken. Inductor also starts the compiler to ask its version and to prepare a header.
+# Only graphs are broken. Inductor also starts the compiler to ask its version and to prepare a header.
 _SCRIPT = """#!/bin/sh
 here={folder}
 echo >> "$here/starts"
 for argument; do
   case "$argument" in *.cpp) if grep -q '_body::kernel' "$argument"; then
     echo $$ >> "$here/graphs"
-    if [ "$(wc -l < "$here/graphs")" -gt "$(cat "$here/allowed")" ]; then
+    number=$(wc -l < "$here/graphs")
+    if [ $number -gt "$(cat "$here/allowed")" ]; then
       if [ -e "$here/fail" ]; then echo "error: out of order" >&2; exit 1; fi
       echo $$ > "$here/hanging"
-      while [ -e "$here/hang" ]; do sleep 0.1; done
+      while [ $number -gt "$(cat "$here/allowed")" ]; do sleep 0.1; done
     fi
   fi;; esac
 done
@@ -57,21 +58,23 @@ class Compiler:
         """The graphs that it was asked to build. One with no kernel of its own does not reach the compiler."""
         return len(self._lines("graphs"))
 
-    def _set(self, fault: str | None, after: int) -> None:
-        (self._folder / "allowed").write_text(str(self.graphs + after))
-        for name in ("hanging", "hang", "fail"):
+    def _set(self, after: int, fails: bool = False) -> None:
+        for name in ("hanging", "fail"):
             (self._folder / name).unlink(missing_ok=True)
-        if fault:
-            (self._folder / fault).touch()
+        if fails:
+            (self._folder / "fail").touch()
+        (self._folder / "next").write_text(str(self.graphs + after))
+        (self._folder / "next").replace(self._folder / "allowed")
 
     def work(self) -> None:
-        self._set(None, 10**6)
+        self._set(10**6)
 
     def hang(self, after: int = 0) -> None:
-        self._set("hang", after)
+        """Finishes the graphs that it has begun, and `after` more."""
+        self._set(after)
 
     def fail(self) -> None:
-        self._set("fail", 0)
+        self._set(0, fails=True)
 
     def wait_until_it_hangs(self) -> psutil.Process:
         return psutil.Process(int(until(lambda: self._lines("hanging"))[0]))

@@ -103,8 +103,6 @@ def test_a_fleet_compiles_each_graph_once_and_outlives_a_killed_member(lab, tmp_
         until(lambda: lab.status()["compiling"] == 2)
         psutil.Process(lab.pid).suspend()
         try:
-            compiler.work()
-            time.sleep(0.3)
             compiler.hang()
             hung = compiler.wait_until_it_hangs()
         finally:
@@ -193,10 +191,10 @@ def test_a_background_job_that_fails_never_makes_a_run_wait(lab, tmp_path):
         worker.kill()
         until(lambda: not lab.status()["compiling"])
         # A lost worker earns a second try, in the background again.
+        compiler.fail()
         retry = lab.sample(flux(when="background"))
         assert not retry.rose["graph_calls"] and "1 graph in the background" in retry.texts()[-1]
         hurry(lab)
-        compiler.fail()
         until(lambda: not lab.status()["compiling"])
         starts = compiler.starts
         for _ in range(2):
