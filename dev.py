@@ -58,7 +58,7 @@ def check_types() -> None:
     stage = DEV / "typecheck"
     shutil.rmtree(stage, ignore_errors=True)
     library = [*ROOT.glob("__*__.py"), *ROOT.glob("engine/**/*.py"), *ROOT.glob("nodes/**/*.py")]
-    tooling = [ROOT / "dev.py", *ROOT.glob("devkit/**/*.py")]
+    tooling = [ROOT / "dev.py", *ROOT.glob("devkit/**/*.py"), *ROOT.glob("benchmarks/**/*.py")]
     for folder, files in ((stage / "kiln", library), (stage, tooling)):
         for file in files:
             copy = folder / file.relative_to(ROOT)

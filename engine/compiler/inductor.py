@@ -24,6 +24,8 @@ _CONFIG = {
     # Tuning while compiling would allocate full-size tensors on a card that the host has filled.
     "triton.autotune_at_compile_time": False,
     "shape_padding": False,
+    # Any more would start a pool of processes that outlives the work.
+    "compile_threads": 1,
 }
 
 
@@ -126,11 +128,11 @@ def load(artifact: Artifact) -> Kernel:
 def _load_portable(code: bytes) -> Kernel:
     import sys
 
-    from torch._inductor import CompiledArtifact
+    from torch._inductor import CompiledArtifact, config
     from torch._inductor.codecache import PyCodeCache
 
     before = set(map(id, PyCodeCache.modules))
-    with tempfile.TemporaryDirectory() as folder, torch.inference_mode(False):
+    with tempfile.TemporaryDirectory() as folder, torch.inference_mode(False), config.patch(compile_threads=1):
         path = Path(folder) / "artifact"
         path.write_bytes(code)
         compiled = CompiledArtifact.load(path=str(path), format="binary")

@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from torch._inductor.exc import CppCompileError
 from torch._inductor.graph import GraphLowering
 from torch._inductor.virtualized import V
 
@@ -59,7 +60,12 @@ def build(
     rebuilt = Rebuilt(program, Passes(autotune).rewrites())
     source, constants = _generate(lambda: run_inductor(rebuilt, _CONFIG))
     wrapper, cpp, functions = _split(source)
-    libraries = {"graph": toolchain.compile_library(cpp) if functions else None}
+    try:
+        libraries = {"graph": toolchain.compile_library(cpp) if functions else None}
+    except CppCompileError as error:
+        # Its own first line says only that there was an error.
+        causes = re.findall(r"^.*(?:error\b|cannot find).*$", error.output, flags=re.M)
+        raise RuntimeError(f"C++: {(causes or ['no message'])[0][-200:]}") from error
     for name, (library, types) in kernels.NATIVE.items():
         if f"kernels.{library}(" in wrapper:
             functions[name] = (library, types)

@@ -14,8 +14,9 @@ from .. import machine
 from ..program import digest
 from ..store import cache
 
-# The pool derives from a class in torch's core library, which Inductor's kernels do not link against.
-_LINK_C10 = {"linux": ("-Wl,--no-as-needed", "-lc10"), "darwin": ("-lc10",)}.get(sys.platform, ())
+# Kiln's own libraries use parts of torch that Inductor's kernels do not link against.
+_TORCH = ("-lc10", "-ltorch_cpu")
+_LINK = {"linux": ("-Wl,--no-as-needed", *_TORCH), "darwin": _TORCH}.get(sys.platform, ())
 _background = ThreadPoolExecutor(1)
 
 
@@ -33,7 +34,7 @@ class _Library(codecache.CppCodeCache):
 
 
 def compile_library(source: str) -> bytes:
-    return _Library.load(source, "cpu", extra_flags=_LINK_C10)  # type: ignore[no-any-return]
+    return _Library.load(source, "cpu", extra_flags=_LINK)  # type: ignore[no-any-return]
 
 
 def _cache_name(*parts: object) -> str:
@@ -43,6 +44,9 @@ def _cache_name(*parts: object) -> str:
 @functools.cache
 def prepare() -> None:
     """Inductor tests each instruction set with a compile and a new Python process. One trial, ever, is enough."""
+    folders = (str(Path(torch.__file__).with_name("lib")), os.environ.get("LIBRARY_PATH"))
+    os.environ["LIBRARY_PATH"] = os.pathsep.join(filter(None, folders))
+    _remember_probes()
     config.cpp.vec_isa_ok = True
     if cache.read(mark := _cache_name("trial")) is None:
         try:
@@ -51,6 +55,21 @@ def prepare() -> None:
         except exc.CppCompileError:
             config.cpp.vec_isa_ok = None
             cpu_vec_isa.valid_vec_isa_list.cache_clear()
+
+
+def _remember_probes() -> None:
+    """Some extensions are probed whatever the setting. Only passes are kept, since a failure may not last."""
+    probe = cpu_vec_isa.VecISA.check_build
+
+    def check_build(isa: Any, code: str) -> bool:
+        mark = _cache_name("probe", isa.build_arch_flags(), code)
+        if cache.read(mark) is None:
+            if not probe(isa, code):
+                return False
+            cache.write(mark, b"")
+        return True
+
+    cpu_vec_isa.VecISA.check_build = check_build
 
 
 @functools.cache
