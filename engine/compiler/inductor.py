@@ -75,6 +75,7 @@ def build(request: Request) -> bytes:
     program = Program(*request.program)
     for module in request.imports:
         importlib.import_module(module)
+    code: Any
     with torch.inference_mode(False), torch.no_grad():
         if program.device.type == "cpu":
             from ..cpu import build as cpu
