@@ -11,7 +11,7 @@ from .console import Console
 from .errors import KilnError
 from .host import Host
 from .options import Options
-from .runtime import blocks, shelves
+from .runtime import blocks, memory, shelves
 from .runtime.model import Setup, state_of
 from .runtime.run import Run
 
@@ -47,7 +47,7 @@ class Attachment:
         root, tensors = self._root(), _tensors((*args, *kwargs.values()))
         if root is None or not tensors:
             return module._call_impl(*args, **kwargs)
-        with self._state.lock:
+        with memory.step(), self._state.lock:
             if self._in_call:
                 return module._call_impl(*args, **kwargs)
             self._in_call = True

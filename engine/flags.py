@@ -29,6 +29,7 @@ def current() -> tuple[Any, ...]:
         _C._get_fp32_precision_getter("cuda", "matmul"),
         _C._get_deterministic_algorithms(),
         _C._get_mkldnn_enabled(),
+        _C._get_cudnn_enabled(),
         _C._get_flash_sdp_enabled(),
         _C._get_mem_efficient_sdp_enabled(),
         _C._get_cudnn_sdp_enabled(),
@@ -51,6 +52,8 @@ def for_compiler(device: torch.device) -> tuple[tuple[str, Any], ...]:
         settings["onednn"] = _C._get_mkldnn_enabled()
     else:
         settings["fp32_matmul"] = _C._get_fp32_precision_getter("cuda", "matmul")
+        settings["cudnn"] = _C._get_cudnn_enabled()
+        settings["half_math_attention"] = torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed()
         settings |= {name: getattr(torch.backends.cuda.matmul, name) for name in _CUDA_MATMUL}
     return tuple(settings.items())
 
@@ -64,6 +67,8 @@ def adopt(flags: tuple[tuple[str, Any], ...]) -> None:
     if "fp32_matmul" in settings:
         # The older switch keeps both of torch's records of this setting in step; Inductor reads either.
         torch.backends.cuda.matmul.allow_tf32 = settings["fp32_matmul"] == "tf32"
+        _C._set_cudnn_enabled(settings["cudnn"])
+        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(settings["half_math_attention"])
         for name in _CUDA_MATMUL:
             setattr(torch.backends.cuda.matmul, name, settings[name])
 

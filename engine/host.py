@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+_NO_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "ALLOC_FAILED", "ALLOCATION_FAILED")
+
 
 class Cast(NamedTuple):
     """One request by a layer for its weights, as the host's cast path takes it."""
@@ -36,9 +38,7 @@ class Host:
     def is_out_of_memory(self, error: BaseException) -> bool:
         if isinstance(error, torch.OutOfMemoryError | MemoryError):
             return True
-        return isinstance(error, RuntimeError) and any(
-            words in str(error) for words in ("out of memory", "can't allocate memory", "not enough memory")
-        )
+        return isinstance(error, RuntimeError) and any(words in str(error) for words in _NO_MEMORY)
 
     def substitutes(self, record_cast: RecordCast) -> list[Substitute]:
         return []

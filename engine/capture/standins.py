@@ -144,7 +144,7 @@ def _get_attribute(standin: Any, name: str) -> Any:
     if name == "__class__":
         return type(standin).__base__
     try:
-        source = object.__getattribute__(standin, "kiln_source")
+        source: Source = object.__getattribute__(standin, "kiln_source")
     except AttributeError:
         raise Uncapturable("it makes a new object of a class that it was given") from None
     return source.attribute(standin, name)
@@ -168,7 +168,7 @@ def _set_attribute(standin: Any, name: str, *value: Any) -> None:
 def _refuse(standin: Any, reason: str) -> NoReturn:
     """Through the source, which remembers the refusal even if the model's code swallows the exception."""
     try:
-        source = object.__getattribute__(standin, "kiln_source")
+        source: Source = object.__getattribute__(standin, "kiln_source")
     except AttributeError:
         raise Uncapturable("it makes a new object of a class that it was given") from None
     source.refuse(reason)

@@ -23,6 +23,7 @@ lock = threading.RLock()
 
 MODULE, ARGS, KWARGS = range(3)
 NOTHING_TO_COMPUTE = "it computes nothing"
+OUT_OF_MEMORY = "memory ran out while its weights were gathered"
 
 
 @dataclass(eq=False)
@@ -163,6 +164,8 @@ class Tracer:
             except Exception as error:
                 if self.host.is_cancel(error):
                     raise
+                if self.host.is_out_of_memory(error):
+                    recorder.refuse(OUT_OF_MEMORY)
                 recorder.refuse(f"it cannot be traced ({first_line(error)})")
             finally:
                 changed = recorder.watcher.undo_writes()

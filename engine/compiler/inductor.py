@@ -2,7 +2,9 @@
 
 import importlib
 import pickle
+import sys
 import tempfile
+import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,9 +18,6 @@ from ..program import Program
 Kernel = Callable[[list[Any]], Any]
 
 _CONFIG = {
-    # The guard has already checked every input.
-    "size_asserts": False,
-    "alignment_asserts": False,
     "benchmark_harness": False,
     "triton.cudagraphs": False,
     # Tuning while compiling would allocate full-size tensors on a card that the host has filled.
@@ -111,7 +110,10 @@ def build_portable(program: Program, autotune: bool) -> tuple[bytes, list[sizes.
         "fx_graph_cache": True,
         "bundle_triton_into_fx_graph_cache": True,
     }
-    compiled = run_inductor(rebuilt, config)
+    # Loading unpacks into a shared folder and takes the first entry under the graph's key, whatever its guards. A key
+    # of its own keeps one variant of a generic graph, or a stale file, from standing in for another.
+    with torch.compiler.config.patch(cache_key_tag=uuid.uuid4().hex):
+        compiled = run_inductor(rebuilt, config)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "artifact"
         compiled.save(path=str(path), format="binary")
@@ -127,8 +129,6 @@ def load(artifact: Artifact) -> Kernel:
 
 
 def _load_portable(code: bytes) -> Kernel:
-    import sys
-
     from torch._inductor import CompiledArtifact, config
     from torch._inductor.codecache import PyCodeCache
 

@@ -55,6 +55,9 @@ class Rebuilt:
         operator = getattr(getattr(getattr(torch.ops, namespace), packet), overload)
         backends = [SDPBackend(int(value)) for value in kwargs.pop(ATTENTION_BACKENDS, ())]
         rewritten = self._rewrites[name](*args, **kwargs) if name in self._rewrites else None
+        if backends:
+            # A process's first attention call resets torch's priorities on some cards. This one is dead code.
+            operator(*args, **kwargs)
         with sdpa_kernel(backends, set_priority=True) if backends else contextlib.nullcontext():
             result = operator(*args, **kwargs)
         # Later views rely on the operator's own strides. The operator itself is then dead code.

@@ -20,6 +20,9 @@ from . import kernels, toolchain
 from .passes import Passes
 
 _CONFIG = {
+    # The guard has checked every input, and the one switch that changes a kernel's layout here is in the key.
+    "size_asserts": False,
+    "alignment_asserts": False,
     "cpp.dynamic_threads": True,
     "fx_graph_cache": False,
     # Weights are inputs, so another layout for them would mean a copy on each call.

@@ -26,6 +26,8 @@ from .summary import Summary
 # A block gets this many traces in a run, and one more for every so many calls.
 _FREE_TRACES = 8
 _CALLS_PER_EXTRA_TRACE = 16
+# After running out of memory in this many calls, a graph waits for the next run.
+_MAX_SHORTAGES = 2
 _CHANGING = "something that it reads changes from call to call"
 
 
@@ -50,6 +52,7 @@ class Dispatcher:
         self._policy = (setup.options.sizes, setup.options.autotune)
         self._calls: Counter[str] = Counter()
         self._traces: Counter[str] = Counter()
+        self._shortages: Counter[str] = Counter()
         self._failed: weakref.WeakKeyDictionary[Trace, str] = weakref.WeakKeyDictionary()
         self._prepared: set[Trace] = set()
 
@@ -82,7 +85,10 @@ class Dispatcher:
 
     def end_step(self) -> None:
         """A run may be kept for long, so between steps it holds no graph and no job."""
+        devices = {job.program.device for job in self.resolver.jobs.values() if job.built}
         self.summary.compiled += self.resolver.settle()
+        for device in devices:
+            memory.end_idle_workers(device)
         del self.shelf
 
     def _match(
@@ -114,6 +120,9 @@ class Dispatcher:
         self._traces[path] += 1
         stats.count("traces")
         found = capture.trace(self._host, module, args, kwargs)
+        if isinstance(found, Refusal) and found.reason == capture.OUT_OF_MEMORY:
+            # Not shelved, because the next run may have the room.
+            raise LeftToHost(found.reason, try_children=False)
         values = found.match(module, args, kwargs)
         if values is None:
             raise LeftToHost(found.reason if isinstance(found, Refusal) else _CHANGING)
@@ -169,7 +178,7 @@ class Dispatcher:
                     self.resolver.collect(job)
 
     def _compute(self, module: nn.Module, trace: Trace, binding: Binding, values: list[Any]) -> list[Any]:
-        for _ in range(2):
+        for _ in range(2 if self._shortages[binding.graph.name] < _MAX_SHORTAGES else 0):
             try:
                 return self._attempt(module, trace, binding, values)
             except call.WeightsChangedError:
@@ -192,7 +201,8 @@ class Dispatcher:
                     raise failure from None
                 del error
             # Outside the handler, whose traceback holds the tensors of the failed attempt.
-            memory.empty_pool()
+            memory.make_room(trace.device)
+        self._shortages[binding.graph.name] += 1
         raise LeftToHost("memory ran out inside its graph", try_children=False)
 
     def _attempt(self, module: nn.Module, trace: Trace, binding: Binding, values: list[Any]) -> list[Any]:

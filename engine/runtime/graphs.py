@@ -93,7 +93,9 @@ def find(name: str, exact: Program, saved: Mapping[str, bytes]) -> tuple[Graph, 
         graph = load(name, stored, artifact)
     except Exception as error:
         stats.log.warning("Kiln is compiling a stored graph again: %s", first_line(error))
-        cache.remove(name)
+        # On a GPU a load also fails for a full card or a missing gcc, which is no fault of the entry.
+        if exact.device.type == "cpu":
+            cache.remove(name)
         return None
     return graph, sizes
 

@@ -47,6 +47,17 @@ def empty_pool(device: torch.device | None = None) -> int:
     return freed
 
 
+def end_idle_workers(device: torch.device) -> None:
+    """A worker that has compiled for a GPU holds a context on it, which the host can neither see nor reclaim."""
+    if device.type != "cpu" and not jobs.pending():
+        jobs.stop()
+
+
+def make_room(device: torch.device) -> None:
+    empty_pool()
+    end_idle_workers(device)
+
+
 def free(disk: bool = False, spare_background: bool = False) -> dict[str, int]:
     """Empties the pool, drops loaded graphs and ends the workers, once no other thread is in a step.
 

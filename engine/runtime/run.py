@@ -52,7 +52,8 @@ class Run:
             self._fall_back(self._name, CompileError(problem))
             yield
             return
-        with self._state.lock, memory.step():
+        # In this order, or a free that is waiting could hold up a thread that has the lock.
+        with memory.step(), self._state.lock:
             blocks.refresh(root)
             self._begin(resolution, device, kind)
             dispatcher, shelf = self._dispatcher, self._dispatcher.shelf

@@ -95,6 +95,23 @@ def test_out_of_memory_is_retried_once_and_then_left_to_the_host(writes, times, 
     assert rise["graph_calls"] == 1, "running out of memory does not drop the graph"
 
 
+def test_a_graph_that_never_fits_is_not_tried_at_every_step(writes):
+    module, compiled = writes
+    (graph,) = loaded_graphs()
+    attempts = []
+
+    def no_room(inputs):
+        attempts.append(True)
+        raise RuntimeError("CUBLAS_STATUS_ALLOC_FAILED")
+
+    graph.kernel = no_room
+    with counted() as rise:
+        for _ in range(5):
+            torch.testing.assert_close(compiled(*arguments()), module(*arguments()), rtol=0, atol=0)
+    assert (rise["eager_calls"], len(attempts)) == (5, 4)
+    assert graph.failure is None
+
+
 def test_the_hosts_own_out_of_memory_error_passes_through(writes):
     _, compiled = writes
     hosts = torch.OutOfMemoryError("the host's own")

@@ -140,6 +140,7 @@ CHANGES = {
     "layer class method": lambda patch, m: patch.setattr(nn.Linear, "forward", lambda self, x: x),
     "torch function": lambda patch, m: patch.setattr(nn.functional, "linear", lambda x, *rest: x),
     "layer's own forward": lambda patch, m: patch.setattr(m.layer, "forward", lambda x: x),
+    "cuDNN switched": lambda patch, m: patch.setattr(torch.backends.cudnn, "enabled", False),
     "hook": lambda patch, m: m.layer.register_forward_hook(lambda *args: None),
     "attribute": lambda patch, m: patch.setattr(m.norm, "eps", 0.1),
     "bias removed": lambda patch, m: patch.setattr(m.layer, "bias", None),
