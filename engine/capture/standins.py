@@ -17,7 +17,7 @@ class Source(Protocol):
     def refuse(self, reason: str) -> NoReturn: ...
 
 
-class TrackedDict(MutableMapping[Any, Any], dict[Any, Any]):  # type: ignore[misc]
+class TrackedDict(MutableMapping[Any, Any], dict[Any, Any]):  # type: ignore[misc, metaclass]
     """Guards only the keys that are asked for. Writes land in `changes`, never in the real dict."""
 
     def __init__(self, source: Source, index: int, kind: type, changes: dict[Any, Any] | None = None) -> None:
