@@ -21,7 +21,7 @@ _REMEDIES = {
     "get_free_memory": "Start the host without its split or quad attention flag to compile this block.",
     "memory ran out": "Lower the resolution or the batch size.",
     "call to call": "Look for a node that varies a setting at each step.",
-    "compiler": "Run Free Cache to try again. The host's log has the details with --verbose.",
+    "compiler": "Free the cache to try again. The debug log has the details.",
     "wrong result": "The image is right, because the host ran the block.",
 }
 
@@ -56,7 +56,7 @@ def report(recent_runs: Iterable[str] = ()) -> str:
         f"{counters['graph_calls']} of {plural(counters['graph_calls'] + counters['eager_calls'], 'block call')}.",
         *recent_runs,
         "",
-        "Graphs by resolution:" if groups else "No graphs are loaded. Connect `after` to a sampler's result.",
+        "Graphs by resolution:" if groups else "No graphs are loaded. Ask for the report after sampling.",
     ]
     for key, rows in groups.items():
         generic = sum(row["generic"] for row in rows)
