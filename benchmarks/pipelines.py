@@ -101,14 +101,14 @@ def race(rounds: int) -> dict[str, Any]:
 
 
 def peak_memory() -> dict[str, Any]:
-    """Over the first two images, so that compiling and verifying count."""
+    """Over the first image, so that compiling and verifying count."""
     rows = {}
     for way in ("eager", "Kiln"):
         with (
             tempfile.TemporaryDirectory() as folder,
             _process("sdxl_controlnet_inpaint", way, "bfloat16", Path(folder)) as generate,
         ):
-            rows[way] = {"peak MiB": max(generate()["peak"] for _ in range(2)) // 2**20}
+            rows[way] = {"peak MiB": generate()["peak"] // 2**20}
     return rows
 
 

@@ -40,8 +40,6 @@ class Work:
         return step_seconds(events, self.steps)
 
     def flops(self, contender: Contender) -> float | None:
-        if self.control_net:
-            return None
         contender.server.run(self.prompt([node("CountFlops")], 0, steps=1))
         return float(contender.server.get("/bench/flops")["flops"])
 
@@ -85,7 +83,8 @@ def race(work: Work, rounds: int, device: str = "cpu") -> dict[str, Any]:
                 totals[name].append(total)
                 contender.samples.append(work.seconds(events))
             rates.append(matmul_rate(work.dtype, device))
-        eager = [name for name, contender in contenders.items() if not contender.way.chain]
+        # Speed-ups are against the faster eager, or where there is none, against the first contender.
+        eager = [name for name, contender in contenders.items() if not contender.way.chain] or [work.ways[0]]
         baseline = contenders[min(eager, key=lambda name: statistics.median(contenders[name].samples))]
         flops = work.flops(contenders["stock eager"]) if "stock eager" in contenders else None
         for name, contender in contenders.items():
@@ -122,6 +121,20 @@ def _restart(work: Work, contender: Contender) -> dict[str, Any]:
     _load(work, contender)
     first, *steady = (contender.run(work.prompt(contender.way.chain, 100 + seed))[0] for seed in range(3))
     return {"restart s": first - statistics.mean(steady), "compiles after restart": contender.counters()["compiles"]}
+
+
+def peak_memory(work: Work) -> dict[str, Any]:
+    """One server at a time, for a model too large for two. Compiling and verifying count."""
+    rows = {}
+    for name in work.ways:
+        with started([name], work.args) as contenders:
+            contender = contenders[name]
+            _load(work, contender)
+            contender.run(work.prompt(contender.way.chain, 1))
+            rows[name] = {"peak MiB": contender.peak // MIB}
+            if contender.way.is_kiln:
+                rows[name] |= {"compiler's peak MiB": contender.workers_peak // MIB} | _kiln_counters(contender)
+    return rows
 
 
 def lora_change(family: str, rounds: int) -> dict[str, Any]:

@@ -15,7 +15,7 @@ def suites() -> dict[str, Suite]:
     import torch
 
     from benchmarks import overhead, pipelines, soak
-    from benchmarks.race import Decode, Work, lora_change, race
+    from benchmarks.race import Decode, Work, lora_change, peak_memory, race
 
     everyone = ("stock eager", "eager", "TorchCompileModel", "Kiln")
     eager_and_kiln = ("stock eager", "eager", "Kiln")
@@ -23,7 +23,7 @@ def suites() -> dict[str, Suite]:
     works = {
         "sd15": Work("sd15_full", everyone, restart=True),
         "flux": Work("flux_full", everyone, restart=True),
-        "sd15-any-size": Work("sd15_full", ("eager", "Kiln", "Kiln any-size")),
+        "sd15-any-size": Work("sd15_full", ("Kiln", "Kiln any-size")),
         "sd15-blocks": Work("sd15_full", ("eager", "torch.compile on blocks", "Kiln")),
         "flux-blocks": Work("flux_full", ("eager", "torch.compile on blocks", "Kiln")),
         "wan": Work("wan_full", eager_and_kiln, size=384),
@@ -32,10 +32,10 @@ def suites() -> dict[str, Suite]:
         "sd15-bf16": Work("sd15_full", eager_and_kiln, **bf16),
         "flux-bf16": Work("flux_full", eager_and_kiln, **bf16),
         "flux-fp8": Work("flux_full", ("eager", "Kiln"), args=("--fp8_e4m3fn-unet",)),
-        "sdxl-controlnet": Work("sdxl_full", ("eager", "Kiln"), control_net=True, **bf16),
         "vae": Decode("kl_full", eager_and_kiln),
     }
     return {name: functools.partial(race, work) for name, work in works.items()} | {
+        "sdxl-controlnet": lambda rounds: peak_memory(Work("sdxl_full", ("eager", "Kiln"), control_net=True, **bf16)),
         "lora": functools.partial(lora_change, "flux_full"),
         "soak": lambda rounds: soak.soak(),
         "overhead": overhead.overhead,

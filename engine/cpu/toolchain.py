@@ -17,6 +17,8 @@ from ..store import cache
 # Kiln's own libraries use parts of torch that Inductor's kernels do not link against.
 _TORCH = ("-lc10", "-ltorch_cpu")
 _LINK = {"linux": ("-Wl,--no-as-needed", *_TORCH), "darwin": _TORCH}.get(sys.platform, ())
+# Debug information and warnings are of no use here, and the first would double each graph's size.
+_QUIET = () if sys.platform == "win32" else ("-g0", "-w")
 _background = ThreadPoolExecutor(1)
 
 
@@ -34,7 +36,7 @@ class _Library(codecache.CppCodeCache):
 
 
 def compile_library(source: str) -> bytes:
-    return _Library.load(source, "cpu", extra_flags=_LINK)  # type: ignore[no-any-return]
+    return _Library.load(source, "cpu", extra_flags=(*_QUIET, *_LINK))  # type: ignore[no-any-return]
 
 
 def _cache_name(*parts: object) -> str:
@@ -47,6 +49,7 @@ def prepare() -> None:
     folders = (str(Path(torch.__file__).with_name("lib")), os.environ.get("LIBRARY_PATH"))
     os.environ["LIBRARY_PATH"] = os.pathsep.join(filter(None, folders))
     _remember_probes()
+    _precompile_without_linking()
     config.cpp.vec_isa_ok = True
     if cache.read(mark := _cache_name("trial")) is None:
         try:
@@ -55,6 +58,12 @@ def prepare() -> None:
         except exc.CppCompileError:
             config.cpp.vec_isa_ok = None
             cpu_vec_isa.valid_vec_isa_list.cache_clear()
+
+
+def _precompile_without_linking() -> None:
+    """Older torch hands the link flags to the header's compile too, which the compiler then takes for a program."""
+    precompile = codecache._precompile_header
+    codecache._precompile_header = lambda *args, **options: precompile(*args, **options | {"extra_flags": _QUIET})
 
 
 def _remember_probes() -> None:
