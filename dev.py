@@ -13,6 +13,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
@@ -23,6 +24,7 @@ VENV = DEV / "venv"
 PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 TOOLS = ["ruff", "mypy", "pytest", "diffusers", "peft", "accelerate", "playwright", "hatchling"]
 UNNEEDED = "comfyui-workflow-templates"  # large, and the host only logs its absence
+SECOND_HALF = ("tests/product", "tests/server", "tests/store")
 
 
 def run(*command: str | Path, cwd: Path = ROOT) -> None:
@@ -73,7 +75,25 @@ def test(args: list[str]) -> None:
     run(PYTHON, "-m", "ruff", "check", ".")
     check_types()
     subset = ["-m", "not slow"] if "--quick" in args else []
-    run(PYTHON, "-m", "pytest", *subset, *(arg for arg in args if arg != "--quick"))
+    pytest = [str(PYTHON), "-m", "pytest", *subset]
+    if others := [arg for arg in args if arg != "--quick"]:
+        run(*pytest, *others)
+    else:
+        run_in_halves(pytest)
+
+
+def run_in_halves(pytest: list[str]) -> None:
+    """Much of the suite waits on one core, so two halves run side by side."""
+    # With more threads than cores, OpenMP's waiting threads take the time of the working ones.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    with tempfile.TemporaryFile() as output:
+        second = subprocess.Popen([*pytest, *SECOND_HALF], cwd=ROOT, stdout=output, stderr=subprocess.STDOUT)
+        with second:
+            first = subprocess.call([*pytest, *(f"--ignore={folder}" for folder in SECOND_HALF)], cwd=ROOT)
+        output.seek(0)
+        shutil.copyfileobj(output, sys.stdout.buffer)
+    if first or second.returncode:
+        sys.exit(1)
 
 
 def run_script(python: str | Path, script: str, args: list[str]) -> None:
