@@ -10,6 +10,7 @@ from .runtime.summary import plural
 from .status import status
 
 _LOW_SHARE = 0.8
+_NO_GRAPHS = "No graphs are loaded, so ask again after sampling. Connect `after` to a sampler's result, in a workflow."
 
 # Words from a fallback's reason, and what the user can do about it.
 _REMEDIES = {
@@ -56,7 +57,7 @@ def report(recent_runs: Iterable[str] = ()) -> str:
         f"{counters['graph_calls']} of {plural(counters['graph_calls'] + counters['eager_calls'], 'block call')}.",
         *recent_runs,
         "",
-        "Graphs by resolution:" if groups else "No graphs are loaded. Ask for the report after sampling.",
+        "Graphs by resolution:" if groups else _NO_GRAPHS,
     ]
     for key, rows in groups.items():
         generic = sum(row["generic"] for row in rows)
