@@ -54,6 +54,7 @@ class Dispatcher:
         self._traces: Counter[str] = Counter()
         self._shortages: Counter[str] = Counter()
         self._failed: weakref.WeakKeyDictionary[Trace, str] = weakref.WeakKeyDictionary()
+        self._has_verified = False
         self._prepared: set[Trace] = set()
 
     def call(self, module: nn.Module, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -89,6 +90,9 @@ class Dispatcher:
         self.summary.compiled += self.resolver.settle()
         for device in devices:
             memory.end_idle_workers(device)
+        if self._has_verified:
+            self._has_verified = False
+            memory.trim_heap()
         del self.shelf
 
     def _match(
@@ -211,6 +215,7 @@ class Dispatcher:
             self.stopwatch = None
             verify.verify(self._host, trace, binding, values, weight_mode)
             binding.verified.add(weight_mode)
+            self._has_verified = True
         kernel = replay.kernel_for(module, trace, binding) if self._replays else binding.graph.kernel
         if self.stopwatch:
             self.stopwatch.mark()

@@ -78,14 +78,14 @@ def free(disk: bool = False, spare_background: bool = False) -> dict[str, int]:
             graphs.forget_failures()
             if loaded:
                 gc.collect()
-                _trim_heap()
+                trim_heap()
             return {"pool_bytes": empty_pool(), "graphs": loaded, "disk_bytes": cache.clear() if disk else 0}
         finally:
             _waiting_to_free -= 1
             _idle.notify_all()
 
 
-def _trim_heap() -> None:
+def trim_heap() -> None:
     """The C library keeps what dropped graphs and their checks had allocated, unless it is asked."""
     if sys.platform == "linux":
         with suppress(AttributeError):
