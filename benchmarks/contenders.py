@@ -35,7 +35,6 @@ WAYS = {
     "stock eager": Way(),
     "eager": Way(_FAST_ATTENTION),
     "TorchCompileModel": Way(_FAST_ATTENTION, (prompts.node("TorchCompileModel", backend="inductor"),)),
-    "torch.compile on blocks": Way(_FAST_ATTENTION, (prompts.node("CompileEachBlock"),)),
     "Kiln": Way(chain=(prompts.compile_model(),)),
     "Kiln any-size": Way(chain=(prompts.compile_model(sizes="any-size"),)),
     "Kiln reduce-overhead": Way(chain=(prompts.compile_model(mode="reduce-overhead"),)),

@@ -1,77 +1,95 @@
-"""Stand-ins for a GPU, where Python and not arithmetic sets the pace. These run ComfyUI in this process."""
+"""Stand-ins for a GPU, where Python and not arithmetic sets the pace."""
 
 import statistics
 import time
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
 
-from devkit.host import import_host
-from devkit.models import FAMILIES, load_case
+import torch
 
-_NARROW = {
-    "sdxl_full": {"model_channels": 32, "context_dim": 64, "num_head_channels": 32},
-    "flux_full": {"hidden_size": 128, "num_heads": 1, "depth": 19, "depth_single_blocks": 38, "context_in_dim": 64},
-}
+from devkit.models import Case, load_case
 
+from . import in_process
 
-def _compiled(case: Any) -> Any:
-    from kiln.engine.comfy.display import Display
-    from kiln.engine.comfy.model import patch as patch_model
-    from kiln.engine.runtime.model import Setup
-
-    return patch_model(case.model.clone(), Setup(), Display())
+_TINY = 32
 
 
-def _step_seconds(case: Any, model: Any, steps: int, **settings: Any) -> float:
-    ticks: list[float] = []
-    case.sample(model, steps=steps, callback=lambda *_: ticks.append(time.perf_counter()), **settings)
-    return (ticks[-1] - ticks[0]) / (steps - 1)
+def _against_eager(family: str, rounds: int) -> dict[str, float]:
+    case = in_process.narrow(family)
+    ways = (case.model, in_process.compiled(case.model))
+    times = [[in_process.step_seconds(case, model, 10, size=_TINY) for model in ways] for _ in range(1 + 5 * rounds)]
+    eager, kiln = map(statistics.median, zip(*times[1:], strict=True))
+    return {"eager ms": eager * 1e3, "Kiln ms": kiln * 1e3, "speed-up": statistics.median(a / b for a, b in times[1:])}
 
 
-def _narrow(family: str, rounds: int) -> dict[str, float]:
-    recipe = FAMILIES[family]
-    narrow = replace(recipe, config=recipe.config | _NARROW[family], text_width=64, tokens=8, has_file=False)
-    with patch.dict(FAMILIES, narrow=narrow):
-        case = load_case("narrow")
-        ways = (case.model, _compiled(case))
-        times = [[_step_seconds(case, model, 10) for model in ways] for _ in range(1 + rounds)][1:]
-    eager, kiln = map(statistics.median, zip(*times, strict=True))
-    return {"eager ms": eager * 1e3, "Kiln ms": kiln * 1e3, "speed-up": statistics.median(a / b for a, b in times)}
+@contextmanager
+def _returning_at_once() -> Iterator[None]:
+    """Graphs hand back their first results, as a GPU's return before their work is done and leave the caches warm."""
 
+    def remembering(kernel: Callable[..., Any]) -> Callable[..., Any]:
+        results: list[Any] = []
 
-def _own_python() -> dict[str, float]:
-    """The time in block calls, less the time in their graphs."""
-    from kiln.engine.runtime import run, shelves
-
-    case = load_case("sd15_full")
-    model = _compiled(case)
-    case.sample(model, size=512, steps=2)
-    spent = [0.0]
-
-    def timed(function: Callable[..., Any], sign: int) -> Callable[..., Any]:
-        def call(*args: Any) -> Any:
-            start = time.perf_counter()
-            result = function(*args)
-            spent[0] += sign * (time.perf_counter() - start)
-            return result
+        def call(inputs: list[Any]) -> Any:
+            if not results:
+                results.extend(kernel(inputs))
+            return results
 
         return call
 
-    for graph in {b.graph for shelf in shelves.every() for trace in shelf.traces() for b in trace.bindings.values()}:
-        graph.kernel = timed(graph.kernel, -1)
-    with patch.object(run.Run, "call", timed(run.Run.call, 1)):
-        case.sample(model, size=512, steps=3)
-    return {"Kiln ms": spent[0] / 3 * 1e3}
+    with ExitStack() as stack:
+        for graph in in_process.loaded_graphs():
+            stack.enter_context(patch.object(graph, "kernel", remembering(graph.kernel)))
+        yield
 
 
-def overhead(rounds: int) -> dict[str, Any]:
-    import_host(args=("--cpu", "--use-pytorch-cross-attention"))
-    import kiln
+def _own_python(case: Case, model: Any, steps: int) -> float:
+    """Milliseconds a step in Kiln's wrapper and its block calls, less those in the graphs and in the host's casts."""
+    import comfy.model_base
 
-    rows = {f"narrow {family.removesuffix('_full')}": _narrow(family, rounds) for family in _NARROW}
-    rows["own Python in an SD1.5 step"] = _own_python()
-    if kiln.status()["counters"]["eager_calls"]:
-        raise RuntimeError(f"Some blocks did not run through graphs: {kiln.status()['fallbacks']}")
+    from kiln.engine.comfy import weights
+    from kiln.engine.runtime import run
+
+    spent = [0.0]
+
+    def timed(holder: Any, name: str, sign: int) -> Any:
+        function = getattr(holder, name)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            start = time.perf_counter()
+            result = function(*args, **kwargs)
+            spent[-1] += sign * (time.perf_counter() - start)
+            return result
+
+        return patch.object(holder, name, call)
+
+    with ExitStack() as stack:
+        stack.enter_context(timed(comfy.model_base.BaseModel, "apply_model", 1))
+        stack.enter_context(timed(comfy.model_base.BaseModel, "_apply_model", -1))
+        stack.enter_context(timed(run.Run, "call", 1))
+        stack.enter_context(timed(weights, "_cast", -1))
+        for graph in in_process.loaded_graphs():
+            stack.enter_context(timed(graph, "kernel", -1))
+        case.sample(model, size=512, steps=steps, callback=lambda *_: spent.append(0.0))
+    return statistics.median(spent[1:-1]) * 1e3
+
+
+def narrow_models(rounds: int) -> dict[str, Any]:
+    rows = {family: _against_eager(family, rounds) for family in ("sdxl", "flux")}
+    in_process.require_graphs()
+    return rows
+
+
+def own_python(rounds: int) -> dict[str, Any]:
+    case, rows = load_case("sd15_full"), {}
+    for name in ("resident weights", "cast weights"):
+        model = in_process.compiled(case.model)
+        if name == "cast weights":
+            model.set_model_compute_dtype(torch.float32)
+        case.sample(model, size=512, steps=1)
+        rows[name] = {"ms, graphs running": _own_python(case, model, 1 + rounds)}
+        with _returning_at_once():
+            rows[name]["ms, graphs returning at once"] = _own_python(case, model, 20 * rounds)
+    in_process.require_graphs()
     return rows

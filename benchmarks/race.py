@@ -1,7 +1,7 @@
 """Step time, first compile, restart and peak memory of one piece of work, with the contenders taking turns."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -137,16 +137,15 @@ def peak_memory(work: Work) -> dict[str, Any]:
     return rows
 
 
-def lora_change(family: str, rounds: int) -> dict[str, Any]:
-    """What a run with a new LoRA strength costs on top of a run with the same one."""
-    work = Work(family, ("eager", "Kiln"), size=256, steps=1)
-    with started(work.ways) as contenders:
+def _change(make: Callable[[int, Sequence[Node], int], Prompt], rounds: int) -> dict[str, Any]:
+    """`make` takes a version of the weights, the contender's nodes and a seed. Each round has a new version."""
+    with started(("eager", "Kiln")) as contenders:
         extra: dict[str, list[float]] = {name: [] for name in contenders}
         compiles = 0
         for number in range(1 + rounds):
-            for name, contender in contenders.items():
-                chain = [prompts.lora(family, 1 - number / 10), *contender.way.chain]
-                changed, same = (contender.run(work.prompt(chain, seed))[0] for seed in (0, 1))
+            for name in sorted(contenders, reverse=number % 2 == 1):
+                contender = contenders[name]
+                changed, same = (contender.run(make(number, contender.way.chain, seed))[0] for seed in (0, 1))
                 extra[name].append(changed - same)
                 contender.samples.append(changed)
             compiles = compiles or _kiln_counters(contenders["Kiln"])["graphs"]
@@ -154,5 +153,27 @@ def lora_change(family: str, rounds: int) -> dict[str, Any]:
             name: {"run s": statistics.median(contender.samples[1:]), "change s": statistics.median(extra[name][1:])}
             for name, contender in contenders.items()
         }
-        rows["Kiln"]["new compiles"] = contenders["Kiln"].counters()["compiles"] - compiles
+        differences = sorted(kiln - eager for eager, kiln in zip(extra["eager"][1:], extra["Kiln"][1:], strict=True))
+        rows["Kiln"] |= {
+            "more than eager s": statistics.median(differences),
+            "range s": f"{differences[0]:.2f} to {differences[-1]:.2f}",
+            "new compiles": contenders["Kiln"].counters()["compiles"] - compiles,
+        }
         return rows
+
+
+def lora_change(family: str, rounds: int) -> dict[str, Any]:
+    """What a run costs more after a change of LoRA: of its strength in one round, and of its file in the next."""
+
+    def make(number: int, chain: Sequence[Node], seed: int) -> Prompt:
+        lora = prompts.lora(family, 1 - number / 100, seed=number // 2 % 2)
+        return prompts.sampling(family, lora, *chain, seed=seed, size=256, steps=1)
+
+    return _change(make, rounds)
+
+
+def checkpoint_change(family: str, rounds: int) -> dict[str, Any]:
+    def make(number: int, chain: Sequence[Node], seed: int) -> Prompt:
+        return prompts.sampling(family, *chain, seed=seed, size=256, steps=1, model_seed=number % 2)
+
+    return _change(make, rounds)

@@ -1,11 +1,10 @@
-"""Nodes that only the benchmarks need: a peer, a counter and an input."""
+"""Nodes that only the benchmarks need: a counter and an input."""
 
 from typing import Any
 
 import torch
 from aiohttp import web
 from comfy.patcher_extension import WrappersMP
-from comfy_api.torch_helpers import set_torch_compile_wrapper
 from server import PromptServer
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -17,16 +16,14 @@ async def _flops(request: web.Request) -> web.Response:
     return web.json_response(_counted)
 
 
-class _ModelNode:
+class CountFlops:
+    """Counts a whole run's matmuls, convolutions and attention."""
+
     CATEGORY, FUNCTION, RETURN_TYPES = "benchmarks", "patch", ("MODEL",)
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:  # noqa: N802
         return {"required": {"model": ("MODEL",)}}
-
-
-class CountFlops(_ModelNode):
-    """Counts a whole run's matmuls, convolutions and attention."""
 
     def patch(self, model: Any) -> tuple[Any]:
         def count(executor: Any, *args: Any, **kwargs: Any) -> Any:
@@ -37,25 +34,6 @@ class CountFlops(_ModelNode):
 
         model = model.clone()
         model.add_wrapper_with_key(WrappersMP.APPLY_MODEL, "flops", count)
-        return (model,)
-
-
-class CompileEachBlock(_ModelNode):
-    """`torch.compile` on each repeated block, as other node packs offer it."""
-
-    def patch(self, model: Any) -> tuple[Any]:
-        kinds = ("Block", "SpatialTransformer")
-        keys: list[str] = []
-        for name, module in model.model.diffusion_model.named_modules(prefix="diffusion_model"):
-            if type(module).__name__.endswith(kinds) and not name.startswith(tuple(f"{key}." for key in keys)):
-                keys.append(name)
-
-        def guards_to_keep(guards: list[Any]) -> list[bool]:
-            return ["transformer_options" not in guard.name for guard in guards]
-
-        torch._dynamo.config.recompile_limit = 64
-        model = model.clone()
-        set_torch_compile_wrapper(model, "inductor", {"guard_filter_fn": guards_to_keep}, dynamic=False, keys=keys)
         return (model,)
 
 
@@ -70,4 +48,4 @@ class SeededLatent:
         return ({"samples": torch.randn(1, 4, side, side, generator=torch.Generator().manual_seed(seed))},)
 
 
-NODE_CLASS_MAPPINGS = {node.__name__: node for node in (CountFlops, CompileEachBlock, SeededLatent)}
+NODE_CLASS_MAPPINGS = {node.__name__: node for node in (CountFlops, SeededLatent)}

@@ -16,8 +16,8 @@ from typing import Any, NoReturn
 import torch
 
 from .bytecode import Mentions, scan
-from .guard import MISSING, Reads
 from .plain import is_plain, unwrapped
+from .reads import MISSING, Reads
 from .undo import Undo
 
 _ENGINE = __name__.rsplit(".", 2)[0] + "."

@@ -2,12 +2,16 @@
 
 import logging
 import threading
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+
+_MAX_CACHED = 1024
+_cached: deque[Any] = deque()
 
 
 def new_mode(symbolic: bool) -> FakeTensorMode:
@@ -36,6 +40,19 @@ def quiet() -> Iterator[None]:
         yield
     finally:
         logger.removeFilter(from_another_thread)
+
+
+@contextmanager
+def bounded_cache() -> Iterator[None]:
+    """Torch keeps each operator's result on fakes for the life of the process. This takes Kiln's older ones out."""
+    cache = FakeTensorMode.cache
+    before = len(cache)
+    try:
+        yield
+    finally:
+        _cached.extend(list(cache)[before:])
+        while len(_cached) > _MAX_CACHED:
+            cache.pop(_cached.popleft(), None)
 
 
 def new_symbol(mode: FakeTensorMode, value: int) -> Any:

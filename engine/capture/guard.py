@@ -1,50 +1,23 @@
-"""The signature of a trace: every read that it made, replayed on each call and compared with what it saw."""
+"""The signature of a trace: repeats its reads on each call, and compares them with what it saw.
 
-from collections.abc import Callable, Iterable, Sequence
-from itertools import groupby, repeat
-from operator import attrgetter, getitem, is_, itemgetter
-from typing import Any, NamedTuple
+A block makes hundreds of reads, and on a GPU all its work takes about a millisecond. So they are written out as one
+function with no loops. Its source holds no values but attribute names and keys, and equal blocks share it.
+"""
 
-import torch
+import functools
+import keyword
+import re
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from operator import itemgetter
+from typing import Any
 
+from torch._C._dynamo.guards import TensorGuards
 
-class _Missing:
-    def __repr__(self) -> str:
-        return "MISSING"
+from .reads import MISSING, READERS, Reads, layout
 
-
-MISSING = _Missing()
-
-
-def subclass_parts(tensor: Any) -> tuple[Any, ...]:
-    """A wrapper tensor, such as a quantised weight, as `((names, context), *inner tensors)`."""
-    names, context = tensor.__tensor_flatten__()
-    return ((names, context), *(getattr(tensor, name) for name in names))
-
-
-# Each reads one thing from many objects in a single C loop, which is what keeps a guard cheap.
-Reader = Callable[[Iterable[Any], Iterable[Any]], Iterable[Any]]
-_READERS: dict[str, Reader] = {
-    "attr": lambda holders, keys: map(getattr, holders, keys, repeat(MISSING)),
-    "key": lambda holders, keys: map(dict.get, holders, keys, repeat(MISSING)),
-    "item": lambda holders, keys: map(getitem, holders, keys),
-    "len": lambda holders, _: map(len, holders),
-    "keys": lambda holders, _: map(tuple, holders),
-    "test": lambda holders, tests: (test(holder) for holder, test in zip(holders, tests, strict=True)),
-    "parts": lambda holders, _: map(subclass_parts, holders),
-}
-
-_describe = attrgetter("shape", "dtype", "device")
-_strides = torch.Tensor.stride
-
-
-class Read(NamedTuple):
-    """How to get one value from an earlier one. Roots have no parent."""
-
-    parent: int | None
-    kind: str
-    key: Any
-    depth: int
+_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_HEAP_TYPE = 1 << 9
 
 
 def picker(indices: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
@@ -54,125 +27,122 @@ def picker(indices: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]
     return lambda values: tuple([values[index] for index in indices])
 
 
-class Reads:
-    """Collects reads while a trace runs. A read is named by its index."""
-
-    def __init__(self, *roots: Any) -> None:
-        self.reads = [Read(None, "root", None, 0) for _ in roots]
-        self.values = list(roots)
-        self._types = list(map(type, roots))
-        self._known: dict[tuple[Any, ...], int] = {}
-        self._equal: dict[int, Any] = {}
-        self._tensors: dict[int, tuple[Any, ...]] = {}
-        self._same: list[tuple[int, int]] = []
-        self._distinct: list[int] = []
-        self._probed: frozenset[str] = frozenset()
-        self._lacks_probed: dict[int, bool] = {}
-
-    def fixed(self, holder: Any) -> int:
-        """A root that is the same object on every call: a class, a module's globals, a closure's cell."""
-        return self._add(("fixed", id(holder)), Read(None, "fixed", holder, 0), lambda: holder)
-
-    def read(self, parent: int, kind: str, key: Any = None) -> int:
-        """The value's type is always guarded. What else is, depends on what is expected of it afterwards."""
-        read = Read(parent, kind, key, self.reads[parent].depth + 1)
-        return self._add((parent, kind, key), read, lambda: next(iter(_READERS[kind]([self.values[parent]], [key]))))
-
-    def _add(self, name: tuple[Any, ...], read: Read, fetch: Callable[[], Any]) -> int:
-        if name not in self._known:
-            value = fetch()
-            self._known[name] = len(self.reads)
-            self.reads.append(read)
-            self.values.append(value)
-            self._types.append(type(value))
-        return self._known[name]
-
-    def expect(self, index: int, value: Any) -> None:
-        self._types[index] = type(value)
-        if value is not None and value is not MISSING:
-            self._equal.setdefault(index, value)
-
-    def expect_tensor(self, index: int) -> None:
-        tensor = self.values[index]
-        self._tensors[index] = (_describe(tensor), _strides(tensor))
-
-    def expect_attributes(self, tensors: Iterable[int], names: frozenset[str]) -> None:
-        """Whether each of these tensors carries an attribute with one of the names."""
-        self._probed = names
-        self._lacks_probed = {index: names.isdisjoint(vars(self.values[index])) for index in tensors}
-
-    def expect_same(self, index: int, other: int) -> None:
-        self._same.append((index, other))
-
-    def expect_distinct(self, index: int) -> None:
-        self._distinct.append(index)
-
-    def path(self, index: int) -> str:
-        """For messages: `attn1.to_q.weight`, or `patches.attn1_patch.0`."""
-        parent, kind, key, _ = self.reads[index]
-        if parent is None:
-            return ""
-        hidden = kind not in ("attr", "key", "item") or key in ("_modules", "_parameters", "_buffers", "__dict__")
-        positional = self.reads[parent].parent is None and kind == "item"
-        name = "" if hidden else f"argument {key}" if positional else str(key)
-        return ".".join(filter(None, (self.path(parent), name)))
-
-
 class Guard:
-    """Replays the reads level by level. It holds no module and no tensor."""
+    """`match(*roots)` gives the values that the call needs, or None if a read differs. It holds no module or tensor."""
 
     def __init__(self, book: Reads) -> None:
-        reads = book.reads
-
-        def level(index: int) -> tuple[int, bool, str]:
-            return reads[index].depth, reads[index].kind != "root", reads[index].kind
-
-        order = sorted(range(len(reads)), key=level)
-        # Where each read's value stands in the list that `match` returns.
-        self.slots = {index: slot for slot, index in enumerate(order)}
-        self.reads = [reads[i]._replace(parent=self.slots.get(reads[i].parent)) for i in order]  # type: ignore[arg-type]
-        self._fixed = [read.key for read in self.reads if read.kind == "fixed"]
-        self._levels = []
-        for (depth, kind), members in groupby(self.reads, key=lambda read: (read.depth, read.kind)):
-            if depth:
-                parents, _, keys, _ = zip(*members, strict=True)
-                self._levels.append((_READERS[kind], picker(parents), keys))
-        self._types = [book._types[index] for index in order]
-        self._pick_plain = self.picker(book._equal)
-        self._plain = tuple(book._equal.values())
-        self._pick_tensors = self.picker(book._tensors)
-        self._descriptions = [description for description, _ in book._tensors.values()]
-        self._strides = [strides for _, strides in book._tensors.values()]
-        self._pick_same = [self.picker(side) for side in zip(*book._same, strict=True)]
-        self._pick_distinct = self.picker(book._distinct)
-        self._distinct = len(book._distinct)
-        self._pick_probed = self.picker(book._lacks_probed)
-        self._lacks, self._lacks_probed = book._probed.isdisjoint, list(book._lacks_probed.values())
-
-    def picker(self, indices: Iterable[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
-        return picker([self.slots[index] for index in indices])
+        kept = {index for index, read in enumerate(book.reads) if read.kind == "root"} | book.wanted
+        kept |= {*book.tensors, *book.lacks_probed, *book.distinct, *(index for pair in book.same for index in pair)}
+        kept |= {read.parent for read in book.reads if read.parent is not None}
+        # Where each of those reads has its value in the list that `match` returns. Parents come first.
+        self.slots = {index: slot for slot, index in enumerate(sorted(kept))}
+        self.reads = [book.reads[i]._replace(parent=self.slots.get(book.reads[i].parent)) for i in self.slots]  # type: ignore[arg-type]
+        writer = _Writer(book, self.slots)
+        self.match: Callable[..., list[Any] | None] = functools.partial(_compiled(writer.source()), writer.constants)
 
     def values(self, *roots: Any) -> list[Any]:
-        values = [*roots, *self._fixed]
-        for reader, parents, keys in self._levels:
-            values += reader(parents(values), keys)
+        """What `match` returns, with nothing compared."""
+        values = list(roots)
+        for parent, kind, key in self.reads[len(roots) :]:
+            values.append(key if parent is None else READERS[kind](values[parent], key))
         return values
 
-    def match(self, *roots: Any) -> list[Any] | None:
-        """Every value read, or None if any differs from the trace's."""
-        try:
-            values = self.values(*roots)
-            # Types go first, so that `==` never meets a tensor and 1 never passes for 1.0 or True.
-            if list(map(type, values)) != self._types or self._pick_plain(values) != self._plain:
-                return None
-            tensors = self._pick_tensors(values)
-            if list(map(_describe, tensors)) != self._descriptions or list(map(_strides, tensors)) != self._strides:
-                return None
-            if list(map(self._lacks, map(vars, self._pick_probed(values)))) != self._lacks_probed:
-                return None
-        except Exception:
-            # The reads of one call, applied to the differently built arguments of another.
-            return None
-        if self._pick_same and not all(map(is_, self._pick_same[0](values), self._pick_same[1](values))):
-            return None
-        return values if len(set(map(id, self._pick_distinct(values)))) == self._distinct else None
+
+class _Layouts:
+    """Whether tensors have the shapes, strides, dtypes and devices that the trace saw."""
+
+    def __init__(self, expected: list[tuple[Any, ...]]) -> None:
+        self._expected = expected
+        # Torch's own check is many times faster. It also compares what does not matter here, so only its yes counts.
+        self.like_the_last: Callable[..., bool] = lambda *tensors: False
+
+    def compare(self, *tensors: Any) -> bool:
+        if list(map(layout, tensors)) != self._expected:
+            return False
+        self.like_the_last = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        return True
+
+
+class _Writer:
+    def __init__(self, book: Reads, slots: dict[int, int]) -> None:
+        self._book, self._slots = book, slots
+        self._constant_names: dict[int, str] = {}
+        self.constants: list[Any] = []
+
+    def source(self) -> str:
+        book = self._book
+        lines = [line for index in range(len(book.reads)) for line in self._read(index)]
+        differences = [f"{self._name(index)} is not {self._name(other)}" for index, other in book.same]
+        if len(book.distinct) > 1:
+            ids = ", ".join(f"id({self._name(index)})" for index in book.distinct)
+            differences.append(f"len({{{ids}}}) != {len(book.distinct)}")
+        if book.tensors:
+            layouts, tensors = self._constant(_Layouts(list(book.tensors.values()))), self._names(book.tensors)
+            differences.append(f"not ({layouts}.like_the_last({tensors}) or {layouts}.compare({tensors}))")
+        for index, lacks in book.lacks_probed.items():
+            differences.append(f"{self._constant(book.probed)}.isdisjoint({self._name(index)}.__dict__) != {lacks}")
+        lines += [f"if {difference}: return" for difference in differences]
+        roots = self._names(index for index, read in enumerate(book.reads) if read.kind == "root")
+        return "\n".join(
+            [
+                f"def match(constants, {roots}):",
+                f"  [{', '.join(self._constant_names.values())}] = constants",
+                "  try:",
+                *(f"    {line}" for line in lines),
+                # The reads of one call, applied to the differently built arguments of another.
+                "  except Exception: return",
+                f"  return [{self._names(self._slots)}]",
+            ]
+        )
+
+    def _read(self, index: int) -> list[str]:
+        """Types go first, so that `==` never meets a tensor and 1 never passes for 1.0 or True."""
+        book, name = self._book, self._name(index)
+        kind, how = book.types[index], book.reads[index].kind
+        lines = [] if how == "root" else [f"{name} = {self._fetch(index)}"]
+        if kind in (type(None), type(MISSING)):
+            return [*lines, f"if {name} is not {'None' if kind is type(None) else 'MISSING'}: return"]
+        differs = f"type({name}) is not {self._constant(kind)}"
+        if index not in book.equal:
+            # The class of a fixed object can change only if it was written in Python.
+            return lines if how == "fixed" and not kind.__flags__ & _HEAP_TYPE else [*lines, f"if {differs}: return"]
+        expected = book.equal[index]
+        if kind in (dict, OrderedDict, list, set) and not expected:
+            return [*lines, f"if {differs} or {name}: return"]
+        expected = self._constant(expected)
+        return [*lines, f"if {name} is not {expected} and ({differs} or not {name} == {expected}): return"]
+
+    def _fetch(self, index: int) -> str:
+        """As in `READERS`. Where the trace found a value, a lookup that raises without one is enough, and faster."""
+        parent, kind, key = self._book.reads[index]
+        if parent is None:
+            return self._constant(key)
+        holder, found = self._name(parent), self._book.types[index] is not type(MISSING)
+        is_name = type(key) is str and _NAME.fullmatch(key) and not keyword.iskeyword(key)
+        if kind == "attr" and found and is_name:
+            return f"{holder}.{key}"
+        if kind in ("len", "keys"):
+            return f"{'len' if kind == 'len' else 'tuple'}({holder})"
+        key = repr(key) if is_name else self._constant(key)
+        if kind == "key" and self._book.types[parent] is dict:
+            return f"{holder}[{key}]" if found else f"{holder}.get({key}, MISSING)"
+        return f"{holder}[{key}]" if kind == "item" else f"{self._constant(READERS[kind])}({holder}, {key})"
+
+    def _name(self, index: int) -> str:
+        return f"v{self._slots[index]}" if index in self._slots else "leaf"
+
+    def _names(self, indices: Any) -> str:
+        return ", ".join(map(self._name, indices))
+
+    def _constant(self, value: Any) -> str:
+        if id(value) not in self._constant_names:
+            self._constant_names[id(value)] = f"c{len(self.constants)}"
+            self.constants.append(value)
+        return self._constant_names[id(value)]
+
+
+@functools.lru_cache(128)
+def _compiled(source: str) -> Callable[..., list[Any] | None]:
+    namespace: dict[str, Any] = {"MISSING": MISSING}
+    exec(compile(source, "<kiln guard>", "exec"), namespace)
+    return namespace.pop("match")  # type: ignore[no-any-return]

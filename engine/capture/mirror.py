@@ -13,8 +13,8 @@ from typing import Any, NoReturn
 
 import torch
 
-from .guard import MISSING, Reads
 from .plain import is_named_function, is_plain, is_stateless_function
+from .reads import MISSING, Reads
 from .recorder import Recorder
 from .standins import Foreign, ForeignCallable, TrackedDict, object_standin
 
@@ -70,6 +70,7 @@ class Mirror:
             self.reads.expect_distinct(index)
         standin = self._make_compound(index, value, from_call)
         self._origins[id(standin)] = index
+        self.reads.wanted.add(index)
         return standin
 
     def _is_own_function(self, index: int, value: Any, from_call: bool) -> bool:
@@ -172,7 +173,7 @@ class Mirror:
 
     def entry(self, index: int, key: Any) -> Any:
         read = self._entry_read(index, key)
-        layer, _, name, _ = self.reads.reads[index]
+        layer, _, name = self.reads.reads[index]
         if type(self.reads.values[read]) is float and self.record_cast and layer is not None:
             if self.recorder.host.holds_strengths(self.reads.values[layer], name):
                 return self.record_cast(self.standin(layer), {"key": key})[0]

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .guard import MISSING
+from .reads import MISSING
 
 _SCALARS = (
     bool | int | float | complex | str | bytes | range | enum.Enum | type | types.ModuleType

@@ -21,8 +21,8 @@ from ..host import Host
 from ..program import ATTENTION_BACKENDS, InputType, Op, Operand
 from . import fakes
 from .ambient import Watcher
-from .guard import Reads
 from .plain import is_plain
+from .reads import Reads
 
 aten = torch.ops.aten
 
@@ -81,7 +81,7 @@ class Recorder(TorchDispatchMode):
     @contextmanager
     def recording(self) -> Iterator[None]:
         previous: Any = sys.getprofile()
-        with torch.inference_mode(), fakes.quiet(), self.mode, self, _MetadataReads(self):
+        with torch.inference_mode(), fakes.quiet(), fakes.bounded_cache(), self.mode, self, _MetadataReads(self):
             sys.setprofile(self.watcher)
             try:
                 yield

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
-from .guard import MISSING
 from .mirror import Mirror
 from .plain import is_plain
+from .reads import MISSING
 from .standins import TrackedDict
 
 # Takes a function that gives the value of a read, and the graph's outputs by position. Views are added to those.

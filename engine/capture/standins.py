@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any, NoReturn, Protocol
 
 from ..errors import Uncapturable
-from .guard import MISSING
+from .reads import MISSING
 
 
 class Source(Protocol):

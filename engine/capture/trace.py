@@ -13,8 +13,9 @@ from ..errors import Uncapturable, first_line
 from ..host import Cast, Host, Substitute
 from ..program import InputType, Operand, Program
 from ..stats import log
-from .guard import Guard, Reads, picker
+from .guard import Guard, picker
 from .mirror import Mirror
+from .reads import Reads
 from .recorder import Recorder
 from .results import Results, describe
 
@@ -59,6 +60,7 @@ class Trace(Signature):
     def __post_init__(self) -> None:
         self.pick_inputs = picker(self.input_slots)
         self.device: torch.device = self.program.device
+        self.autocasts = flags.autocasting()
         self.activations = sorted(set(range(len(self.input_slots))) - set(self.program.weights))
 
     def casts_for(self, values: Sequence[Any]) -> list[Cast]:

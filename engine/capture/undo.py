@@ -4,7 +4,7 @@ import types
 from collections.abc import Set
 from typing import Any
 
-from .guard import MISSING
+from .reads import MISSING
 
 
 class Undo:

@@ -3,19 +3,8 @@
 //
 // Scores are kept transposed, keys by queries. Every vector then runs along the queries, so no head width wastes lanes
 // and the softmax needs no horizontal sums.
-#include <torch/csrc/inductor/cpp_prefix.h>
-
-#include <vector>
-
-namespace at::native::cpublas {
-void brgemm(int64_t m, int64_t n, int64_t k, int64_t lda, int64_t ldb, int64_t ldc, bool add, const float* a,
-            const float* b, float* c, bool is_vnni);
-}
 
 namespace {
-
-using Vec = at::vec::Vectorized<float>;
-using at::native::cpublas::brgemm;
 
 constexpr int64_t kQueries = 64;
 constexpr int64_t kKeys = 128;

@@ -61,7 +61,7 @@ def build(
     toolchain.prepare()
     pool = toolchain.own_library("pool")
     rebuilt = Rebuilt(program, Passes(autotune).rewrites())
-    source, constants = _generate(lambda: run_inductor(rebuilt, _CONFIG))
+    source, constants = generate(lambda: run_inductor(rebuilt, _CONFIG))
     wrapper, cpp, functions = _split(source)
     try:
         libraries = {"graph": toolchain.compile_library(cpp) if functions else None}
@@ -69,9 +69,9 @@ def build(
         # Its own first line says only that there was an error.
         causes = re.findall(r"^.*(?:error\b|cannot find).*$", error.output, flags=re.M)
         raise RuntimeError(f"C++: {(causes or ['no message'])[0][-200:]}") from error
-    for name, (library, types) in kernels.NATIVE.items():
+    for library, entries in kernels.NATIVE.items():
         if f"kernels.{library}(" in wrapper:
-            functions[name] = (library, types)
+            functions |= {name: (library, types) for name, types in entries.items()}
             libraries[library] = toolchain.own_library(library).result()
     libraries["pool"] = pool.result()
     code = {
@@ -83,7 +83,9 @@ def build(
     return code, rebuilt.guards()
 
 
-def _generate(run: Callable[[], Any]) -> tuple[str, dict[str, Any]]:
+def generate(run: Callable[[], Any]) -> tuple[str, dict[str, Any]]:
+    """The code that Inductor writes when `run` starts it, and its constants. Nothing is built."""
+
     def stop(source: str) -> None:
         raise _Generated(source, dict(V.graph.constants))
 

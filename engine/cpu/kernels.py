@@ -5,10 +5,13 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-# Each function of the native libraries: its library and argument types.
+# A function that takes weights has one of these endings for each of their precisions.
+_ENDINGS = {torch.float32: "", torch.bfloat16: "_bfloat16", torch.float16: "_float16"}
+# The functions of each native library, with their argument types. The method that calls them has the library's name.
 NATIVE = {
-    "kiln_attention": ("attention", ["pointer"] * 5 + ["int64_t"] * 15 + ["float"]),
-    "kiln_winograd": ("winograd", ["pointer"] * 5 + ["int64_t"] * 6),
+    "attention": {"kiln_attention": ["pointer"] * 5 + ["int64_t"] * 15 + ["float"]},
+    "matmul": {f"kiln_matmul{ending}": ["pointer"] * 4 + ["int64_t"] * 3 for ending in _ENDINGS.values()},
+    "winograd": {f"kiln_winograd{ending}": ["pointer"] * 5 + ["int64_t"] * 6 for ending in _ENDINGS.values()},
 }
 
 
@@ -19,6 +22,14 @@ class Kernels:
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         result: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
         return result
+
+    def matmul(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        """A linear layer. All is float32 but the weight."""
+        x, weight, bias = x.contiguous(), weight.contiguous(), bias.contiguous()
+        outer, inner = weight.shape
+        out = x.new_empty(*x.shape[:-1], outer)
+        self._native["kiln_matmul" + _ENDINGS[weight.dtype]](x, weight, bias, out, x.numel() // inner, inner, outer)
+        return out
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
         """Takes float32 [batch, heads, tokens, width]; returns [batch, tokens, heads, width]."""
@@ -40,5 +51,6 @@ class Kernels:
         group = min(batch * -(-height // 4) * -(-width // 4), 128 * -(-4 * torch.get_num_threads() // tasks_per_chunk))
         scratch = x.new_empty(-(-channels // 64) * 36 * (group * 64 + 16))
         out = x.new_empty(batch, height, width, weight.shape[0])
-        self._native["kiln_winograd"](x, weight, bias, scratch, out, *x.shape, weight.shape[0], group)
+        convolve = self._native["kiln_winograd" + _ENDINGS[weight.dtype]]
+        convolve(x, weight, bias, scratch, out, *x.shape, weight.shape[0], group)
         return out

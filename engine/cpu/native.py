@@ -1,6 +1,7 @@
 """Loads a CPU graph from its own bytes, with no compiler and none of Inductor's folders."""
 
 import ctypes
+import functools
 import hashlib
 import importlib.abc
 import importlib.util
@@ -44,15 +45,21 @@ def _open_in(parent: Path | None, name: str, binary: bytes) -> ctypes.CDLL:
 
 def bind(library: ctypes.CDLL, name: str, types: list[str]) -> Callable[..., None]:
     """A function that takes tensors for pointers. The native one returns an error message or null."""
-    function = ctypes.CFUNCTYPE(ctypes.c_char_p, *(_C_TYPES[kind] for kind in types))((name, library))
-    pointers = [kind == "pointer" for kind in types]
+    return _caller(tuple(types))(ctypes.CFUNCTYPE(ctypes.c_char_p, *map(_C_TYPES.__getitem__, types))((name, library)))
 
-    def call(*args: Any) -> None:
-        error = function(*[a.data_ptr() if is_pointer else a for a, is_pointer in zip(args, pointers, strict=True)])
-        if error:
-            raise RuntimeError(error.decode(errors="replace"))
 
-    return call
+@functools.cache
+def _caller(types: tuple[str, ...]) -> Callable[[Any], Callable[..., None]]:
+    """Written out for each list of types, because a loop over the arguments takes longer than a small kernel."""
+    names = [f"a{index}" for index in range(len(types))]
+    passed = [f"{name}.data_ptr()" if kind == "pointer" else name for name, kind in zip(names, types, strict=True)]
+    source = f"lambda function: lambda {', '.join(names)}: check(function({', '.join(passed)}))"
+    return eval(source, {"check": _check})  # type: ignore[no-any-return]
+
+
+def _check(error: bytes | None) -> None:
+    if error is not None:
+        raise RuntimeError(error.decode(errors="replace"))
 
 
 class _Source(importlib.abc.InspectLoader):

@@ -18,6 +18,7 @@ from .tuning import Candidates, Choices
 # Operators exist in the worker only, to carry these calls through Inductor. A loaded graph calls `Kernels` directly.
 _operators = torch.library.Library("kiln", "FRAGMENT")
 _operators.define("linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor", tags=torch.Tag.needs_fixed_stride_order)
+_operators.define("matmul(Tensor x, Tensor weight, Tensor bias) -> Tensor", tags=torch.Tag.needs_fixed_stride_order)
 _operators.define("attention(Tensor q, Tensor k, Tensor v, float scale) -> Tensor", tags=torch.Tag.flexible_layout)
 _operators.define("winograd(Tensor x, Tensor weight, Tensor bias) -> Tensor", tags=torch.Tag.needs_fixed_stride_order)
 
@@ -27,6 +28,7 @@ def _winograd_result(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return x.new_empty(*x.shape[:3], weight.shape[0])
 
 
+@torch.library.register_fake("kiln::matmul")
 @torch.library.register_fake("kiln::linear")
 def _linear_result(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return x.new_empty(*x.shape[:-1], weight.shape[0])
@@ -38,12 +40,12 @@ def _attention_result(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
 
 
 @functools.cache
-def native_kernels(function: str) -> Kernels:
-    library, types = NATIVE[function]
-    binary = toolchain.own_library(library).result()
+def native_kernels(name: str) -> Kernels:
+    binary = toolchain.own_library(name).result()
     if binary is None:
-        raise RuntimeError(f"{library} did not build")
-    return Kernels({function: native.bind(native.open_library(binary), function, types)})
+        raise RuntimeError(f"{name} did not build")
+    library = native.open_library(binary)
+    return Kernels({function: native.bind(library, function, types) for function, types in NATIVE[name].items()})
 
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
@@ -75,19 +77,28 @@ class Passes:
         return value if self._autotune else max(c for c in classes if c <= value or c == classes[0])
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
-        if x.dtype not in _FLOATS or weight.dim() != 2 or x.dim() < 2 or (bias is not None and bias.dim() != 1):
+        if not _plain_layer(x, weight, bias) or weight.dim() != 2 or x.dim() < 2:
             return None
         rows = self._sample(math.prod(x.shape[:-1]), 2, 16, 256)
         outer, inner = (self._sample(size, 64, 256, 1024) for size in weight.shape)
+        has_own = toolchain.own_library("matmul").result()
 
         def candidates() -> Candidates:
             a, b = torch.ones(rows, inner, dtype=x.dtype), torch.ones(outer, inner, dtype=x.dtype)
-            return {"torch": lambda: F.linear(a, b), "onednn": lambda: Kernels({}).linear(a, b, None)}
+            wide, offsets = a.float(), torch.ones(outer)
+            own = {"matmul": lambda: native_kernels("matmul").matmul(wide, b, offsets)}
+            # Where the rows follow the resolution, oneDNN would keep more code for each one.
+            spared = has_own and rows > 2 and x.dtype == torch.float32
+            onednn = {} if spared else {"onednn": lambda: Kernels({}).linear(a, b, None)}
+            return {"torch": lambda: F.linear(a, b)} | own | onednn
 
-        if self._choices.fastest(f"linear {x.dtype} {rows}x{inner}x{outer}", candidates) != "onednn":
-            return None
-        result: Tensor = torch.ops.kiln.linear(x.contiguous(), weight.contiguous(), bias)
-        return result
+        choice = self._choices.fastest(f"linear {x.dtype} {rows}x{inner}x{outer}", candidates)
+        result: Tensor | None = None
+        if choice == "onednn":
+            result = torch.ops.kiln.linear(x.contiguous(), weight.contiguous(), bias)
+        elif choice == "matmul" and has_own:
+            result = torch.ops.kiln.matmul(x.float().contiguous(), weight.contiguous(), _offsets(weight, bias))
+        return None if result is None else result.to(x.dtype)
 
     def attention(
         self,
@@ -110,7 +121,7 @@ class Passes:
             a, b = torch.rand(1, 4, queries, width, dtype=q.dtype), torch.rand(1, 4, keys, width, dtype=q.dtype)
             return {
                 "torch": lambda: F.scaled_dot_product_attention(a, b, b),
-                "onednn": lambda: native_kernels("kiln_attention").attention(a.float(), b.float(), b.float(), 0.1),
+                "onednn": lambda: native_kernels("attention").attention(a.float(), b.float(), b.float(), 0.1),
             }
 
         choice = self._choices.fastest(f"attention {q.dtype} {queries}x{keys}x{width}", candidates)
@@ -141,23 +152,35 @@ class Passes:
         return None if result is None else result.permute(0, 3, 1, 2)
 
     def _winograd(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
-        """Float32 only: its transforms lose a digit, which half precision cannot spare."""
-        if x.dtype != torch.float32 or any(size % 16 for size in weight.shape[:2]):
+        """Always in float32 arithmetic: its transforms lose a digit, which half precision cannot spare."""
+        if not _plain_layer(x, weight, bias) or any(size % 16 for size in weight.shape[:2]):
             return None
         side = self._sample(math.isqrt(max(self._likely(math.prod(x.shape[:3])), 1)), 4, 8, 32)
         outer, inner = (self._sample(size, 16, 64, 256) for size in weight.shape[:2])
 
         def candidates() -> Candidates:
-            image, filters = torch.ones(1, inner, side, side), torch.ones(outer, inner, 3, 3)
+            image, filters = (
+                torch.ones(1, inner, side, side, dtype=x.dtype),
+                torch.ones(outer, inner, 3, 3, dtype=x.dtype),
+            )
             last, offsets = torch.ones(1, side, side, inner), torch.ones(outer)
             return {
-                "torch": lambda: F.conv2d(image, filters, offsets, padding=1),
-                "winograd": lambda: native_kernels("kiln_winograd").winograd(last, filters, offsets),
+                "torch": lambda: F.conv2d(image, filters, padding=1),
+                "winograd": lambda: native_kernels("winograd").winograd(last, filters, offsets),
             }
 
-        choice = self._choices.fastest(f"convolution {side}x{side}x{inner}x{outer}", candidates)
+        choice = self._choices.fastest(f"convolution {x.dtype} {side}x{side}x{inner}x{outer}", candidates)
         if choice != "winograd" or not toolchain.own_library("winograd").result():
             return None
-        offsets = weight.new_zeros(weight.shape[0]) if bias is None else bias
-        result: Tensor = torch.ops.kiln.winograd(x.contiguous(), weight, offsets)
-        return result
+        result: Tensor = torch.ops.kiln.winograd(x.float().contiguous(), weight, _offsets(weight, bias))
+        return result.to(x.dtype)
+
+
+def _plain_layer(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    has_work = not any(isinstance(size, int) and size == 0 for size in (*x.shape, *weight.shape))
+    one_offset_each = bias is None or (bias.shape == weight.shape[:1] and bias.dtype == x.dtype)
+    return x.dtype in _FLOATS and weight.dtype == x.dtype and has_work and one_offset_each
+
+
+def _offsets(weight: Tensor, bias: Tensor | None) -> Tensor:
+    return weight.new_zeros(weight.shape[0], dtype=torch.float32) if bias is None else bias.float()

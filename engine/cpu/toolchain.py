@@ -88,10 +88,11 @@ def own_library(name: str) -> "Future[bytes | None]":
     def build() -> bytes | None:
         if sys.platform == "win32":
             return None
+        files = ["pool.cpp"] if name == "pool" else ["shared.h", f"{name}.cpp"]
         binary = cache.read(_cache_name(name))
         if binary is None:
             try:
-                binary = compile_library(Path(__file__).with_name(f"{name}.cpp").read_text(encoding="utf-8"))
+                binary = compile_library("".join(Path(__file__).with_name(f).read_text("utf-8") for f in files))
             except exc.CppCompileError as error:
                 print(error, file=sys.stderr)
                 return None

@@ -1,20 +1,9 @@
 // 3x3 convolution in float32 by Winograd's F(4x4, 3x3), which needs a quarter of the multiplications.
 //
 // Images are channels-last. Weights are transformed a block at a time as they are used, so no second copy is kept.
-#include <torch/csrc/inductor/cpp_prefix.h>
-
-#include <memory>
-
-namespace at::native::cpublas {
-void brgemm(int64_t m, int64_t n, int64_t k, int64_t lda, int64_t ldb, int64_t ldc, bool add, const float* a,
-            const float* b, float* c, bool is_vnni);
-}
 
 namespace {
 
-using Vec = at::vec::Vectorized<float>;
-
-constexpr int64_t kLanes = Vec::size();
 constexpr int64_t kTiles = 128, kIn = 64, kOut = 64;
 // Keeps the 36 planes from falling on the same cache sets.
 constexpr int64_t kGap = 16;
@@ -52,7 +41,9 @@ inline void output_line(const Vec* m, int step, Vec* out) {
 }
 
 struct Convolution {
-  const float *image, *weight, *bias;
+  const float* image;
+  Weights weights;
+  const float* bias;
   float* result;
   int64_t height, width, in, out;
 
@@ -77,7 +68,7 @@ struct Convolution {
   void transform_weights(int64_t first_out, int64_t outs, int64_t first_in, int64_t ins, float* to, int64_t plane) const {
     alignas(64) float taps[kIn * 9 * kLanes];
     for (int64_t o = 0; o < outs; o += kLanes) {
-      at::vec::transpose_mxn<float>(weight + ((first_out + o) * in + first_in) * 9, in * 9, taps, kLanes, kLanes, ins * 9);
+      weights.transpose(first_out + o, kLanes, first_in * 9, ins * 9, taps, kLanes);
       for (int64_t c = 0; c < ins; c++) {
         const Vec* g = reinterpret_cast<const Vec*>(taps) + c * 9;
         Vec half[18], line[6];
@@ -106,14 +97,10 @@ struct Convolution {
   }
 };
 
-}  // namespace
-
 // Channel counts are multiples of 16. `scratch` holds the transformed input of `group` tiles at a time: for each block
 // of kIn channels, 36 planes of `group * kIn + kGap` floats.
-extern "C" const char* kiln_winograd(const float* image, const float* weight, const float* bias, float* scratch,
-                                     float* result, int64_t batch, int64_t height, int64_t width, int64_t in,
-                                     int64_t out, int64_t group) {
-  const Convolution conv{image, weight, bias, result, height, width, in, out};
+const char* convolve(const Convolution& conv, float* scratch, int64_t batch, int64_t group) {
+  const int64_t in = conv.in, out = conv.out;
   const int64_t tiles = batch * conv.tiles_per_image();
   const int64_t in_blocks = (in + kIn - 1) / kIn, out_blocks = (out + kOut - 1) / kOut;
   const int64_t input_plane = group * kIn + kGap, weight_plane = kIn * kOut + kGap;
@@ -137,9 +124,8 @@ extern "C" const char* kiln_winograd(const float* image, const float* weight, co
           const int64_t ins = std::min(kIn, in - b * kIn);
           conv.transform_weights(first_out, outs, b * kIn, ins, weights, weight_plane);
           for (int64_t i = 0; i < 36; i++)
-            at::native::cpublas::brgemm(rows, outs, ins, kIn, kOut, kOut, b > 0,
-                                        scratch + (b * 36 + i) * input_plane + first * kIn, weights + i * weight_plane,
-                                        sums + i * sum_plane, false);
+            brgemm(rows, outs, ins, kIn, kOut, kOut, b > 0, scratch + (b * 36 + i) * input_plane + first * kIn,
+                   weights + i * weight_plane, sums + i * sum_plane, false);
         }
         for (int64_t t = 0; t < rows; t++) conv.transform_output(start + first + t, first_out, outs, sums + t * kOut, sum_plane);
       } catch (...) {
@@ -149,3 +135,12 @@ extern "C" const char* kiln_winograd(const float* image, const float* weight, co
   }
   return failed ? "oneDNN could not run a convolution" : nullptr;
 }
+
+}  // namespace
+
+#define DEFINE(name, T)                                                                                          \
+  extern "C" const char* name(const float* image, const T* weight, const float* bias, float* scratch, float* result, \
+                              int64_t batch, int64_t height, int64_t width, int64_t in, int64_t out, int64_t group) { \
+    return convolve({image, Weights(weight, in * 9), bias, result, height, width, in, out}, scratch, batch, group);  \
+  }
+FOR_EACH_PRECISION(DEFINE, kiln_winograd)

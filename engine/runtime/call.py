@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from .. import flags
 from ..capture.trace import Trace
 from ..compiler.inductor import Kernel
 from ..cpu import pool
@@ -32,12 +31,11 @@ def compute(host: Host, trace: Trace, values: list[Any], kernel: Kernel, sizes: 
 
 
 def _launch(trace: Trace, inputs: Sequence[torch.Tensor], kernel: Kernel, sizes: list[int]) -> list[torch.Tensor]:
-    for index in trace.program.written:
-        if any(_overlap(inputs[index], inputs[other]) for other in trace.activations if other != index):
-            raise SharedMemoryError
+    if trace.program.written:
+        _check_separate(trace, inputs)
     served = pool.enter()
     try:
-        if flags.autocasting():
+        if trace.autocasts:
             # The trace recorded autocast's conversions already.
             with torch._C._DisableAutocast():
                 outputs = list(kernel([*sizes, *inputs]))
@@ -54,6 +52,14 @@ def _launch(trace: Trace, inputs: Sequence[torch.Tensor], kernel: Kernel, sizes:
     return outputs
 
 
+def _check_separate(trace: Trace, inputs: Sequence[torch.Tensor]) -> None:
+    storages = {index: inputs[index].untyped_storage().data_ptr() for index in trace.activations}
+    for index in trace.program.written:
+        for other, storage in storages.items():
+            if storage == storages[index] and other != index and _overlap(inputs[index], inputs[other]):
+                raise SharedMemoryError
+
+
 def _with_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
     if all(size == 1 or old == new for size, old, new in zip(tensor.shape, tensor.stride(), strides, strict=True)):
         return tensor.as_strided(tensor.shape, strides)
@@ -61,7 +67,8 @@ def _with_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tenso
 
 
 def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
-    if a.untyped_storage().data_ptr() != b.untyped_storage().data_ptr() or not a.numel() or not b.numel():
+    """For two views of one storage."""
+    if not a.numel() or not b.numel():
         return False
     if a.dtype != b.dtype:
         return True
@@ -84,7 +91,7 @@ def _extent(tensor: torch.Tensor, skip: int) -> tuple[int, int]:
 
 def deliver(trace: Trace, values: list[Any], outputs: list[torch.Tensor]) -> Any:
     """Writes back what the block would have written, and returns what it would have returned."""
-    for index, new in zip(trace.program.written, outputs[len(trace.output_types) :], strict=True):
-        values[trace.input_slots[index]].copy_(new)
+    for position, index in enumerate(trace.program.written, len(trace.output_types)):
+        values[trace.input_slots[index]].copy_(outputs[position])
     slots = trace.guard.slots
     return trace.results.deliver(lambda index: values[slots[index]], outputs)

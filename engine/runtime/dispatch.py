@@ -182,7 +182,7 @@ class Dispatcher:
                     self.resolver.collect(job)
 
     def _compute(self, module: nn.Module, trace: Trace, binding: Binding, values: list[Any]) -> list[Any]:
-        for _ in range(2 if self._shortages[binding.graph.name] < _MAX_SHORTAGES else 0):
+        for _ in range(2 if self._shortages.get(binding.graph.name, 0) < _MAX_SHORTAGES else 0):
             try:
                 return self._attempt(module, trace, binding, values)
             except call.WeightsChangedError:

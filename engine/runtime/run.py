@@ -22,6 +22,10 @@ from .summary import Summary
 _REPLACED = "another patch has replaced its forward"
 
 
+def _serves_lone_layers(device: torch.device) -> bool:
+    return device.type == "cpu"
+
+
 class Run:
     """`progress` is told which graph of how many is being compiled. Use one run on one thread at a time."""
 
@@ -75,7 +79,7 @@ class Run:
                     dispatcher.end_step()
 
     def _begin(self, resolution: str, device: torch.device, kind: Any) -> None:
-        self._thread, self._serves_lone_layers = threading.get_ident(), device.type == "cpu"
+        self._thread, self._serves_lone_layers = threading.get_ident(), _serves_lone_layers(device)
         self._dispatcher.shelf = shelves.get(self._name, resolution)
         if self._kind is None:
             self._kind = (resolution, kind, self._options.sizes, self._options.autotune)

@@ -115,7 +115,7 @@ class _Check:
             container = values[trace.guard.slots[index]]
             copies[id(container)] = copy.copy(container)
         for slot in reversed(range(len(values))):
-            parent, kind, key, _ = trace.guard.reads[slot]
+            parent, kind, key = trace.guard.reads[slot]
             if id(values[slot]) in copies and parent is not None:
                 holder = values[parent]
                 copies[id(holder)] = _replaced(copies.get(id(holder), holder), kind, key, copies[id(values[slot])])

@@ -15,6 +15,8 @@ from kiln.engine.cpu import tuning
 
 pytestmark = pytest.mark.skipif(DEVICE.type != "cpu" or sys.platform == "win32", reason="for a CPU outside Windows")
 
+PRECISIONS = (torch.float32, torch.bfloat16, torch.float16)
+
 
 @pytest.fixture(scope="module")
 def native():
@@ -33,13 +35,13 @@ def test_attention(native, seed):
     k = noise(batch, heads, width, keys, seed=2).transpose(2, 3)
     v = noise(1, heads, keys, value_width * 2, seed=3)[..., :value_width].expand(batch, -1, -1, -1)
     expected = F.scaled_dot_product_attention(q.double(), k.double(), v.double(), scale=0.2)
-    assert distance(native("kiln_attention").attention(q, k, v, 0.2).transpose(1, 2), expected) < 1e-5
+    assert distance(native("attention").attention(q, k, v, 0.2).transpose(1, 2), expected) < 1e-5
 
 
 def test_attention_does_not_hide_a_nan(native):
     q, k = noise(1, 1, 4, 8), noise(1, 1, 200, 8)
     k[0, 0, 3, 0] = torch.nan
-    assert native("kiln_attention").attention(q, k, noise(1, 1, 200, 8), 1.0).isnan().all()
+    assert native("attention").attention(q, k, noise(1, 1, 200, 8), 1.0).isnan().all()
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -48,8 +50,20 @@ def test_winograd(native, seed):
     inner, outer = (rng.choice([16, 48, 64, 144]) for _ in range(2))
     x = noise(rng.randint(1, 3), inner, *(rng.choice([1, 3, 8, 13, 90]) for _ in range(2)))
     weight, bias = noise(outer, inner, 3, 3, seed=1), noise(outer, seed=2)
-    actual = native("kiln_winograd").winograd(x.permute(0, 2, 3, 1), weight, bias).permute(0, 3, 1, 2)
+    weight = weight.to(PRECISIONS[seed % 3])
+    actual = native("winograd").winograd(x.permute(0, 2, 3, 1), weight, bias).permute(0, 3, 1, 2)
     assert distance(actual, F.conv2d(x.double(), weight.double(), bias.double(), padding=1)) < 1e-5
+
+
+@pytest.mark.parametrize("seed", range(18))
+def test_matmul(native, seed):
+    rng = random.Random(seed)
+    inner, outer = rng.choice([1, 5, 64, 333, 1024, 1025, 2500]), rng.choice([1, 17, 64, 130, 320])
+    x = noise(rng.randint(1, 3), rng.choice([1, 2, 47, 49, 95, 400]), inner)
+    weight, bias = noise(outer, inner, seed=1).to(PRECISIONS[seed % 3]), noise(outer, seed=2)
+    assert (
+        distance(native("matmul").matmul(x, weight, bias), F.linear(x.double(), weight.double(), bias.double())) < 1e-5
+    )
 
 
 class AllKernels(nn.Module):
@@ -62,23 +76,27 @@ class AllKernels(nn.Module):
         return F.scaled_dot_product_attention(tokens, tokens, tokens)
 
 
-def test_graphs_follow_the_remembered_choices(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("dtype", "linear", "method", "tolerance"),
+    [(torch.float32, "onednn", "linear", 1e-5), (torch.bfloat16, "matmul", "matmul", 2**-7)],
+)
+def test_graphs_follow_the_remembered_choices(tmp_path, monkeypatch, dtype, linear, method, tolerance):
     monkeypatch.setenv("KILN_CACHE_DIR", str(tmp_path))
     choices = {
-        "convolution 8x8x16x64": "winograd",
-        "linear torch.float32 16x64x64": "onednn",
-        "attention torch.float32 64x64x40": "onednn",
+        f"convolution {dtype} 8x8x16x64": "winograd",
+        f"linear {dtype} 16x64x64": linear,
+        f"attention {dtype} 64x64x40": "onednn",
     }
     path = tuning.Choices(tmp_path).path
     path.write_text(json.dumps(choices))
-    module, x = seeded(AllKernels()), noise(1, 16, 9, 9)
+    module, x = seeded(AllKernels()).to(dtype), noise(1, 16, 9, 9).to(dtype)
     with counted() as rise:
         expected = module(x)
-        assert distance(kiln.compile_module(module)(x), expected) < 1e-5
+        assert distance(kiln.compile_module(module)(x), expected) < tolerance
     assert rise["graph_calls"] == 1
     assert json.loads(path.read_text()) == choices
     stored = b"".join(file.read_bytes() for file in tmp_path.glob("*.kiln"))
-    assert all(f"kernels.{name}(".encode() in stored for name in ("winograd", "linear", "attention"))
+    assert all(f"kernels.{name}(".encode() in stored for name in ("winograd", method, "attention"))
 
 
 def test_the_faster_kernel_is_measured_once_and_a_missing_one_is_passed_over(tmp_path):

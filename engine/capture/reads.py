@@ -1,0 +1,109 @@
+"""The reads that a trace makes, and what it expects of each. `guard.py` repeats them on later calls."""
+
+from collections.abc import Callable, Iterable
+from operator import getitem
+from typing import Any, NamedTuple
+
+import torch
+
+
+class _Missing:
+    def __repr__(self) -> str:
+        return "MISSING"
+
+
+MISSING = _Missing()
+
+
+def subclass_parts(tensor: Any) -> tuple[Any, ...]:
+    """A wrapper tensor, such as a quantised weight, as `((names, context), *inner tensors)`."""
+    names, context = tensor.__tensor_flatten__()
+    return ((names, context), *(getattr(tensor, name) for name in names))
+
+
+READERS: dict[str, Callable[[Any, Any], Any]] = {
+    "attr": lambda holder, name: getattr(holder, name, MISSING),
+    "key": lambda holder, key: dict.get(holder, key, MISSING),
+    "item": getitem,
+    "len": lambda holder, _: len(holder),
+    "keys": lambda holder, _: tuple(holder),
+    "test": lambda holder, test: test(holder),
+    "parts": lambda holder, _: subclass_parts(holder),
+}
+
+
+def layout(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.dtype, tensor.device, torch.Tensor.stride(tensor)
+
+
+class Read(NamedTuple):
+    """How to get one value from an earlier one. Roots have no parent."""
+
+    parent: int | None
+    kind: str
+    key: Any
+
+
+class Reads:
+    """Collects reads while a trace runs. A read is named by its index."""
+
+    def __init__(self, *roots: Any) -> None:
+        self.reads = [Read(None, "root", None) for _ in roots]
+        self.values = list(roots)
+        self.types = list(map(type, roots))
+        self._known: dict[tuple[Any, ...], int] = {}
+        self.equal: dict[int, Any] = {}
+        self.tensors: dict[int, tuple[Any, ...]] = {}
+        self.same: list[tuple[int, int]] = []
+        self.distinct: list[int] = []
+        self.probed: frozenset[str] = frozenset()
+        self.lacks_probed: dict[int, bool] = {}
+        # The reads whose values a call needs afterwards: its inputs, and what it may return or write to.
+        self.wanted: set[int] = set()
+
+    def fixed(self, holder: Any) -> int:
+        """A root that is the same object on every call: a class, a module's globals, a closure's cell."""
+        return self._add(("fixed", id(holder)), Read(None, "fixed", holder), lambda: holder)
+
+    def read(self, parent: int, kind: str, key: Any = None) -> int:
+        """The value's type is always guarded. What else is, depends on what is expected of it afterwards."""
+        read = Read(parent, kind, key)
+        return self._add(read, read, lambda: READERS[kind](self.values[parent], key))
+
+    def _add(self, name: tuple[Any, ...], read: Read, fetch: Callable[[], Any]) -> int:
+        if name not in self._known:
+            value = fetch()
+            self._known[name] = len(self.reads)
+            self.reads.append(read)
+            self.values.append(value)
+            self.types.append(type(value))
+        return self._known[name]
+
+    def expect(self, index: int, value: Any) -> None:
+        self.types[index] = type(value)
+        if value is not None and value is not MISSING:
+            self.equal.setdefault(index, value)
+
+    def expect_tensor(self, index: int) -> None:
+        self.tensors[index] = layout(self.values[index])
+
+    def expect_attributes(self, tensors: Iterable[int], names: frozenset[str]) -> None:
+        """Whether each of these tensors carries an attribute with one of the names."""
+        self.probed = names
+        self.lacks_probed = {index: names.isdisjoint(vars(self.values[index])) for index in tensors}
+
+    def expect_same(self, index: int, other: int) -> None:
+        self.same.append((index, other))
+
+    def expect_distinct(self, index: int) -> None:
+        self.distinct.append(index)
+
+    def path(self, index: int) -> str:
+        """For messages: `attn1.to_q.weight`, or `patches.attn1_patch.0`."""
+        parent, kind, key = self.reads[index]
+        if parent is None:
+            return ""
+        hidden = kind not in ("attr", "key", "item") or key in ("_modules", "_parameters", "_buffers", "__dict__")
+        positional = self.reads[parent].parent is None and kind == "item"
+        name = "" if hidden else f"argument {key}" if positional else str(key)
+        return ".".join(filter(None, (self.path(parent), name)))
