@@ -14,6 +14,7 @@ from PIL import Image
 
 from devkit import models, prompts
 from devkit.events import Event, step_seconds
+from devkit.meter import relative_error
 from devkit.paths import DEV, ROOT
 from devkit.server import HttpError, PromptError, Server
 
@@ -72,7 +73,7 @@ def report(eager: Result, kiln: Result, status: dict) -> None:
     print(f"\nWithout Kiln  {eager.step_seconds:.3f} s a step   {eager.image}")
     print(f"With Kiln     {kiln.step_seconds:.3f} s a step   {kiln.image}")
     print(f"Speed         {eager.step_seconds / kiln.step_seconds:.2f}x stock ComfyUI, after the first step")
-    print(f"Difference    {models.relative_error(kiln.latent, eager.latent):.1e} in the latent (relative L2), ", end="")
+    print(f"Difference    {relative_error(kiln.latent, eager.latent):.1e} in the latent (relative L2), ", end="")
     print(f"at most {abs(after - before).max()} of 255 in a pixel")
     print(f"Graphs        {counters['compiles']} compiled, {counters['disk_loads']} loaded from disk")
     for fallback in status["fallbacks"]:

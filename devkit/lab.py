@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from . import prompts
 from .compiler import until
 from .events import Event, progress_texts
-from .models import relative_error
+from .meter import relative_error
 from .paths import ROOT
 from .prompts import Prompt
 from .server import Json, Server

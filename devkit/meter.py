@@ -1,4 +1,4 @@
-"""Measures what Kiln does in this process, for tests of the Python API."""
+"""Measures what Kiln does in this process, and how far apart two results are."""
 
 import gc
 import logging
@@ -11,7 +11,7 @@ import torch
 
 from .paths import import_kiln
 
-TOLERANCE = 1e-4
+TOLERANCE = 1e-4  # between float32 results that differ in the order of their sums
 
 
 @contextmanager
@@ -23,7 +23,8 @@ def counting() -> Iterator[Counter[str]]:
     rose.update({name: value - before[name] for name, value in status()["counters"].items()})
 
 
-def distance(actual: torch.Tensor, expected: torch.Tensor) -> float:
+def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    """The L2 distance as a share of the expected norm."""
     return float((actual.double() - expected.double()).norm() / expected.double().norm())
 
 
@@ -33,7 +34,7 @@ def assert_same(pipe: Any, eager: Any, whole: bool = True, **call: Any) -> Count
 
     with counting() as rose:
         actual = generate(pipe, **call)
-    assert distance(actual, generate(eager, **call)) < TOLERANCE
+    assert relative_error(actual, generate(eager, **call)) < TOLERANCE
     assert rose["graph_calls"] > 0
     assert not whole or rose["eager_calls"] == 0, import_kiln().report()
     return rose

@@ -1,6 +1,7 @@
 """Small torch modules and checks for tests of the engine itself. They need no host."""
 
 import os
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,6 +10,8 @@ import torch
 from torch import Tensor, nn
 
 import kiln
+
+from .meter import counting
 
 # `dev.py gpu-check` sets this to run the engine's tests on a GPU.
 DEVICE = torch.device(torch.empty(0, device=os.environ.get("KILN_TEST_DEVICE", "cpu")).device)
@@ -49,17 +52,10 @@ class Stack(nn.Module):
 
 
 @contextmanager
-def counted() -> Iterator[dict[str, int]]:
-    """Afterwards the dict holds how far each counter rose inside the context, where gradients are off."""
-    before = kiln.status()["counters"]
-    risen: dict[str, int] = {}
-    with torch.no_grad():
-        yield risen
-    risen |= {name: count - before[name] for name, count in kiln.status()["counters"].items()}
-
-
-def distance(actual: Tensor, expected: Tensor) -> float:
-    return float((actual.double() - expected.double()).norm() / expected.double().norm())
+def counted() -> Iterator[Counter[str]]:
+    """As `counting`, with gradients off."""
+    with torch.no_grad(), counting() as rose:
+        yield rose
 
 
 def last_reason() -> str:

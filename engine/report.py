@@ -13,7 +13,7 @@ _LOW_SHARE = 0.8
 _NO_GRAPHS = "No graphs are loaded, so ask again after sampling. Connect `after` to a sampler's result, in a workflow."
 
 # Words from a fallback's reason, and what the user can do about it.
-_REMEDIES = {
+REMEDIES = {
     "foreign code": "The patch works and the rest stays compiled. Remove it to compile this block too.",
     "replaced its forward": "The patch works. Remove it to compile this block too.",
     "only its owner": "Load fp8, int8 or unquantised weights with a stock loader to compile this block.",
@@ -30,7 +30,7 @@ _REMEDIES = {
 def remedy(reason: str) -> str:
     if "Install" in reason or "install" in reason:
         return ""
-    return next((text for words, text in _REMEDIES.items() if words in reason), "The result is the host's own.")
+    return next((text for words, text in REMEDIES.items() if words in reason), "The result is the host's own.")
 
 
 def _size(count: int) -> str:

@@ -7,7 +7,7 @@ from .adapters import LORA_KINDS, control_lora_file, controlnet_file, lora_file,
 from .diffusion import checkpoint_file, load_model, model_file
 from .encoders import clip_l_file, load_text_encoder, load_vae, vae_file
 from .families import FAMILIES, SMALL, Family
-from .sampling import Case, load_case, relative_error
+from .sampling import Case, load_case
 
 __all__ = [
     "FAMILIES",
@@ -26,7 +26,6 @@ __all__ = [
     "lora_file",
     "lora_weights",
     "model_file",
-    "relative_error",
     "vae_file",
     "with_lora",
 ]

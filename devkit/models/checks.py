@@ -10,10 +10,9 @@ from typing import Any
 import torch
 
 from ..host import import_host
+from ..meter import TOLERANCE, relative_error
 from ..paths import MODELS, import_kiln
-from .sampling import relative_error
 
-TOLERANCE = 1e-4  # between float32 results that differ in the order of their sums
 EFFECT = 10 * TOLERANCE  # the least that a patch has to change for a match to show that it was applied
 
 

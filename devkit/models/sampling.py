@@ -91,8 +91,3 @@ class Case:
 def load_case(family: str, seed: int = 0, dtype: torch.dtype | None = None) -> Case:
     with torch.inference_mode():  # the host's loader nodes run under it too, so weights are inference tensors
         return Case(family, load_model(family, seed, dtype))
-
-
-def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
-    """The L2 distance as a share of the expected norm."""
-    return float((actual.double() - expected.double()).norm() / expected.double().norm())

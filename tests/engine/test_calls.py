@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import kiln
-from devkit.toys import DEVICE, Residual, Stack, counted, distance, last_reason, noise, seeded
+from devkit.meter import relative_error
+from devkit.toys import DEVICE, Residual, Stack, counted, last_reason, noise, seeded
 from kiln.engine import flags
 from kiln.engine.runtime import shelves
 
@@ -168,7 +169,7 @@ def test_threads_share_models_and_graphs():
     def request(number):
         with torch.inference_mode(number % 3 == 0), torch.no_grad():
             x = noise(4, 64, seed=number)
-            return distance(compiled[number % 2](x), models[number % 2](x))
+            return relative_error(compiled[number % 2](x), models[number % 2](x))
 
     with counted() as rise, ThreadPoolExecutor(4) as threads:
         assert max(threads.map(request, range(24))) < 1e-5
@@ -182,7 +183,7 @@ def test_autocast_gives_autocasts_result():
         actual = kiln.compile_module(model)(x)
     assert rise["graph_calls"] == 1
     assert actual.dtype == expected.dtype
-    assert distance(actual, expected) < 2**-8
+    assert relative_error(actual, expected) < 2**-8
 
 
 def test_max_autotune_has_graphs_of_its_own_and_keeps_them():
@@ -191,7 +192,7 @@ def test_max_autotune_has_graphs_of_its_own_and_keeps_them():
         expected = model(x)
         kiln.free_cache()
         for mode in ("default", "max-autotune"):
-            assert distance(kiln.compile_module(model, options={"mode": mode})(x), expected) < 1e-5
+            assert relative_error(kiln.compile_module(model, options={"mode": mode})(x), expected) < 1e-5
     assert rise["graph_calls"] == len(kiln.status()["graphs"]) == 2
     kiln.free_cache()
     with counted() as rise:

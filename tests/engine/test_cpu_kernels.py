@@ -4,13 +4,15 @@ import json
 import random
 import sys
 
+import psutil
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import kiln
-from devkit.toys import DEVICE, counted, distance, noise, seeded
+from devkit.meter import relative_error
+from devkit.toys import DEVICE, counted, noise, seeded
 from kiln.engine.cpu import tuning
 
 pytestmark = pytest.mark.skipif(DEVICE.type != "cpu" or sys.platform == "win32", reason="for a CPU outside Windows")
@@ -35,7 +37,7 @@ def test_attention(native, seed):
     k = noise(batch, heads, width, keys, seed=2).transpose(2, 3)
     v = noise(1, heads, keys, value_width * 2, seed=3)[..., :value_width].expand(batch, -1, -1, -1)
     expected = F.scaled_dot_product_attention(q.double(), k.double(), v.double(), scale=0.2)
-    assert distance(native("attention").attention(q, k, v, 0.2).transpose(1, 2), expected) < 1e-5
+    assert relative_error(native("attention").attention(q, k, v, 0.2).transpose(1, 2), expected) < 1e-5
 
 
 def test_attention_does_not_hide_a_nan(native):
@@ -52,7 +54,7 @@ def test_winograd(native, seed):
     weight, bias = noise(outer, inner, 3, 3, seed=1), noise(outer, seed=2)
     weight = weight.to(PRECISIONS[seed % 3])
     actual = native("winograd").winograd(x.permute(0, 2, 3, 1), weight, bias).permute(0, 3, 1, 2)
-    assert distance(actual, F.conv2d(x.double(), weight.double(), bias.double(), padding=1)) < 1e-5
+    assert relative_error(actual, F.conv2d(x.double(), weight.double(), bias.double(), padding=1)) < 1e-5
 
 
 @pytest.mark.parametrize("seed", range(18))
@@ -61,9 +63,16 @@ def test_matmul(native, seed):
     inner, outer = rng.choice([1, 5, 64, 333, 1024, 1025, 2500]), rng.choice([1, 17, 64, 130, 320])
     x = noise(rng.randint(1, 3), rng.choice([1, 2, 47, 49, 95, 400]), inner)
     weight, bias = noise(outer, inner, seed=1).to(PRECISIONS[seed % 3]), noise(outer, seed=2)
-    assert (
-        distance(native("matmul").matmul(x, weight, bias), F.linear(x.double(), weight.double(), bias.double())) < 1e-5
-    )
+    expected = F.linear(x.double(), weight.double(), bias.double())
+    assert relative_error(native("matmul").matmul(x, weight, bias), expected) < 1e-5
+
+
+def test_matmul_keeps_no_code_for_each_number_of_rows(native):
+    x, weight, bias, resident = noise(400, 64), noise(64, 64), noise(64), []
+    for rows in range(1, 400):
+        native("matmul").matmul(x[:rows], weight, bias)
+        resident.append(psutil.Process().memory_info().rss)
+    assert resident[-1] - resident[100] < 5 * 2**20
 
 
 class AllKernels(nn.Module):
@@ -92,7 +101,7 @@ def test_graphs_follow_the_remembered_choices(tmp_path, monkeypatch, dtype, line
     module, x = seeded(AllKernels()).to(dtype), noise(1, 16, 9, 9).to(dtype)
     with counted() as rise:
         expected = module(x)
-        assert distance(kiln.compile_module(module)(x), expected) < tolerance
+        assert relative_error(kiln.compile_module(module)(x), expected) < tolerance
     assert rise["graph_calls"] == 1
     assert json.loads(path.read_text()) == choices
     stored = b"".join(file.read_bytes() for file in tmp_path.glob("*.kiln"))

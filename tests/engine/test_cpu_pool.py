@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import kiln
-from devkit.toys import DEVICE, Residual, counted, distance, noise, seeded
+from devkit.meter import relative_error
+from devkit.toys import DEVICE, Residual, counted, noise, seeded
 from kiln.engine.runtime import memory
 
 pytestmark = pytest.mark.skipif(DEVICE.type != "cpu" or sys.platform != "linux", reason="measures Linux's memory")
@@ -60,7 +61,7 @@ def test_results_outlive_later_calls_and_the_freeing_of_the_pool(model):
         results = [model(x) for x in inputs]
         kiln.free_cache()
         kiln.uncompile_module(model)
-        assert all(distance(result, model(x)) < 1e-5 for result, x in zip(results, inputs, strict=True))
+        assert all(relative_error(result, model(x)) < 1e-5 for result, x in zip(results, inputs, strict=True))
     assert rise["graph_calls"] == 3
 
 

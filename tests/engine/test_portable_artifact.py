@@ -7,7 +7,8 @@ import weakref
 import pytest
 import torch
 
-from devkit.toys import Residual, distance, noise, seeded
+from devkit.meter import relative_error
+from devkit.toys import Residual, noise, seeded
 from kiln.engine.capture.trace import trace, trace_generic
 from kiln.engine.compiler import inductor
 from kiln.engine.host import Host
@@ -44,7 +45,7 @@ def test_a_generic_graph_loads_from_bytes_and_leaves_no_module_behind(tmp_path, 
     with torch.inference_mode():
         outputs = call.compute(Host(), exact, values, kernel, artifact.sizes_for(exact.program))
     assert torch.equal(x, noise(3, 11, 64)), "the graph itself is pure"
-    assert distance(call.deliver(exact, values, outputs), expected) < 1e-5
+    assert relative_error(call.deliver(exact, values, outputs), expected) < 1e-5
 
     wrappers = [weakref.ref(item) for item in gc.get_objects() if _is_wrapper_in(item, tmp_path / "server")]
     del kernel

@@ -10,8 +10,9 @@ import pytest
 import torch
 
 import kiln
+from devkit.meter import relative_error
 from devkit.paths import ROOT
-from devkit.toys import DEVICE, Residual, Stack, counted, distance, noise, seeded
+from devkit.toys import DEVICE, Residual, Stack, counted, noise, seeded
 from kiln.engine.runtime import memory, replay
 
 
@@ -63,7 +64,7 @@ def check(model, compiled, calls, rows=4):
     with counted() as rise:
         inputs = [noise(rows, 64, seed=seed) for seed in range(calls)]
         results = [compiled(x) for x in inputs]
-        assert all(distance(result, model(x)) < 1e-5 for result, x in zip(results, inputs, strict=True))
+        assert all(relative_error(result, model(x)) < 1e-5 for result, x in zip(results, inputs, strict=True))
     assert (rise["graph_calls"], rise["fallbacks"]) == (calls * len(model.blocks), 0)
 
 
@@ -108,7 +109,7 @@ def test_any_thread_replays(tally):
 
     def request(seed):
         with torch.inference_mode(seed % 2 == 0), torch.no_grad():
-            return distance(compiled(noise(4, 64, seed=seed)), model(noise(4, 64, seed=seed)))
+            return relative_error(compiled(noise(4, 64, seed=seed)), model(noise(4, 64, seed=seed)))
 
     before = tally["replays"]
     with ThreadPoolExecutor(2) as threads:

@@ -8,9 +8,12 @@ import time
 import pytest
 import torch
 from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 import kiln
-from devkit.toys import Residual, Stack, counted, distance, noise, seeded
+from devkit.meter import relative_error
+from devkit.toys import Residual, Stack, counted, noise, seeded
+from kiln.engine.capture import fakes
 from kiln.engine.capture.trace import Refusal, Trace, trace
 from kiln.engine.compiler.rebuild import Rebuilt
 from kiln.engine.host import Host
@@ -107,7 +110,7 @@ def test_generated_blocks_each_get_their_own_compiled_graph(seed):
             actual = kiln.compile_module(module)(x, options)
             keys.append(trace(Host(), module, (x, options), {}).program.key())
         assert (rise["graph_calls"], rise["fallbacks"]) == (1, 0)
-        assert distance(actual, expected) < 1e-5
+        assert relative_error(actual, expected) < 1e-5
     assert keys[0] != keys[1]
 
 
@@ -172,6 +175,45 @@ def test_inputs_and_settings_are_part_of_the_signature():
         assert traced.match(module, (x,), {}) is None
 
 
+@torch.no_grad()
+def test_only_a_tensors_layout_counts_however_often_it_has_matched():
+    module, x = seeded(Residual()), noise(1, 4, 64)
+    traced = trace(Host(), module, (x,), {})
+    with torch.inference_mode():
+        of_inference = x + 1
+    same = [x, of_inference, x.clone().requires_grad_()]
+    others = [x.to("meta"), x.as_strided(x.shape, (7, 64, 1)), x.view(torch.int32), x[0], x[:, :3]]
+    for tensor in same * 2:
+        assert traced.match(module, (tensor,), {})
+        assert not any(traced.match(module, (other,), {}) for other in others)
+
+
+@pytest.mark.parametrize("name", ["class", "a b", "a.b", "'\"\n", "\ufb01", "__", "leaf", "v0"])
+@torch.no_grad()
+def test_any_text_can_name_an_attribute_or_an_option(name):
+    class Block(Residual):
+        def forward(self, x, options):
+            return x + getattr(self, name) + options[name]
+
+    module, x = seeded(Block()), noise(4, 64)
+    module.fi = 1
+    setattr(module, name, 1)
+    traced = trace(Host(), module, (x, {name: 1}), {})
+    assert traced.match(module, (x, {name: 1}), {})
+    assert not traced.match(module, (x, {name: 2}), {}) and not traced.match(module, (x, {}), {})
+    setattr(module, name, 2)
+    assert not traced.match(module, (x, {name: 1}), {})
+
+
+@torch.no_grad()
+def test_tracing_many_sizes_does_not_fill_torchs_cache_of_fake_results(monkeypatch):
+    monkeypatch.setattr(fakes, "_MAX_CACHED", 20)
+    module, before = seeded(Residual()), len(FakeTensorMode.cache)
+    for rows in range(100, 130):
+        assert isinstance(trace(Host(), module, (noise(rows, 64),), {}), Trace)
+    assert len(FakeTensorMode.cache) - before <= 20
+
+
 OUTSIDE = torch.ones(64)
 CALLS = []
 
@@ -224,7 +266,7 @@ def test_equal_blocks_share_one_trace_and_hold_no_weight():
         for seed in range(2):
             model = seeded(Stack(*(Residual() for _ in range(3))), seed)
             expected = model(x)
-            assert distance(kiln.compile_module(model)(x), expected) < 1e-5
+            assert relative_error(kiln.compile_module(model)(x), expected) < 1e-5
     assert rise["graph_calls"] == 6
     assert len(kiln.status()["graphs"]) == 1
     assert rise["traces"] <= 2

@@ -5,9 +5,10 @@ import torch
 from torch import nn
 
 import kiln
-from devkit.toys import counted, distance, last_reason, noise, seeded
+from devkit.meter import relative_error
+from devkit.toys import counted, last_reason, noise, seeded
 from kiln.engine.compiler import inductor
-from kiln.engine.runtime.distance import relative_error
+from kiln.engine.runtime import distance
 
 
 class Rotary(nn.Module):
@@ -47,7 +48,7 @@ def test_faults_under_a_large_residual_are_caught(own_cache, monkeypatch, dtype)
     load = inductor.load
     with torch.no_grad():
         expected = block(x, angles)
-        assert distance(block(x, torch.zeros_like(angles)), expected) < max(torch.finfo(dtype).eps / 2, 2e-5)
+        assert relative_error(block(x, torch.zeros_like(angles)), expected) < max(torch.finfo(dtype).eps / 2, 2e-5)
     for fault in (without_rotation, with_one_nan)[: 1 + (dtype == torch.float32)]:
         kiln.free_cache()
         with monkeypatch.context() as patch, counted() as rise:
@@ -58,13 +59,13 @@ def test_faults_under_a_large_residual_are_caught(own_cache, monkeypatch, dtype)
         assert not kiln.status()["graphs"]
     kiln.free_cache()
     with counted() as rise:
-        assert distance(block(x, angles), expected) < torch.finfo(dtype).eps
+        assert relative_error(block(x, angles), expected) < torch.finfo(dtype).eps
     assert (rise["graph_calls"], rise["fallbacks"]) == (1, 0)
 
 
 def test_distance_is_the_same_in_pieces_and_minds_infinities():
     large = torch.ones(3, 2**21 + 1)
-    assert relative_error(large * 1.5, large) == pytest.approx(0.5, rel=1e-3)
+    assert distance.relative_error(large * 1.5, large) == pytest.approx(0.5, rel=1e-3)
     masked = torch.tensor([1.0, -torch.inf])
-    assert relative_error(masked, masked) == 0
-    assert relative_error(torch.ones(2), masked) == relative_error(masked, torch.ones(2)) == torch.inf
+    assert distance.relative_error(masked, masked) == 0
+    assert distance.relative_error(torch.ones(2), masked) == distance.relative_error(masked, torch.ones(2)) == torch.inf

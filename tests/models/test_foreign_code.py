@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from devkit import prompts
-from devkit.models import load_case, relative_error
+from devkit.meter import relative_error
+from devkit.models import load_case
 from devkit.models.checks import TOLERANCE, assert_differs, assert_matches, compiled, counting
 from devkit.models.flops import flops_outside_graphs
 

@@ -3,7 +3,7 @@
 import pytest
 
 from devkit import prompts
-from devkit.models import relative_error
+from devkit.meter import relative_error
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 

@@ -5,7 +5,8 @@ import functools
 import pytest
 import torch
 
-from devkit.models import LORA_KINDS, load_case, lora_file, lora_weights, relative_error
+from devkit.meter import relative_error
+from devkit.models import LORA_KINDS, load_case, lora_file, lora_weights
 from devkit.models.checks import assert_differs, assert_matches, compiled, run_node
 from devkit.models.weights import noise
 from devkit.paths import MODELS

@@ -9,7 +9,7 @@ import pytest
 
 from devkit import prompts
 from devkit.host import OLDEST, HostError, find_host
-from devkit.models import relative_error
+from devkit.meter import relative_error
 from devkit.models.checks import TOLERANCE, assert_differs
 
 pytestmark = pytest.mark.slow

@@ -5,7 +5,8 @@ import gc
 import pytest
 import torch
 
-from devkit.models import load_case, model_file, relative_error, with_lora
+from devkit.meter import relative_error
+from devkit.models import load_case, model_file, with_lora
 from devkit.models.checks import assert_differs, assert_matches, compiled
 
 FORMATS = ["flux_fp8", "flux_fp8_scaled", "flux_int8"]

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import kiln
-from devkit.meter import TOLERANCE, counting, distance, warnings_in
+from devkit.meter import TOLERANCE, counting, relative_error, warnings_in
 from kiln.engine.runtime import graphs
 
 INPUT = torch.linspace(-1, 1, 21).view(3, 7)
@@ -20,7 +20,7 @@ def build(**options):
 
 def check(module):
     with torch.no_grad(), counting() as rose:
-        assert distance(module(INPUT), module.forward(INPUT)) < TOLERANCE
+        assert relative_error(module(INPUT), module.forward(INPUT)) < TOLERANCE
     return rose
 
 
@@ -72,7 +72,7 @@ def test_hooks_on_the_module_still_run():
     module = build()
     module.register_forward_hook(lambda _, inputs, output: output * 2)
     with torch.no_grad(), counting() as rose:
-        assert distance(module(INPUT), module.forward(INPUT) * 2) < TOLERANCE
+        assert relative_error(module(INPUT), module.forward(INPUT) * 2) < TOLERANCE
     assert rose["graph_calls"] == 1
 
 

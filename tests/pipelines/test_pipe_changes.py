@@ -7,7 +7,7 @@ from diffusers.models.attention_processor import AttnProcessor
 
 import kiln
 from devkit import pipelines
-from devkit.meter import TOLERANCE, assert_same, counting, distance, warnings_in
+from devkit.meter import TOLERANCE, assert_same, counting, relative_error, warnings_in
 from devkit.pipelines import generate
 
 
@@ -23,7 +23,7 @@ def change(twins, action, whole=True, **call):
     before = generate(twins[1], **{name: value for name, value in call.items() if name.startswith("ip_")})
     for pipe in twins:
         action(pipe)
-    assert distance(generate(twins[1], **call), before) > 10 * TOLERANCE
+    assert relative_error(generate(twins[1], **call), before) > 10 * TOLERANCE
     return assert_same(*twins, whole, **call)
 
 
@@ -75,7 +75,7 @@ def test_an_ip_adapter_takes_effect_at_each_scale(twins):
     call, plain = {"ip_adapter_image_embeds": [noise(2, 1, 32)]}, generate(twins[1])
     for pipe in twins:
         pipe.load_ip_adapter({"image_proj": projection, "ip_adapter": adapter}, "", "", image_encoder_folder=None)
-    assert distance(generate(twins[1], **call), plain) > 10 * TOLERANCE
+    assert relative_error(generate(twins[1], **call), plain) > 10 * TOLERANCE
     assert_same(*twins, **call)
     # More values than one run may compile for: each image has to count as a run of its own.
     for scale in (0.5, 0.25):
@@ -88,7 +88,7 @@ def test_to_takes_effect(twins):
         pipe.to(torch.float64)
     with torch.no_grad(), counting() as rose:
         actual, expected = (pipe.text_encoder(tokens)[0] for pipe in twins)
-    assert actual.dtype == torch.float64 and distance(actual, expected) < 1e-9
+    assert actual.dtype == torch.float64 and relative_error(actual, expected) < 1e-9
     assert rose["graph_calls"] > 0 == rose["eager_calls"]
     for pipe in twins:
         pipe.to(torch.float32)
@@ -153,7 +153,7 @@ def test_a_model_that_is_called_by_another_method(twins):
     vae = kiln.compile_module(pipelines.build("sd15").vae)
     latents = torch.randn(1, 4, 16, 16, generator=torch.Generator().manual_seed(0))
     with torch.no_grad(), counting() as rose:
-        assert distance(vae.decode(latents).sample, twins[1].vae.decode(latents).sample) < TOLERANCE
+        assert relative_error(vae.decode(latents).sample, twins[1].vae.decode(latents).sample) < TOLERANCE
     assert rose["graph_calls"] > 0 == rose["eager_calls"]
     with torch.no_grad(), counting() as rose:
         kiln.uncompile_module(vae).decode(latents)
@@ -169,5 +169,5 @@ def test_a_text_encoder_still_gives_the_outputs_that_it_records_with_hooks(twins
         pipe.text_encoder.set_attn_implementation("eager")
     for kind, whole in (("hidden_states", True), ("attentions", False), ("hidden_states", True)):
         actual, expected, rose = encode(**{f"output_{kind}": True})
-        assert distance(torch.stack(actual[kind]), torch.stack(expected[kind])) < TOLERANCE
+        assert relative_error(torch.stack(actual[kind]), torch.stack(expected[kind])) < TOLERANCE
         assert rose["graph_calls"] > 0 and (rose["eager_calls"] == 0) == whole

@@ -13,7 +13,7 @@ import torch
 
 import kiln
 from devkit import pipelines
-from devkit.meter import TOLERANCE, assert_same, counting, distance, live_tensor_bytes, warnings_in
+from devkit.meter import TOLERANCE, assert_same, counting, live_tensor_bytes, relative_error, warnings_in
 from devkit.paths import ROOT
 from devkit.pipelines import generate
 
@@ -45,7 +45,7 @@ def test_svd_behind_a_web_server():
             for thread in threads:
                 thread.join()
         for number in numbers:
-            assert distance(videos.pop(number), generate(eager, seed=number)) < TOLERANCE
+            assert relative_error(videos.pop(number), generate(eager, seed=number)) < TOLERANCE
         assert rose["eager_calls"] == 0 < rose["graph_calls"]
         return rose
 
@@ -169,7 +169,7 @@ def test_controlnet_inpainting_copies_no_weight_and_gives_the_pool_back():
         for name in ("unet", "controlnet", "vae", "text_encoder", "text_encoder_2"):
             for weight in getattr(each, name).parameters():
                 weight.detach().numpy()[...] *= 0.9
-    assert distance(generate(eager), old) > 10 * TOLERANCE
+    assert relative_error(generate(eager), old) > 10 * TOLERANCE
     assert assert_same(pipe, eager)["traces"] == 0
     held = kiln.status()["pool"]["bytes"]
     assert kiln.free_cache()["pool_bytes"] == held > 0

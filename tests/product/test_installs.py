@@ -12,7 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from devkit import models, pipelines, prompts
+from devkit import pipelines, prompts
+from devkit.meter import relative_error
 from devkit.paths import ROOT
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")]
@@ -105,7 +106,7 @@ def test_git_clone_under_any_name_compiles(repository, start_server, tmp_path):
     status = server.status()
     assert status["counters"]["compiles"] > 0 and status["counters"]["graph_calls"] > 0
     assert Path(status["disk"]["path"]).is_relative_to(server.base / "user" / "__kiln")
-    assert models.relative_error(compiled, server.latent(server.run(prompts.sampling("wan")))) < 1e-4
+    assert relative_error(compiled, server.latent(server.run(prompts.sampling("wan")))) < 1e-4
     assert not run("git", "status", "--porcelain", cwd=clone), "a later git pull would trip over these"
 
 

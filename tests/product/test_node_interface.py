@@ -2,7 +2,8 @@
 
 import pytest
 
-from devkit import models, prompts
+from devkit import prompts
+from devkit.meter import relative_error
 from devkit.paths import ROOT
 from devkit.server import HttpError, PromptError
 
@@ -114,4 +115,4 @@ def test_beside_the_stock_compile_node_kiln_says_to_remove_one(server, kiln_firs
     compiled = server.latent(server.run(prompts.sampling("flux", chain[0], seed=810 + kiln_first)))
     assert server.status()["counters"]["graph_calls"] > before
     eager = server.latent(server.run(prompts.sampling("flux", seed=810 + kiln_first)))
-    assert models.relative_error(compiled, eager) < 1e-4
+    assert relative_error(compiled, eager) < 1e-4

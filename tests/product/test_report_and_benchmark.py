@@ -5,7 +5,8 @@ import re
 import pytest
 
 from devkit import prompts
-from kiln.engine.report import remedy
+from devkit.paths import ROOT
+from kiln.engine.report import REMEDIES, remedy
 
 
 def text_of(server, prompt, node):
@@ -45,6 +46,12 @@ def test_report_names_a_fallback_and_its_remedy():
 
 def test_a_reason_that_holds_its_remedy_gets_no_second_one():
     assert remedy("No C++ compiler was found. Install g++") == ""
+
+
+@pytest.mark.parametrize("words", REMEDIES)
+def test_each_remedy_answers_words_that_the_engine_still_uses(words):
+    sources = (path for path in (ROOT / "engine").rglob("*.py") if path.name != "report.py")
+    assert any(words in path.read_text(encoding="utf-8") for path in sources)
 
 
 @pytest.mark.parametrize("chain", [[], [prompts.compile_model()]], ids=["plain", "compiled"])

@@ -7,8 +7,9 @@ import sys
 import pytest
 from PIL import Image
 
-from devkit import models, prompts, templates
+from devkit import prompts, templates
 from devkit.events import progress_texts
+from devkit.meter import relative_error
 from devkit.paths import ROOT
 from devkit.template_files import SHALLOW, STAND_INS
 
@@ -56,7 +57,7 @@ def run_template(server, name):
             assert "ager" not in texts[node]
     eager = server.run(without_kiln(prompt | probes))
     for probe in probes:
-        assert 0 < models.relative_error(server.latent(entry, probe), server.latent(eager, probe)) < 1e-4
+        assert 0 < relative_error(server.latent(entry, probe), server.latent(eager, probe)) < 1e-4
     return texts
 
 

@@ -183,7 +183,8 @@ def test_workflow_changes_leak_no_memory_threads_processes_or_handles(lab):
     process = psutil.Process(lab.pid)
     usage = []
     for _ in range(6):
-        for prompt in (flux(), flux(prompts.lora("flux")), prompts.without(flux(), "model_1")):
+        wan = prompts.sampling("wan", prompts.compile_model(sizes="per-resolution"), seed=fresh())
+        for prompt in (flux(), sd15(steps=1), wan, prompts.without(flux(), "model_1")):
             lab.run(prompt)
         lab.get("/faults/census")
         handles = process.num_fds() if psutil.POSIX else process.num_handles()

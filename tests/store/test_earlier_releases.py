@@ -1,0 +1,80 @@
+"""Graph files that an earlier release saved serve this one, with no compile. That release comes from git's history."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from devkit.paths import ROOT
+
+# The last commit of each release that wrote graph files in a way of its own.
+RELEASES = {"format 1, oneDNN's matmul": "14cb6e6"}
+
+# Runs under both releases, from the root of each.
+_SCRIPT = """
+import json, sys, torch
+from pathlib import Path
+from devkit.paths import import_kiln
+kiln = import_kiln()
+from devkit.toys import seeded, noise
+from kiln.engine.cpu.tuning import Choices
+
+class Block(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.wide, self.point = torch.nn.Conv2d(16, 64, 3, padding=1), torch.nn.Conv2d(64, 64, 1)
+
+    def forward(self, x):
+        tokens = self.point(self.wide(x)).tanh().flatten(2).transpose(1, 2)[:, None]
+        return torch.nn.functional.scaled_dot_product_attention(tokens, tokens, tokens) * 0.5
+
+class Pipeline:
+    pass
+
+action, folder, choices = sys.argv[1:]
+Choices(Path(folder, action)).path.write_text(choices)
+pipe = Pipeline()
+pipe.unet = seeded(Block())
+kiln.compile_pipe(pipe, options={"on_failure": "stop"})
+if action == "load":
+    kiln.load_pipe(pipe, Path(folder, "graphs"))
+with torch.no_grad():
+    # The first size gets an exact graph and the second a generic one, which serves the third.
+    torch.save([pipe.unet(noise(2, 16, side, side)) for side in (9, 40, 44)], Path(folder, action + ".pt"))
+kiln.save_pipe(pipe, Path(folder, "graphs"))
+print(json.dumps(kiln.status()["counters"]))
+"""
+# Every kind of kernel that a graph can call by name.
+_CHOICES = {
+    **{f"convolution {side}x{side}x16x64": "winograd" for side in (8, 32)},
+    **{f"linear torch.float32 {rows}x64x64": "onednn" for rows in (16, 256)},
+    **{f"attention torch.float32 {tokens}x{tokens}x40": "onednn" for tokens in (64, 512)},
+}
+
+
+def run(root, action, folder):
+    (folder / action).mkdir()
+    env = os.environ | {"KILN_CACHE_DIR": str(folder / action), "PYTHONPATH": ""}
+    command = [sys.executable, "-c", _SCRIPT, action, str(folder), json.dumps(_CHOICES)]
+    done = subprocess.run(command, cwd=root, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout.splitlines()[-1]), torch.load(folder / f"{action}.pt")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("commit", RELEASES.values(), ids=RELEASES)
+def test_saved_graphs_give_the_same_bits(commit, tmp_path):
+    archive = tmp_path / "release.zip"
+    if not shutil.which("git") or subprocess.call(["git", "archive", "-o", archive, commit], cwd=ROOT):
+        pytest.skip("needs the repository's history")
+    shutil.unpack_archive(archive, tmp_path / "release")
+    saving, expected = run(tmp_path / "release", "save", tmp_path)
+    stored = (tmp_path / "graphs" / "unet.kiln.safetensors").read_bytes()
+    assert all(f"kernels.{name}(".encode() in stored for name in ("winograd", "linear", "attention"))
+    loading, actual = run(ROOT, "load", tmp_path)
+    assert (loading["compiles"], loading["graph_calls"], loading["disk_loads"]) == (0, 3, saving["compiles"])
+    assert all(map(torch.equal, actual, expected))
