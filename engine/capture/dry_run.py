@@ -4,12 +4,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from ..errors import Uncapturable
 from ..host import Host
 from .standins import TrackedDict
-from .trace import Trace, Tracer
+from .trace import Trace, Tracer, type_of
 
 # Returns the block's trace and its guard's values, or None to end the dry run.
 Visitor = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], tuple[Trace, list[Any]] | None]
@@ -31,12 +32,14 @@ def rehearse(
                 raise Uncapturable("a block cannot be traced")
             trace, values = visited
             outputs = list(map(recorder.made_elsewhere, trace.output_types))
-        return trace.results.deliver(lambda read: values[trace.guard.slots[read]], outputs)
+            returned = trace.results.deliver(lambda read: values[trace.guard.slots[read]], outputs)
+            # Views of the outputs were made while the recorder was not looking.
+            return tree_map_only(Tensor, lambda tensor: recorder.made_elsewhere(type_of(tensor)), returned)
 
     mirror.detours = dict.fromkeys(block_ids, detour)
     try:
         with suppress(Uncapturable):
-            tracer.run()
+            tracer.run(describing=False)
             return True
     finally:
         tracer.release()

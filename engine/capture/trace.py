@@ -131,7 +131,7 @@ class Tracer:
             else:
                 slots.append(len(guard.reads) + cast_guard.slots[source.read])
         casts = [(guard.slots[index], arguments) for index, arguments in self.casts]
-        types = list(map(_type_of, outputs))
+        types = list(map(type_of, outputs))
         return Trace(guard, flags.current(), program, results, casts, cast_guard, literals, slots, types)
 
     def generic(self) -> Program:
@@ -153,7 +153,7 @@ class Tracer:
             raise Uncapturable("a size depends on a tensor's values")
         return program._replace(symbols=tuple((name, int(values[symbol])) for symbol, name in names.items()))
 
-    def run(self) -> tuple[Results, list[Any]]:
+    def run(self, describing: bool = True) -> tuple[Results, list[Any]]:
         recorder = self.recorder
         if flags.global_hooks():
             recorder.refuse("it calls foreign code (a hook on every module)")
@@ -162,7 +162,7 @@ class Tracer:
                 with _substituted(self.host.substitutes(self._record_cast)), recorder.recording():
                     returned = self._call()
                 with torch.inference_mode():
-                    described = describe(self.mirror, returned)
+                    described = describe(self.mirror, returned if describing else None)
             except Exception as error:
                 if self.host.is_cancel(error):
                     raise
@@ -208,7 +208,7 @@ class Tracer:
         if not recorder.inputs or not (outputs or recorder.written):
             recorder.refuse(NOTHING_TO_COMPUTE)
         program = Program(
-            inputs=settle(tuple(_type_of(source.tensor) for source in recorder.inputs)),
+            inputs=settle(tuple(type_of(source.tensor) for source in recorder.inputs)),
             ops=settle(tuple(recorder.ops)),
             outputs=tuple(map(recorder.operand, outputs)),
             written=tuple(sorted(recorder.written)),
@@ -218,7 +218,7 @@ class Tracer:
         return program._replace(flags=flags.for_compiler(program.device))
 
 
-def _type_of(tensor: torch.Tensor) -> InputType:
+def type_of(tensor: torch.Tensor) -> InputType:
     return tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device
 
 

@@ -6,7 +6,7 @@ import torch
 
 # Float32 kernels that sum in another order differ by up to about this much.
 FLOAT32_NOISE = 2e-5
-_CHUNK = 2**22
+_CHUNK = 2**20
 
 
 def noise_floor(dtype: torch.dtype) -> float:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from ..capture import trace as capture
 from ..capture.dry_run import rehearse
@@ -18,7 +18,6 @@ from ..errors import CompileError
 from ..host import Host
 from . import blocks
 from .resolve import ChangingValueError, Resolver
-from .shelves import shapes_of
 
 
 class Rehearsal:
@@ -70,7 +69,8 @@ class Rehearsal:
 
         def visit(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Trace, list[Any]] | None:
             self._host.check_cancel()
-            key = (type(module), shapes_of(args, kwargs), tuple(p.shape for p in module.parameters()))
+            tensors = (value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
+            key = (type(module), *((t.shape, t.stride(), t.dtype) for t in (*tensors, *module.parameters())))
             trace = known.get(key) or capture.trace(self._host, module, args, kwargs)
             if not isinstance(trace, Trace):
                 return None

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from .. import machine, stats
 from ..capture.trace import ARGS, KWARGS, MODULE, Trace
+from ..cpu import pool
 from ..errors import CompileError
 from ..host import Host
 from ..program import Program, digest
@@ -84,6 +85,8 @@ class _Check:
     def _eager(self, change: Change) -> list[torch.Tensor]:
         values = self._copied(change)
         module = values[MODULE]
+        # The host's block takes its memory from elsewhere, so what the pool keeps would add to the peak.
+        pool.release()
         try:
             returned = type(module).forward(module, *values[ARGS], **values[KWARGS])
         except Exception as error:

@@ -176,6 +176,31 @@ def test_threads_share_models_and_graphs():
     assert (rise["graph_calls"], rise["fallbacks"]) == (48, 0)
 
 
+def test_the_dry_run_asks_for_every_graph_at_once(tmp_path, monkeypatch):
+    from kiln.engine.runtime.rehearsal import Rehearsal
+
+    class ReturnsATurnedView(Residual):
+        def forward(self, x):
+            return super().forward(x.contiguous()).t()
+
+    look_ahead, asked = Rehearsal.look_ahead, []
+
+    def noting(rehearsal):
+        whole = look_ahead(rehearsal)
+        asked.append((whole, len(rehearsal._resolver.jobs | rehearsal._resolver.found)))
+        return whole
+
+    monkeypatch.setattr(Rehearsal, "look_ahead", noting)
+    monkeypatch.setenv("KILN_CACHE_DIR", str(tmp_path))
+    model, x = seeded(Stack(*(ReturnsATurnedView() for _ in range(3)))), noise(64, 64)
+    kiln.free_cache()
+    with counted() as rise:
+        expected = model(x)
+        assert relative_error(kiln.compile_module(model, options={"sizes": "per-resolution"})(x), expected) < 1e-5
+    assert rise["graph_calls"] == 3
+    assert asked == [(True, 2)]
+
+
 def test_autocast_gives_autocasts_result():
     model, x = seeded(Residual()), noise(4, 64)
     with counted() as rise, torch.autocast(DEVICE.type, torch.bfloat16):
