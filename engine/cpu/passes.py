@@ -114,11 +114,13 @@ class Passes:
         ordinary = q.dim() == k.dim() == v.dim() == 4 and q.shape[:2] == k.shape[:2] == v.shape[:2]
         if attn_mask is not None or is_causal or not ordinary or q.dtype not in _FLOATS or 0 in (*q.shape, *v.shape):
             return None
-        queries, keys = self._sample(q.shape[2], 8, 64, 512), self._sample(k.shape[2], 8, 64, 512)
-        width = self._sample(int(q.shape[3]), 40, 128)
+        queries, keys = self._sample(q.shape[2], 8, 64, 1024), self._sample(k.shape[2], 8, 64, 1024)
+        width = self._sample(int(q.shape[3]), 40, 128, 512)
 
         def candidates() -> Candidates:
-            a, b = torch.rand(1, 4, queries, width, dtype=q.dtype), torch.rand(1, 4, keys, width, dtype=q.dtype)
+            # Models keep a token's heads side by side, which slows some kernels more than others.
+            heads = max(1024 // width, 4)
+            a, b = (torch.rand(1, n, heads, width, dtype=q.dtype).transpose(1, 2)[:, :2] for n in (queries, keys))
             return {
                 "torch": lambda: F.scaled_dot_product_attention(a, b, b),
                 "onednn": lambda: native_kernels("attention").attention(a.float(), b.float(), b.float(), 0.1),

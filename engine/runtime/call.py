@@ -31,8 +31,6 @@ def compute(host: Host, trace: Trace, values: list[Any], kernel: Kernel, sizes: 
 
 
 def _launch(trace: Trace, inputs: Sequence[torch.Tensor], kernel: Kernel, sizes: list[int]) -> list[torch.Tensor]:
-    if trace.program.written:
-        _check_separate(trace, inputs)
     served = pool.enter()
     try:
         if trace.autocasts:
@@ -52,8 +50,10 @@ def _launch(trace: Trace, inputs: Sequence[torch.Tensor], kernel: Kernel, sizes:
     return outputs
 
 
-def _check_separate(trace: Trace, inputs: Sequence[torch.Tensor]) -> None:
-    storages = {index: inputs[index].untyped_storage().data_ptr() for index in trace.activations}
+def check_separate(trace: Trace, values: list[Any]) -> None:
+    """Raises SharedMemoryError."""
+    inputs = {index: values[trace.input_slots[index]] for index in trace.activations}
+    storages = {index: tensor.untyped_storage().data_ptr() for index, tensor in inputs.items()}
     for index in trace.program.written:
         for other, storage in storages.items():
             if storage == storages[index] and other != index and _overlap(inputs[index], inputs[other]):

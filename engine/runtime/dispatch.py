@@ -210,12 +210,16 @@ class Dispatcher:
         raise LeftToHost("memory ran out inside its graph", try_children=False)
 
     def _attempt(self, module: nn.Module, trace: Trace, binding: Binding, values: list[Any]) -> list[Any]:
+        if trace.program.written:
+            call.check_separate(trace, values)
         weight_mode = self._host.weight_mode(trace.casts_for(values)) if trace.casts else "resident"
         if weight_mode not in binding.verified:
             self.stopwatch = None
-            verify.verify(self._host, trace, binding, values, weight_mode)
+            checked = verify.verify(self._host, trace, binding, values, weight_mode)
             binding.verified.add(weight_mode)
             self._has_verified = True
+            if checked is not None:
+                return checked
         kernel = replay.kernel_for(module, trace, binding) if self._replays else binding.graph.kernel
         if self.stopwatch:
             self.stopwatch.mark()

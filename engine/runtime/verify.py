@@ -29,30 +29,36 @@ _PROBE_SCALE = 1 / 16
 _SMALL_FAULT = 2e-4
 
 Change = Callable[[torch.Tensor], torch.Tensor]
+Outputs = list[torch.Tensor]
 
 
 class HostError(Exception):
     """The host's own block raised, which is for the host to report. The cause is its error."""
 
 
-def verify(host: Host, trace: Trace, binding: Binding, values: list[Any], weight_mode: str) -> None:
-    """Raises CompileError if the graph is wrong. A pass is remembered in the cache, for this machine."""
+def verify(host: Host, trace: Trace, binding: Binding, values: list[Any], weight_mode: str) -> Outputs | None:
+    """Raises CompileError if the graph is wrong. A pass is remembered in the cache, for this machine.
+
+    Returns the graph's outputs for this very call if it still has them, so that they need not be computed again.
+    """
     program = trace.program
     graph_mark = digest("verified", binding.graph.checksum, machine.identity(program.device))
     size_mark = digest(graph_mark, program.key(), weight_mode)
     if size_mark in binding.graph.passed or cache.read(size_mark) is not None:
-        return
+        return None
     stats.count("verifications")
     host.allow_repeats(trace.casts_for(values))
     check = _Check(host, trace, binding, values)
-    check.compare(lambda tensor: tensor)
-    if not binding.graph.passed and cache.read(graph_mark) is None:
-        residuals = {shape for shape, *_ in trace.output_types} | {program.inputs[i][0] for i in program.written}
-        if any(tensor.shape in residuals and _hides_faults(tensor) for tensor in check.inputs.values()):
-            check.compare(lambda tensor: _shrunk(tensor) if tensor.shape in residuals else tensor)
+    is_new = not binding.graph.passed and cache.read(graph_mark) is None
+    residuals = {shape for shape, *_ in trace.output_types} | {program.inputs[i][0] for i in program.written}
+    if is_new and any(tensor.shape in residuals and _hides_faults(tensor) for tensor in check.inputs.values()):
+        check.compare(lambda tensor: _shrunk(tensor) if tensor.shape in residuals else tensor)
+    outputs = check.compare(lambda tensor: tensor)
+    if is_new:
         cache.write(graph_mark, b"")
     cache.write(size_mark, b"")
     binding.graph.passed.add(size_mark)
+    return outputs
 
 
 class _Check:
@@ -61,16 +67,17 @@ class _Check:
         self.inputs = {slot: values[slot] for slot in (trace.input_slots[index] for index in trace.activations)}
         self._written = [trace.input_slots[index] for index in trace.program.written]
 
-    def compare(self, change: Change) -> None:
+    def compare(self, change: Change) -> Outputs | None:
+        """The outputs are let go if the block has to run once more, which needs their room."""
         expected = [tensor.cpu() for tensor in self._eager(change)]
-        actual = self._compiled(change)
+        outputs, actual = self._compiled(change)
         if [(t.shape, t.dtype) for t in actual] != [(t.shape, t.dtype) for t in expected]:
             raise CompileError("its graph gave a wrong result (other tensors than the block's) and was dropped.")
         errors = list(map(relative_error, actual, expected))
-        del actual
         floors = [noise_floor(tensor.dtype) for tensor in expected]
         if all(error <= floor for error, floor in zip(errors, floors, strict=True)):
-            return
+            return outputs
+        del outputs, actual
         generator = torch.Generator().manual_seed(0)
         step = max([FLOAT32_NOISE, *(torch.finfo(kind).eps for kind in _half_precisions(self._trace.program))])
         noises = map(relative_error, self._eager(lambda tensor: _jittered(change(tensor), step, generator)), expected)
@@ -81,6 +88,7 @@ class _Check:
                     f"its graph gave a wrong result (off by {error:.2g} where rounding explains {allowed:.2g}) "
                     "and was dropped. Please report this, with the model and the device."
                 )
+        return None
 
     def _eager(self, change: Change) -> list[torch.Tensor]:
         values = self._copied(change)
@@ -93,10 +101,10 @@ class _Check:
             raise HostError from error
         return self._effects(returned, values)
 
-    def _compiled(self, change: Change) -> list[torch.Tensor]:
+    def _compiled(self, change: Change) -> tuple[Outputs, list[torch.Tensor]]:
         values = self._copied(change)
         outputs = call.compute(self._host, self._trace, values, self._binding.graph.kernel, self._binding.sizes)
-        return self._effects(call.deliver(self._trace, values, outputs), values)
+        return outputs, self._effects(call.deliver(self._trace, values, outputs), values)
 
     def _effects(self, returned: Any, values: list[Any]) -> list[torch.Tensor]:
         """Every tensor that the call returned, wrote into or stored in an argument."""
