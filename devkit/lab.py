@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from . import prompts
 from .compiler import until
 from .events import Event, progress_texts
-from .meter import relative_error
+from .meter import TOLERANCE, relative_error
 from .paths import ROOT
 from .prompts import Prompt
 from .server import Json, Server
@@ -23,7 +23,6 @@ from .server import Json, Server
 if TYPE_CHECKING:
     import torch
 
-TOLERANCE = 1e-3
 _numbers = itertools.count(1000)
 
 

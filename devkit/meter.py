@@ -2,7 +2,6 @@
 
 import gc
 import logging
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -15,9 +14,10 @@ TOLERANCE = 1e-4  # between float32 results that differ in the order of their su
 
 
 @contextmanager
-def counting() -> Iterator[Counter[str]]:
-    """On leaving, the counter holds how far each of Kiln's rose."""
-    status, rose = import_kiln().status, Counter[str]()
+def counting() -> Iterator[dict[str, int]]:
+    """On leaving, the dict holds how far each of Kiln's counters rose."""
+    rose: dict[str, int] = {}
+    status = import_kiln().status
     before = status()["counters"]
     yield rose
     rose.update({name: value - before[name] for name, value in status()["counters"].items()})
@@ -28,7 +28,7 @@ def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
     return float((actual.double() - expected.double()).norm() / expected.double().norm())
 
 
-def assert_same(pipe: Any, eager: Any, whole: bool = True, **call: Any) -> Counter[str]:
+def assert_same(pipe: Any, eager: Any, whole: bool = True, **call: Any) -> dict[str, int]:
     """Runs both pipelines. Graphs must have served the first, and with `whole` every one of its block calls."""
     from .pipelines import generate
 

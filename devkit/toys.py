@@ -1,7 +1,6 @@
 """Small torch modules and checks for tests of the engine itself. They need no host."""
 
 import os
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -52,7 +51,7 @@ class Stack(nn.Module):
 
 
 @contextmanager
-def counted() -> Iterator[Counter[str]]:
+def counted() -> Iterator[dict[str, int]]:
     """As `counting`, with gradients off."""
     with torch.no_grad(), counting() as rose:
         yield rose

@@ -106,7 +106,7 @@ def _tensors(values: Iterable[Any]) -> list[torch.Tensor]:
         elif isinstance(value, list | tuple | dict):
             items = value.values() if isinstance(value, dict) else value
             found += [item for item in items if isinstance(item, torch.Tensor)]
-    return found
+    return [tensor for tensor in found if not tensor.is_nested]
 
 
 def uses_torch_compile(root: nn.Module) -> bool:

@@ -11,7 +11,9 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
 _MAX_CACHED = 1024
+# Only the thread that holds the tracing lock changes these.
 _cached: deque[Any] = deque()
+_depth = 0
 
 
 def new_mode(symbolic: bool) -> FakeTensorMode:
@@ -45,14 +47,19 @@ def quiet() -> Iterator[None]:
 @contextmanager
 def bounded_cache() -> Iterator[None]:
     """Torch keeps each operator's result on fakes for the life of the process. This takes Kiln's older ones out."""
+    global _depth
     cache = FakeTensorMode.cache
     before = len(cache)
+    _depth += 1
     try:
         yield
     finally:
-        _cached.extend(list(cache)[before:])
-        while len(_cached) > _MAX_CACHED:
-            cache.pop(_cached.popleft(), None)
+        _depth -= 1
+        # A dry run has traces inside it, and accounts for them all.
+        if not _depth:
+            _cached.extend(list(cache)[before:])
+            while len(_cached) > _MAX_CACHED:
+                cache.pop(_cached.popleft(), None)
 
 
 def new_symbol(mode: FakeTensorMode, value: int) -> Any:

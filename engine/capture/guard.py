@@ -49,7 +49,7 @@ class Guard:
 
 
 class _Layouts:
-    """Whether tensors have the shapes, strides, dtypes and devices that the trace saw."""
+    """Whether tensors have the layouts that the trace saw."""
 
     def __init__(self, expected: list[tuple[Any, ...]]) -> None:
         self._expected = expected
@@ -78,6 +78,8 @@ class _Writer:
             differences.append(f"len({{{ids}}}) != {len(book.distinct)}")
         if book.tensors:
             layouts, tensors = self._constant(_Layouts(list(book.tensors.values()))), self._names(book.tensors)
+            # Torch's check ends the process if it is given a nested tensor.
+            differences += [f"{self._name(index)}.is_nested" for index in book.tensors]
             differences.append(f"not ({layouts}.like_the_last({tensors}) or {layouts}.compare({tensors}))")
         for index, lacks in book.lacks_probed.items():
             differences.append(f"{self._constant(book.probed)}.isdisjoint({self._name(index)}.__dict__) != {lacks}")

@@ -33,7 +33,9 @@ READERS: dict[str, Callable[[Any, Any], Any]] = {
 
 
 def layout(tensor: torch.Tensor) -> tuple[Any, ...]:
-    return tensor.shape, tensor.dtype, tensor.device, torch.Tensor.stride(tensor)
+    """All that decides how a kernel has to read a tensor's memory."""
+    signs = tensor.is_conj(), tensor.is_neg()
+    return tensor.layout, tensor.shape, tensor.dtype, tensor.device, torch.Tensor.stride(tensor), signs
 
 
 class Read(NamedTuple):

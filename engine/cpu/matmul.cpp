@@ -9,6 +9,7 @@ namespace {
 constexpr int64_t kPanel = 64, kOut = 2 * kPanel, kIn = Weights::kMostColumns, kRows = 48;
 
 const char* multiply(const float* x, Weights weights, const float* bias, float* y, int64_t rows, int64_t in, int64_t out) {
+  if (!rows) return nullptr;
   const int64_t in_step = ceil_div(ceil_div(in, ceil_div(in, kIn)), kLanes) * kLanes, out_blocks = ceil_div(out, kOut);
   // A narrow layer is split by rows too, so that every thread has work.
   const int64_t span = ceil_div(ceil_div(rows, ceil_div(4 * omp_get_max_threads(), out_blocks)), kRows) * kRows;

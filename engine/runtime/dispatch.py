@@ -218,7 +218,8 @@ class Dispatcher:
             checked = verify.verify(self._host, trace, binding, values, weight_mode)
             binding.verified.add(weight_mode)
             self._has_verified = True
-            if checked is not None:
+            # A CUDA graph is captured on a block's second launch, and verification's does not count.
+            if checked is not None and not self._replays:
                 return checked
         kernel = replay.kernel_for(module, trace, binding) if self._replays else binding.graph.kernel
         if self.stopwatch:

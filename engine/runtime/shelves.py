@@ -16,7 +16,8 @@ _RECENT = 4
 
 
 def shapes_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-    return tuple(value.shape for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor))
+    tensors = (value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor))
+    return tuple(tensor.shape for tensor in tensors if not tensor.is_nested)
 
 
 class Shelf:

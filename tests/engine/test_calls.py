@@ -54,6 +54,25 @@ def test_writes_and_views_reach_the_caller(writes):
     assert [t.stride() for t in actual[2]] == [t.stride() for t in expected[2]]
 
 
+def test_the_result_that_was_verified_serves_the_call(writes, tmp_path, monkeypatch):
+    module, compiled = writes
+    (graph,) = loaded_graphs()
+    kernel, launches = graph.kernel, []
+    graph.kernel = lambda inputs: launches.append(True) or kernel(inputs)
+    # As if it had passed at other sizes only.
+    monkeypatch.setenv("KILN_CACHE_DIR", str(tmp_path))
+    graph.passed = {"another size"}
+    for trace in (trace for shelf in shelves.every() for trace in shelf.traces()):
+        for binding in trace.bindings.values():
+            binding.verified.clear()
+    theirs, mine = arguments(), arguments()
+    with counted() as rise:
+        expected, actual = module(*theirs), compiled(*mine)
+    assert (rise["verifications"], rise["graph_calls"], len(launches)) == (1, 1, 1)
+    torch.testing.assert_close((actual, mine), (expected, theirs))
+    assert actual[0] is mine[0]
+
+
 def test_overlapping_arguments_are_left_to_the_host(writes):
     module, compiled = writes
     theirs, mine = noise(6, 64), noise(6, 64)

@@ -87,7 +87,11 @@ class AllKernels(nn.Module):
 
 @pytest.mark.parametrize(
     ("dtype", "linear", "method", "tolerance"),
-    [(torch.float32, "onednn", "linear", 1e-5), (torch.bfloat16, "matmul", "matmul", 2**-7)],
+    [
+        (torch.float32, "onednn", "linear", 1e-5),
+        (torch.float32, "matmul", "matmul", 1e-5),
+        (torch.bfloat16, "matmul", "matmul", 2**-7),
+    ],
 )
 def test_graphs_follow_the_remembered_choices(tmp_path, monkeypatch, dtype, linear, method, tolerance):
     monkeypatch.setenv("KILN_CACHE_DIR", str(tmp_path))

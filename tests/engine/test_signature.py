@@ -188,6 +188,18 @@ def test_only_a_tensors_layout_counts_however_often_it_has_matched():
         assert not any(traced.match(module, (other,), {}) for other in others)
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@torch.no_grad()
+def test_tensors_that_are_not_plain_memory_never_pass_for_one():
+    module, pairs = seeded(Residual()), torch.view_as_complex(noise(4, 64, 2))
+    x = pairs.imag
+    traced = trace(Host(), module, (x,), {})
+    others = [pairs.conj().imag, torch.nested.nested_tensor(list(x)), x.to_sparse(), x.to_sparse_csr()]
+    for other in others:
+        assert traced.match(module, (x,), {})
+        assert traced.match(module, (other,), {}) is None
+
+
 @pytest.mark.parametrize("name", ["class", "a b", "a.b", "'\"\n", "\ufb01", "__", "leaf", "v0"])
 @torch.no_grad()
 def test_any_text_can_name_an_attribute_or_an_option(name):

@@ -49,7 +49,8 @@ def test_faults_under_a_large_residual_are_caught(own_cache, monkeypatch, dtype)
     with torch.no_grad():
         expected = block(x, angles)
         assert relative_error(block(x, torch.zeros_like(angles)), expected) < max(torch.finfo(dtype).eps / 2, 2e-5)
-    for fault in (without_rotation, with_one_nan)[: 1 + (dtype == torch.float32)]:
+    # Each fault costs a compile, and a NaN is the same in any precision.
+    for fault in (without_rotation, with_one_nan) if dtype == torch.float32 else (without_rotation,):
         kiln.free_cache()
         with monkeypatch.context() as patch, counted() as rise:
             patch.setattr(inductor, "load", lambda artifact, fault=fault: fault(load(artifact)))

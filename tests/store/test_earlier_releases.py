@@ -11,8 +11,15 @@ import torch
 
 from devkit.paths import ROOT
 
-# The last commit of each release that wrote graph files in a way of its own.
-RELEASES = {"format 1, oneDNN's matmul": "14cb6e6"}
+# The last commit of each release that wrote graph files in a way of its own, with tuning choices that make its graphs
+# call every kernel that it had.
+RELEASES = {
+    "14cb6e6": {
+        **{f"convolution {side}x{side}x16x64": "winograd" for side in (8, 32)},
+        **{f"linear torch.float32 {rows}x64x64": "onednn" for rows in (16, 256)},
+        **{f"attention torch.float32 {tokens}x{tokens}x40": "onednn" for tokens in (64, 512)},
+    },
+}
 
 # Runs under both releases, from the root of each.
 _SCRIPT = """
@@ -48,33 +55,27 @@ with torch.no_grad():
 kiln.save_pipe(pipe, Path(folder, "graphs"))
 print(json.dumps(kiln.status()["counters"]))
 """
-# Every kind of kernel that a graph can call by name.
-_CHOICES = {
-    **{f"convolution {side}x{side}x16x64": "winograd" for side in (8, 32)},
-    **{f"linear torch.float32 {rows}x64x64": "onednn" for rows in (16, 256)},
-    **{f"attention torch.float32 {tokens}x{tokens}x40": "onednn" for tokens in (64, 512)},
-}
 
 
-def run(root, action, folder):
+def run(root, action, folder, choices):
     (folder / action).mkdir()
     env = os.environ | {"KILN_CACHE_DIR": str(folder / action), "PYTHONPATH": ""}
-    command = [sys.executable, "-c", _SCRIPT, action, str(folder), json.dumps(_CHOICES)]
+    command = [sys.executable, "-c", _SCRIPT, action, str(folder), json.dumps(choices)]
     done = subprocess.run(command, cwd=root, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout.splitlines()[-1]), torch.load(folder / f"{action}.pt")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("commit", RELEASES.values(), ids=RELEASES)
+@pytest.mark.parametrize("commit", RELEASES)
 def test_saved_graphs_give_the_same_bits(commit, tmp_path):
     archive = tmp_path / "release.zip"
     if not shutil.which("git") or subprocess.call(["git", "archive", "-o", archive, commit], cwd=ROOT):
         pytest.skip("needs the repository's history")
     shutil.unpack_archive(archive, tmp_path / "release")
-    saving, expected = run(tmp_path / "release", "save", tmp_path)
+    saving, expected = run(tmp_path / "release", "save", tmp_path, RELEASES[commit])
     stored = (tmp_path / "graphs" / "unet.kiln.safetensors").read_bytes()
     assert all(f"kernels.{name}(".encode() in stored for name in ("winograd", "linear", "attention"))
-    loading, actual = run(ROOT, "load", tmp_path)
+    loading, actual = run(ROOT, "load", tmp_path, {})
     assert (loading["compiles"], loading["graph_calls"], loading["disk_loads"]) == (0, 3, saving["compiles"])
     assert all(map(torch.equal, actual, expected))
