@@ -17,7 +17,7 @@ class Cast(NamedTuple):
 
 
 class Substitute(NamedTuple):
-    """While tracing, `holder.name` is `function` for the tracing thread."""
+    """For the length of a trace or a check, `holder.name` is `function` on that thread."""
 
     holder: Any
     name: str
@@ -41,6 +41,10 @@ class Host:
         return isinstance(error, RuntimeError) and any(words in str(error) for words in _NO_MEMORY)
 
     def substitutes(self, record_cast: RecordCast) -> list[Substitute]:
+        return []
+
+    def frugal_substitutes(self) -> list[Substitute]:
+        """For verifying: the host's own arithmetic in smaller pieces, so that the check does not set the peak."""
         return []
 
     def untraceable(self) -> list[Callable[..., Any]]:

@@ -159,7 +159,7 @@ class Tracer:
             recorder.refuse("it calls foreign code (a hook on every module)")
         with lock:
             try:
-                with _substituted(self.host.substitutes(self._record_cast)), recorder.recording():
+                with substituted(self.host.substitutes(self._record_cast)), recorder.recording():
                     returned = self._call()
                 with torch.inference_mode():
                     described = describe(self.mirror, returned if describing else None)
@@ -223,8 +223,8 @@ def type_of(tensor: torch.Tensor) -> InputType:
 
 
 @contextmanager
-def _substituted(substitutes: list[Substitute]) -> Iterator[None]:
-    """Other threads go on getting the host's functions."""
+def substituted(substitutes: list[Substitute]) -> Iterator[None]:
+    """Call it under `lock`. Other threads go on getting the host's functions."""
     tracing_thread = threading.get_ident()
 
     def stand_in(original: Any, function: Any) -> Any:

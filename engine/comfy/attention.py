@@ -10,6 +10,9 @@ from comfy.cli_args import args
 from ..capture.plain import unwrapped
 from ..host import Substitute
 
+_MOST_SCORES = 2**23
+_FEWEST_QUERIES = 32
+
 
 def substitutes() -> list[Substitute]:
     if args.use_quad_cross_attention or args.use_split_cross_attention:
@@ -21,6 +24,19 @@ def substitutes() -> list[Substitute]:
         if unwrapped(cell.cell_contents) is getattr(wrapper, "__wrapped__", None):
             found.append(Substitute(cell, "cell_contents", _fused_attention))
     return found
+
+
+def in_small_chunks() -> list[Substitute]:
+    """Left alone, the default fills the memory that is free: gigabytes for a video, where a graph needs none."""
+    if attention.optimized_attention is not attention.attention_sub_quad:
+        return []
+    chunked = unwrapped(attention.efficient_dot_product_attention)
+
+    def smaller(query: Any, key: Any, value: Any, *, query_chunk_size: int, **settings: Any) -> Any:
+        queries = max(_MOST_SCORES // max(key.shape[0] * key.shape[2], 1), _FEWEST_QUERIES)
+        return chunked(query, key, value, query_chunk_size=min(query_chunk_size, queries), **settings)
+
+    return [Substitute(attention, "efficient_dot_product_attention", smaller)]
 
 
 def _fused_attention(

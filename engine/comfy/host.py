@@ -39,6 +39,9 @@ class ComfyHost(Host):
             *attention.substitutes(),
         ]
 
+    def frugal_substitutes(self) -> list[Substitute]:
+        return attention.in_small_chunks()
+
     def untraceable(self) -> list[Callable[..., Any]]:
         prefetch = [comfy.ops.cast_modules_with_vbar] if hasattr(comfy.ops, "cast_modules_with_vbar") else []
         return [unwrapped(comfy.ops.cast_bias_weight), comfy.model_management.get_free_memory, *prefetch]

@@ -7,13 +7,14 @@ holds for half precision, TF32 and quantised activations alike, and needs no sec
 import copy
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
 
 from .. import machine, stats
-from ..capture.trace import ARGS, KWARGS, MODULE, Trace
+from ..capture.trace import ARGS, KWARGS, MODULE, Trace, lock, substituted
 from ..cpu import pool
 from ..errors import CompileError
 from ..host import Host
@@ -95,8 +96,10 @@ class _Check:
         module = values[MODULE]
         # The host's block takes its memory from elsewhere, so what the pool keeps would add to the peak.
         pool.release()
+        substitutes = self._host.frugal_substitutes()
         try:
-            returned = type(module).forward(module, *values[ARGS], **values[KWARGS])
+            with lock if substitutes else nullcontext(), substituted(substitutes):
+                returned = type(module).forward(module, *values[ARGS], **values[KWARGS])
         except Exception as error:
             raise HostError from error
         return self._effects(returned, values)

@@ -95,6 +95,7 @@ class AllKernels(nn.Module):
 )
 def test_graphs_follow_the_remembered_choices(tmp_path, monkeypatch, dtype, linear, method, tolerance):
     monkeypatch.setenv("KILN_CACHE_DIR", str(tmp_path))
+    kiln.free_cache()
     choices = {
         f"convolution {dtype} 8x8x16x64": "winograd",
         f"linear {dtype} 16x64x64": linear,

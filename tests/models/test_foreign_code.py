@@ -70,6 +70,34 @@ def test_sub_quadratic_attention_is_kept_when_the_user_asks_for_it(host, monkeyp
     assert "get_free_memory" in done.reasons["middle_block.1.transformer_blocks.0.attn1"]
 
 
+def test_verification_runs_the_default_attention_in_small_chunks_and_puts_it_back(host, tmp_path, monkeypatch):
+    import comfy.ldm.modules.attention as attention
+
+    from devkit.lab import copy_of_cache
+    from kiln import free_cache
+    from kiln.engine.comfy import attention as kilns
+
+    case, chunked, chunks = load_case("flux"), attention.efficient_dot_product_attention, []
+    expected, model = case.sample(), compiled(case.model)
+    case.sample(model)
+
+    def noting(*args, **settings):
+        chunks.append(settings["query_chunk_size"])
+        return chunked(*args, **settings)
+
+    # Passes are remembered as entries that hold a signature and nothing else.
+    for file in copy_of_cache(tmp_path).glob("*.kiln"):
+        if file.stat().st_size == 32:
+            file.unlink()
+    free_cache()
+    monkeypatch.setenv("KILN_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(attention, "efficient_dot_product_attention", noting)
+    monkeypatch.setattr(kilns, "_MOST_SCORES", 1)
+    monkeypatch.setattr(kilns, "_FEWEST_QUERIES", 5)
+    assert assert_matches(lambda: case.sample(model), expected).verifications
+    assert set(chunks) == {5} and attention.efficient_dot_product_attention is noting
+
+
 def test_upcast_attention_is_kept_when_the_user_asks_for_it(host, monkeypatch):
     import comfy.ldm.modules.attention as attention
     import comfy.ops
