@@ -10,7 +10,8 @@ from comfy.cli_args import args
 from ..capture.plain import unwrapped
 from ..host import Substitute
 
-_MOST_SCORES = 2**23
+# Chunks under 32 MiB would come from the C heap, which the results between them then keep from being reused.
+_CHUNK_BYTES = 64 * 2**20
 _FEWEST_QUERIES = 32
 
 
@@ -33,7 +34,8 @@ def in_small_chunks() -> list[Substitute]:
     chunked = unwrapped(attention.efficient_dot_product_attention)
 
     def smaller(query: Any, key: Any, value: Any, *, query_chunk_size: int, **settings: Any) -> Any:
-        queries = max(_MOST_SCORES // max(key.shape[0] * key.shape[2], 1), _FEWEST_QUERIES)
+        per_query = max(key.shape[0] * key.shape[2] * key.element_size(), 1)
+        queries = max(_CHUNK_BYTES // per_query, _FEWEST_QUERIES)
         return chunked(query, key, value, query_chunk_size=min(query_chunk_size, queries), **settings)
 
     return [Substitute(attention, "efficient_dot_product_attention", smaller)]

@@ -92,7 +92,7 @@ def test_verification_runs_the_default_attention_in_small_chunks_and_puts_it_bac
     free_cache()
     monkeypatch.setenv("KILN_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(attention, "efficient_dot_product_attention", noting)
-    monkeypatch.setattr(kilns, "_MOST_SCORES", 1)
+    monkeypatch.setattr(kilns, "_CHUNK_BYTES", 1)
     monkeypatch.setattr(kilns, "_FEWEST_QUERIES", 5)
     assert assert_matches(lambda: case.sample(model), expected).verifications
     assert set(chunks) == {5} and attention.efficient_dot_product_attention is noting
