@@ -179,7 +179,7 @@ def test_a_graph_that_never_finishes_is_tried_twice_and_not_on_each_step(monkeyp
     # No worker can even start in this time.
     monkeypatch.setenv("KILN_COMPILE_TIMEOUT", "0.05")
     started = []
-    monkeypatch.setattr("kiln.engine.compiler.worker.tempfile.mkdtemp", counting(started))
+    monkeypatch.setattr("kiln.engine.compiler.worker.tempfile.mkdtemp", noting_folders(started))
     module = Scale()
     for tries in (1, 2, 2):
         rose = sample(module, steps=3)
@@ -188,7 +188,7 @@ def test_a_graph_that_never_finishes_is_tried_twice_and_not_on_each_step(monkeyp
     until(lambda: not workers_of() and not any(map(os.path.exists, started)), 30)
 
 
-def counting(folders):
+def noting_folders(folders):
     from tempfile import mkdtemp
 
     return lambda **options: folders.append(mkdtemp(**options)) or folders[-1]
