@@ -10,6 +10,7 @@ import comfy.ops
 import torch
 
 from ..capture.plain import unwrapped
+from ..cpu import pool
 from ..host import Cast, RecordCast
 
 
@@ -77,7 +78,12 @@ def gather(casts: Sequence[Cast]) -> Iterator[list[tuple[Any, ...]]]:
     uses = Counter(id(cast.layer) for cast in streamed)
     with _streamed_in(list(ours.values())):
         allow_repeats(layer for layer, _ in streamed if id(layer) not in ours or uses[id(layer)] > 1)
-        gathered = [_cast(cast) if in_one_transfer or id(cast.layer) not in uses else _copy(cast) for cast in casts]
+        # On a CPU the casts share the pool's pages. From the C heap they would leave it larger after every block.
+        served = None if streamed else pool.enter()
+        try:
+            gathered = [_cast(c) if in_one_transfer or id(c.layer) not in uses else _copy(c) for c in casts]
+        finally:
+            pool.leave(served)
         try:
             yield gathered
         finally:

@@ -23,6 +23,7 @@ from ..store import cache
 from . import call
 from .distance import FLOAT32_NOISE, noise_floor, relative_error
 from .graphs import Binding
+from .memory import trim_heap
 
 _NOISE_MULTIPLE = 2.0
 # A large residual hides faults in the branches added to it, so a new graph is also tried on a small one.
@@ -94,8 +95,9 @@ class _Check:
     def _eager(self, change: Change) -> list[torch.Tensor]:
         values = self._copied(change)
         module = values[MODULE]
-        # The host's block takes its memory from elsewhere, so what the pool keeps would add to the peak.
+        # The host's block takes its memory from elsewhere, so what the pool and the heap keep would add to the peak.
         pool.release()
+        trim_heap()
         substitutes = self._host.frugal_substitutes()
         try:
             with lock if substitutes else nullcontext(), substituted(substitutes):
