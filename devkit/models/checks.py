@@ -12,6 +12,8 @@ import torch
 from ..host import import_host
 from ..meter import TOLERANCE, relative_error
 from ..paths import MODELS, import_kiln
+from .families import FAMILIES
+from .sampling import load_case
 
 EFFECT = 10 * TOLERANCE  # the least that a patch has to change for a match to show that it was applied
 
@@ -68,6 +70,16 @@ def assert_matches(
 
 def assert_differs(changed: torch.Tensor, plain: torch.Tensor) -> None:
     assert EFFECT < (effect := relative_error(changed, plain)) < float("inf"), f"the change had an effect of {effect}"
+
+
+def tolerance_for(family: str) -> float:
+    """With int8 the host rounds activations too, so its own result moves by up to 0.7% with an input's last bit.
+
+    No other order of sums can repeat that. The bound is then what quantising itself changes.
+    """
+    if FAMILIES[family].quantisation != "int8":
+        return TOLERANCE
+    return relative_error(load_case(family).sample(), load_case(family.removesuffix("_int8")).sample())
 
 
 @functools.cache

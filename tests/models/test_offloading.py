@@ -5,9 +5,10 @@ import weakref
 import pytest
 import torch
 
+from devkit.meter import relative_error
 from devkit.models import load_case, with_lora
 from devkit.models.card import CARD, Card
-from devkit.models.checks import assert_differs, assert_matches, compiled
+from devkit.models.checks import assert_differs, assert_matches, compiled, tolerance_for
 from kiln.engine.host import Cast
 
 
@@ -134,14 +135,15 @@ def test_dynamic_vram_stays_on_and_keeps_the_lora(card, room):
 @pytest.mark.parametrize("family", ["flux_fp8_scaled", "flux_int8"])
 def test_dynamic_vram_with_a_lora_on_quantised_weights(card, family):
     """A layer that stays on the card is patched in full precision at its first cast, and rounded from then on."""
+    tolerance = tolerance_for(family)
     card.room = 0.5
     case = load_case(family)
     loaded = card.load(case.model, dynamic=True)
     plain, patched = case.sample(loaded), with_lora(loaded)
     case.sample(patched)
     expected = case.sample(patched)
-    assert_differs(expected, plain)
-    assert_matches(lambda: case.sample(compiled(patched)), expected)
+    assert relative_error(expected, plain) > 10 * tolerance
+    assert_matches(lambda: case.sample(compiled(patched)), expected, tolerance=tolerance)
     assert not any(card.pins.values())
 
 

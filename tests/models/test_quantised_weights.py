@@ -7,7 +7,8 @@ import torch
 
 from devkit.meter import relative_error
 from devkit.models import load_case, model_file, with_lora
-from devkit.models.checks import assert_differs, assert_matches, compiled
+from devkit.models.checks import assert_differs, assert_matches, compiled, tolerance_for
+from devkit.models.weights import noise
 
 FORMATS = ["flux_fp8", "flux_fp8_scaled", "flux_int8"]
 
@@ -28,15 +29,32 @@ def test_quantised_weights_run_in_graphs_with_and_without_a_lora(host, family):
     copies = wide_copies(layer.weight.shape)
 
     model = compiled(case.model)
-    assert_matches(lambda: case.sample(model), plain)
+    tolerance = tolerance_for(family)
+    assert_matches(lambda: case.sample(model), plain, tolerance=tolerance)
     for strength in (1.0, 0.5):
         expected = case.sample(with_lora(case.model, strength))
-        assert_differs(expected, plain)
+        assert relative_error(expected, plain) > 10 * tolerance
         patched = with_lora(model, strength)
-        assert assert_matches(lambda: case.sample(patched), expected).compiles == 0  # noqa: B023
+        assert assert_matches(lambda: case.sample(patched), expected, tolerance=tolerance).compiles == 0  # noqa: B023
 
     assert getattr(layer.weight, "_qdata", layer.weight).element_size() == 1
     assert wide_copies(layer.weight.shape) <= copies
+
+
+@torch.inference_mode()
+def test_an_int8_layer_that_gets_eagers_own_input_gives_eagers_result(host):
+    from kiln.engine.comfy.host import HOST
+    from kiln.engine.runtime.model import Setup
+    from kiln.engine.runtime.run import Run
+
+    layer = load_case("flux_int8").model.model.diffusion_model.single_blocks[0].linear1
+    x = noise("input", (1, 32, 256), 0)
+
+    def through_a_graph():
+        with Run(HOST, layer, Setup()).step("32", x.device):
+            return layer(x)
+
+    assert_matches(through_a_graph, layer(x))
 
 
 @pytest.mark.slow
