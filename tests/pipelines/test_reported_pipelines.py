@@ -138,6 +138,9 @@ def test_sdxl_lightning_over_sixteen_sizes(tmp_path):
         kiln.save_pipe(pipe, tmp_path / "graphs")
     assert compiling <= 3
     assert pipe.vae.dtype == torch.float16
+    # Verifying a new size empties the pool, so only a second pass could show it adding up.
+    for width, height in ((56, 56), (64, 80), (80, 80), (72, 64), (80, 56)):
+        generate(pipe, width, height, steps=4, guidance_scale=0)
     after_all = kiln.free_cache()["pool_bytes"]
     generate(pipe, 80, 80, steps=4, guidance_scale=0)
     assert 0 < after_all <= 1.5 * kiln.status()["pool"]["bytes"]
