@@ -14,10 +14,9 @@ from typing import Any
 
 from torch._C._dynamo.guards import TensorGuards
 
-from .reads import MISSING, READERS, Reads, layout
+from .reads import HEAP_TYPE, MISSING, READERS, Reads, layout
 
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
-_HEAP_TYPE = 1 << 9
 
 
 def picker(indices: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
@@ -107,7 +106,7 @@ class _Writer:
         differs = f"type({name}) is not {self._constant(kind)}"
         if index not in book.equal:
             # The class of a fixed object can change only if it was written in Python.
-            return lines if how == "fixed" and not kind.__flags__ & _HEAP_TYPE else [*lines, f"if {differs}: return"]
+            return lines if how == "fixed" and not kind.__flags__ & HEAP_TYPE else [*lines, f"if {differs}: return"]
         expected = book.equal[index]
         if kind in (dict, OrderedDict, list, set) and not expected:
             return [*lines, f"if {differs} or {name}: return"]

@@ -14,13 +14,12 @@ from typing import Any, NoReturn
 import torch
 
 from .plain import is_named_function, is_plain, is_stateless_function
-from .reads import MISSING, Reads
+from .reads import HEAP_TYPE, MISSING, Reads
 from .recorder import Recorder
 from .standins import Foreign, ForeignCallable, TrackedDict, object_standin
 
 _MODULE_TABLES = ("_parameters", "_modules", "_buffers")
 _LOOKUPS = ("__getitem__", "__contains__", "get")
-_HEAP_TYPE = 1 << 9
 
 
 class Mirror:
@@ -106,7 +105,7 @@ class Mirror:
             return functools.partial(function, *args, **keywords)
         if kind is types.SimpleNamespace:
             return types.SimpleNamespace(**self._field(index, "__dict__"))
-        if all(base.__flags__ & _HEAP_TYPE for base in kind.__mro__[:-1]):
+        if all(base.__flags__ & HEAP_TYPE for base in kind.__mro__[:-1]):
             try:
                 # Making the stand-in's class runs `__init_subclass__`, which is not the block's own code.
                 with self.recorder.paused():

@@ -13,6 +13,8 @@ class _Missing:
 
 
 MISSING = _Missing()
+# In `type.__flags__`: the class was made at run time, as those written in Python are.
+HEAP_TYPE = 1 << 9
 
 
 def subclass_parts(tensor: Any) -> tuple[Any, ...]:
