@@ -7,14 +7,16 @@ function with no loops. Its source holds no values but attribute names and keys,
 import functools
 import keyword
 import re
+import sys
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from operator import itemgetter
 from typing import Any
 
 from torch._C._dynamo.guards import TensorGuards
 
 from .reads import HEAP_TYPE, MISSING, READERS, Reads, layout
+from .standing import Standing
 
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
@@ -29,15 +31,32 @@ def picker(indices: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]
 class Guard:
     """`match(*roots)` gives the values that the call needs, or None if a read differs. It holds no module or tensor."""
 
-    def __init__(self, book: Reads) -> None:
+    def __init__(self, book: Reads, used: Iterable[int] = ()) -> None:
+        """`used` names the reads, other than tensors, whose values a call goes on to use."""
+        self.standing = standing = Standing(book)
         kept = {index for index, read in enumerate(book.reads) if read.kind == "root"} | book.wanted
         kept |= {*book.tensors, *book.lacks_probed, *book.distinct, *(index for pair in book.same for index in pair)}
         kept |= {read.parent for read in book.reads if read.parent is not None}
+        kept |= {*standing.objects, *standing.dicts, *standing.empties}
         # Where each of those reads has its value in the list that `match` returns. Parents come first.
         self.slots = {index: slot for slot, index in enumerate(sorted(kept))}
         self.reads = [book.reads[i]._replace(parent=self.slots.get(book.reads[i].parent)) for i in self.slots]  # type: ignore[arg-type]
+        self.cpu_dtypes = {dtype for _, _, dtype, device, *_ in book.tensors.values() if device.type == "cpu"}
         writer = _Writer(book, self.slots)
-        self.match: Callable[..., list[Any] | None] = functools.partial(_compiled(writer.source()), writer.constants)
+        self.match = _function(writer.source(), writer.constants)
+        writer = _RestWriter(book, self.slots, standing, used)
+        self._rest = sys.intern(writer.source()), writer.constants
+        groups = standing.objects, standing.dicts, standing.empties
+        self._watched = [[self.slots[index] for index in group] for group in groups]
+
+    @functools.cached_property
+    def match_rest(self) -> Callable[..., list[Any] | None]:
+        """`match` without the reads that a witness vouches for. It takes the witness's objects and dicts first."""
+        return _function(*self._rest)
+
+    def watched(self, values: list[Any]) -> tuple[list[Any], ...]:
+        """The objects, dicts and empty containers that a witness has to watch."""
+        return tuple([values[slot] for slot in group] for group in self._watched)
 
     def values(self, *roots: Any) -> list[Any]:
         """What `match` returns, with nothing compared."""
@@ -50,19 +69,25 @@ class Guard:
 class _Layouts:
     """Whether tensors have the layouts that the trace saw."""
 
-    def __init__(self, expected: list[tuple[Any, ...]]) -> None:
+    def __init__(self, expected: tuple[Any, ...]) -> None:
         self._expected = expected
         # Torch's own check is many times faster. It also compares what does not matter here, so only its yes counts.
         self.like_the_last: Callable[..., bool] = lambda *tensors: False
 
     def compare(self, *tensors: Any) -> bool:
-        if list(map(layout, tensors)) != self._expected:
+        if tuple(map(layout, tensors)) != self._expected:
             return False
         self.like_the_last = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
         return True
 
 
+# Shared, because a step's time goes into fetching such things from memory.
+_layouts = functools.lru_cache(64)(_Layouts)
+
+
 class _Writer:
+    _parameters = "constants"
+
     def __init__(self, book: Reads, slots: dict[int, int]) -> None:
         self._book, self._slots = book, slots
         self._constant_names: dict[int, str] = {}
@@ -71,14 +96,15 @@ class _Writer:
     def source(self) -> str:
         book = self._book
         lines = [line for index in range(len(book.reads)) for line in self._read(index)]
-        differences = [f"{self._name(index)} is not {self._name(other)}" for index, other in book.same]
+        same = (pair for pair in book.same if not all(map(self._is_proven, pair)))
+        differences = [f"{self._name(index)} is not {self._name(other)}" for index, other in same]
         if len(book.distinct) > 1:
             ids = ", ".join(f"id({self._name(index)})" for index in book.distinct)
             differences.append(f"len({{{ids}}}) != {len(book.distinct)}")
         if book.tensors:
-            layouts, tensors = self._constant(_Layouts(list(book.tensors.values()))), self._names(book.tensors)
+            layouts, tensors = self._constant(_layouts(tuple(book.tensors.values()))), self._names(book.tensors)
             # Torch's check ends the process if it is given a nested tensor.
-            differences += [f"{self._name(index)}.is_nested" for index in book.tensors]
+            differences += [f"{self._name(index)}.is_nested" for index in book.tensors if not self._is_proven(index)]
             differences.append(f"not ({layouts}.like_the_last({tensors}) or {layouts}.compare({tensors}))")
         for index, lacks in book.lacks_probed.items():
             differences.append(f"{self._constant(book.probed)}.isdisjoint({self._name(index)}.__dict__) != {lacks}")
@@ -86,15 +112,21 @@ class _Writer:
         roots = self._names(index for index, read in enumerate(book.reads) if read.kind == "root")
         return "\n".join(
             [
-                f"def match(constants, {roots}):",
+                f"def match({self._parameters}, {roots}):",
                 f"  [{', '.join(self._constant_names.values())}] = constants",
                 "  try:",
                 *(f"    {line}" for line in lines),
                 # The reads of one call, applied to the differently built arguments of another.
                 "  except Exception: return",
-                f"  return [{self._names(self._slots)}]",
+                f"  return [{', '.join(map(self._returned, self._slots))}]",
             ]
         )
+
+    def _is_proven(self, index: int) -> bool:
+        return False
+
+    def _returned(self, index: int) -> str:
+        return self._name(index)
 
     def _read(self, index: int) -> list[str]:
         """Types go first, so that `==` never meets a tensor and 1 never passes for 1.0 or True."""
@@ -140,6 +172,47 @@ class _Writer:
             self._constant_names[id(value)] = f"c{len(self.constants)}"
             self.constants.append(value)
         return self._constant_names[id(value)]
+
+
+class _RestWriter(_Writer):
+    """Proven values are not compared, and are fetched only if the call or another read needs them."""
+
+    _parameters = "constants, objects, dicts"
+
+    def __init__(self, book: Reads, slots: dict[int, int], standing: Standing, used: Iterable[int]) -> None:
+        super().__init__(book, slots)
+        self._standing = standing
+        self._held = {index: f"objects[{place}]" for place, index in enumerate(standing.objects)}
+        self._held |= {index: f"dicts[{place}]" for place, index in enumerate(standing.dicts)}
+        self._used = {*used, *book.tensors}
+        self._fetched = {*self._used, *book.lacks_probed, *book.distinct}
+        self._fetched |= {index for pair in book.same if not standing.proven.issuperset(pair) for index in pair}
+        for index in reversed(range(len(book.reads))):
+            parent = book.reads[index].parent
+            from_parent = not self._is_proven(index) or (index in self._fetched and index not in self._held)
+            if parent is not None and from_parent:
+                self._fetched.add(parent)
+
+    def _is_proven(self, index: int) -> bool:
+        return index in self._standing.proven
+
+    def _returned(self, index: int) -> str:
+        return self._name(index) if index in self._used or not self._is_proven(index) else "None"
+
+    def _read(self, index: int) -> list[str]:
+        name = self._name(index)
+        if index in self._standing.pinned:
+            return [*super()._read(index), f"if {name} is not {self._held[index]}: return"]
+        if not self._is_proven(index):
+            return super()._read(index)
+        if index not in self._fetched:
+            return []
+        # A tensor's class can be swapped in place, and no dict is written to.
+        return [f"{name} = {self._held[index]}"] if index in self._held else super()._read(index)
+
+
+def _function(source: str, constants: list[Any]) -> Callable[..., list[Any] | None]:
+    return functools.partial(_compiled(source), constants)
 
 
 @functools.lru_cache(128)

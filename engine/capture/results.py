@@ -22,6 +22,10 @@ class Results:
 
     returned: Builder
     changes: list[tuple[int, Builder]]
+    # The reads whose values it hands on as they are.
+    passed_on: set[int]
+    # Whether there is nothing to do but return that.
+    is_first_output: bool
 
     def deliver(self, value_of: Callable[[int], Any], computed: Sequence[torch.Tensor]) -> Any:
         outputs = dict(enumerate(computed))
@@ -49,7 +53,9 @@ def describe(mirror: Mirror, returned: Any) -> tuple[Results, list[FakeTensor]]:
         if not mirror.from_call(index):
             mirror.refuse(f"it keeps state between calls in {mirror.reads.path(index)}")
     build = describer.builder(returned)
-    return Results(build, [(index, describer.builder(new)) for index, new in changed.items()]), describer.outputs
+    changes = [(index, describer.builder(new)) for index, new in changed.items()]
+    is_first_output = not changes and bool(describer.outputs) and returned is describer.outputs[0]
+    return Results(build, changes, describer.passed_on, is_first_output), describer.outputs
 
 
 class _Describer:
@@ -57,11 +63,13 @@ class _Describer:
         self._mirror = mirror
         self._recorder = mirror.recorder
         self.outputs: list[FakeTensor] = []
+        self.passed_on: set[int] = set()
         self._views: dict[int, int] = {}
 
     def builder(self, value: Any) -> Builder:
         index = self._mirror.origin(value)
         if index is not None:
+            self.passed_on.add(index)
             return lambda value_of, outputs: value_of(index)
         if is_plain(value) or isinstance(value, torch.SymInt | torch.SymFloat):
             return lambda value_of, outputs: value

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -62,9 +63,16 @@ class Trace(Signature):
         self.device: torch.device = self.program.device
         self.autocasts = flags.autocasting()
         self.activations = sorted(set(range(len(self.input_slots))) - set(self.program.weights))
+        self.pick_activations = picker([self.input_slots[index] for index in self.activations])
+        self.written = [self.input_slots[index] for index in self.program.written]
+        self.returns_only_output = self.results.is_first_output and not self.written
+        self.is_on_one_device = all(kind[3] == self.device and 0 not in kind[0] for kind in self.program.inputs)
+        self.cpu_dtypes = self.guard.cpu_dtypes | self.cast_guard.cpu_dtypes
+        self._pick_layers = picker([slot for slot, _ in self.casts])
+        self._cast_arguments = [arguments for _, arguments in self.casts]
 
     def casts_for(self, values: Sequence[Any]) -> list[Cast]:
-        return [Cast(values[slot], arguments) for slot, arguments in self.casts]
+        return list(map(tuple.__new__, repeat(Cast), zip(self._pick_layers(values), self._cast_arguments)))  # noqa: B905
 
 
 def trace(host: Host, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace | Refusal:
@@ -119,7 +127,8 @@ class Tracer:
     def exact(self) -> Trace:
         results, outputs = self.run()
         program = self._program(outputs, lambda operand: operand)
-        guard, cast_guard = Guard(self.reads), Guard(self.cast_reads)
+        guard = Guard(self.reads, used=(*results.passed_on, *(index for index, _ in self.casts)))
+        cast_guard = Guard(self.cast_reads)
         literals: list[torch.Tensor] = []
         slots = []
         for source in self.recorder.inputs:

@@ -1,6 +1,5 @@
 """Puts Kiln on a ModelPatcher. It adds three wrappers and leaves nothing on the model, which clones share."""
 
-import threading
 from typing import Any
 
 import torch
@@ -22,7 +21,6 @@ class ModelWrapper:
         self.display = display
         # One run for each model while a sampler is at work: with several GPUs there is a copy on each.
         self._runs: dict[torch.nn.Module, Run] | None = None
-        self._lock = threading.Lock()
 
     def sample(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
         if self._runs is not None:
@@ -41,10 +39,11 @@ class ModelWrapper:
             raise KilnError("This model goes through both Kiln and TorchCompileModel. Remove one of the two nodes.")
         room.watch()
         root, runs = model.diffusion_model, {} if self._runs is None else self._runs
-        with self._lock:
-            if root not in runs:
-                runs[root] = Run(HOST, root, self.setup, self.display.progress)
-        kind = _kind((x, *args, *kwargs.values()))
+        kind = None
+        if root not in runs:
+            # A run is told its kind once.
+            kind = _kind((x, *args, *kwargs.values()))
+            runs.setdefault(root, Run(HOST, root, self.setup, self.display.progress))
         with runs[root].step(resolution_of(x.shape, pixels_per_latent(model)), x.device, kind):
             return executor(x, *args, **kwargs)
 

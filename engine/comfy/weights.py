@@ -39,9 +39,9 @@ def recorded_cast(record: RecordCast) -> Any:
 
 
 def _is_streamed(cast: Cast) -> bool:
-    """Dynamic VRAM: the layer's weights reach the device only for the length of a cast."""
+    """For a layer under dynamic VRAM: whether its weights reach the device only for the length of a cast."""
     layer, device = cast.layer, cast.arguments["device"]
-    return "_v" in vars(layer) and not comfy.model_management.is_device_cpu(device) and layer.weight.device != device
+    return not comfy.model_management.is_device_cpu(device) and layer.weight.device != device
 
 
 def mode(casts: Sequence[Cast]) -> str:
@@ -70,28 +70,43 @@ def allow_repeats(layers: Iterable[Any]) -> None:
 
 @contextmanager
 def gather(casts: Sequence[Cast]) -> Iterator[list[tuple[Any, ...]]]:
+    streamed = [cast for cast in casts if "_v" in cast[0].__dict__ and _is_streamed(cast)]
+    if streamed:
+        yield from _gather_streamed(casts, streamed)
+        return
+    # On a CPU the casts share the pool's pages. From the C heap they would leave it larger after every block.
+    served = pool.enter()
+    try:
+        gathered = _cast_each(casts)
+    finally:
+        pool.leave(served)
+    try:
+        yield gathered
+    finally:
+        gathered.clear()
+
+
+def _gather_streamed(casts: Sequence[Cast], streamed: list[Cast]) -> Iterator[list[tuple[Any, ...]]]:
     """Casting layer by layer as the host does would reuse its stream buffers while earlier layers still need them."""
-    streamed = [cast for cast in casts if _is_streamed(cast)]
     in_one_transfer = hasattr(comfy.ops, "cast_modules_with_vbar")
     # Layers that the host has prefetched are its own to clean up. It may yet run them, and so may a second gather.
     ours = {id(cast.layer): cast for cast in streamed if in_one_transfer and "_prefetch" not in vars(cast.layer)}
     uses = Counter(id(cast.layer) for cast in streamed)
     with _streamed_in(list(ours.values())):
         allow_repeats(layer for layer, _ in streamed if id(layer) not in ours or uses[id(layer)] > 1)
-        # On a CPU the casts share the pool's pages. From the C heap they would leave it larger after every block.
-        served = None if streamed else pool.enter()
-        try:
-            gathered = [_cast(c) if in_one_transfer or id(c.layer) not in uses else _copy(c) for c in casts]
-        finally:
-            pool.leave(served)
+        if in_one_transfer:
+            gathered = _cast_each(casts)
+        else:
+            gathered = [_copy(cast) if id(cast.layer) in uses else _cast_each([cast])[0] for cast in casts]
         try:
             yield gathered
         finally:
             gathered.clear()
 
 
-def _cast(cast: Cast) -> tuple[Any, ...]:
-    return tuple(unwrapped(comfy.ops.cast_bias_weight)(cast.layer, **cast.arguments))
+def _cast_each(casts: Sequence[Cast]) -> list[tuple[Any, ...]]:
+    cast_bias_weight = unwrapped(comfy.ops.cast_bias_weight)
+    return [tuple(cast_bias_weight(layer, **arguments)) for layer, arguments in casts]
 
 
 def _copy(cast: Cast) -> tuple[Any, ...]:

@@ -43,14 +43,15 @@ class Rebuilt:
         for index in program.written:
             inputs[index] = _restrided(inputs[index], inputs[index])
         values: list[Any] = []
-        for name, args, kwargs in program.ops:
+        for position, (name, args, kwargs) in enumerate(program.ops):
             keywords = {key: _resolve(operand, symbols, inputs, values) for key, operand in kwargs}
-            result = self._apply(name, [_resolve(operand, symbols, inputs, values) for operand in args], keywords)
+            operands = [_resolve(operand, symbols, inputs, values) for operand in args]
+            result = self._apply(name, operands, keywords, _merges_heads(program, position, len(values)))
             values += [] if result is None else result if isinstance(result, list | tuple) else [result]
         outputs = [_resolve(operand, symbols, inputs, values) for operand in program.outputs]
         return outputs + [inputs[index] for index in program.written]
 
-    def _apply(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    def _apply(self, name: str, args: list[Any], kwargs: dict[str, Any], merges_heads: bool) -> Any:
         namespace, packet, overload = name.split(".")
         operator = getattr(getattr(getattr(torch.ops, namespace), packet), overload)
         backends = [SDPBackend(int(value)) for value in kwargs.pop(ATTENTION_BACKENDS, ())]
@@ -60,8 +61,14 @@ class Rebuilt:
             operator(*args, **kwargs)
         with sdpa_kernel(backends, set_priority=True) if backends else contextlib.nullcontext():
             result = operator(*args, **kwargs)
+            if merges_heads and _order(result) == sorted(_order(result)):
+                # Merging would copy. The result is laid out as the queries are, and those come from a fused kernel.
+                queries = args[0].transpose(1, 2).contiguous().transpose(1, 2)
+                return operator(queries, *args[1:], **kwargs) if rewritten is None else rewritten
+        if rewritten is None:
+            return result
         # Later views rely on the operator's own strides. The operator itself is then dead code.
-        return result if rewritten is None else _restrided(rewritten, result)
+        return rewritten if _order(rewritten) == _order(result) else _restrided(rewritten, result)
 
     def guards(self) -> list[sizes.Expr]:
         """All that has been assumed about the symbols so far, the compiler's own assumptions included."""
@@ -87,6 +94,28 @@ def _resolve(operand: Operand, symbols: Mapping[str, Any], inputs: list[Any], va
     if kind == "list":
         return [_resolve(item, symbols, inputs, values) for item in rest]
     return sizes.evaluate(rest[0], symbols) if kind == "sym" else (inputs if kind == "in" else values)[rest[0]]
+
+
+def _merges_heads(program: Program, position: int, first_value: int) -> bool:
+    """Whether this op is attention whose result serves only to have each token's heads put side by side."""
+    if program.ops[position][0] != "aten.scaled_dot_product_attention.default":
+        return False
+    result, swapped = ("val", first_value), ("val", first_value + 1)
+    match program.ops[position + 1 :]:
+        case (("aten.transpose.int", swap, ()), ("aten.reshape.default", (source, shape), ()), *later):
+            is_merge = swap == (result, 1, 2) and source == swapped and len(shape[1:]) == 3
+            return is_merge and not any(_mentions((later, program.outputs), value) for value in (result, swapped))
+    return False
+
+
+def _mentions(operands: Any, value: Operand) -> bool:
+    return type(operands) in (tuple, list) and (operands == value or any(_mentions(o, value) for o in operands))
+
+
+def _order(tensor: torch.Tensor) -> list[int]:
+    """The dimensions that have more than one entry, outermost first."""
+    dims = [dim for dim in range(tensor.dim()) if fakes.hint(tensor.shape[dim]) != 1]
+    return sorted(dims, key=lambda dim: -fakes.hint(tensor.stride(dim)))
 
 
 def _restrided(values: torch.Tensor, like: torch.Tensor) -> torch.Tensor:

@@ -49,7 +49,7 @@ extern "C" const char* kiln_attention(const float* q, const float* k, const floa
   const int64_t both = width + value_width;
   const int64_t key_blocks = (keys + kKeys - 1) / kKeys, query_blocks = (queries + kQueries - 1) / kQueries;
   std::atomic<bool> failed{false};
-#pragma omp parallel
+#pragma omp parallel if (batch * heads * query_blocks * kQueries * keys * both > kWorthThreads)
   {
     // Each block of keys is packed with its values, transposed, right behind it.
 #pragma omp for

@@ -12,11 +12,12 @@ from typing import Any
 from torch._inductor.exc import CppCompileError
 from torch._inductor.graph import GraphLowering
 from torch._inductor.virtualized import V
+from torch.utils._pytree import tree_leaves
 
 from ..compiler.rebuild import Rebuilt
 from ..program import Program
 from ..sizes import Expr
-from . import kernels, toolchain
+from . import direct, kernels, toolchain
 from .passes import Passes
 
 _CONFIG = {
@@ -31,6 +32,9 @@ _CONFIG = {
     "pattern_matcher": False,
     "use_joint_graph_passes": False,
 }
+_ONE_THREAD = {"cpp.dynamic_threads": False, "cpp.threads": 1}
+# Torch itself shares no loop of fewer elements among threads.
+_SMALL = 2**15
 _ENTRY = """
 extern "C" KILN_EXPORT const char* {name}({parameters}) {{
   try {{ {name}_body::kernel({arguments}); }} catch (const std::exception& error) {{ return kiln_keep(error); }}
@@ -59,21 +63,26 @@ def build(
     program: Program, autotune: bool, run_inductor: Callable[[Rebuilt, dict[str, Any]], Any]
 ) -> tuple[dict[str, Any], list[Expr]]:
     toolchain.prepare()
-    pool = toolchain.own_library("pool")
+    for name in toolchain.HELPERS:
+        # They build meanwhile.
+        toolchain.own_library(name)
     rebuilt = Rebuilt(program, Passes(autotune).rewrites())
-    source, constants = generate(lambda: run_inductor(rebuilt, _CONFIG))
+    config = _CONFIG | (_ONE_THREAD if not program.symbols and _is_small(rebuilt) else {})
+    source, constants = generate(lambda: run_inductor(rebuilt, config))
     wrapper, cpp, functions = _split(source)
+    has_loops = bool(functions)
+    own = [library for library in kernels.NATIVE if f"kernels.{library}(" in wrapper]
+    functions |= {name: (library, types) for library in own for name, types in kernels.NATIVE[library].items()}
+    if has_loops and not program.symbols and not constants:
+        if made := direct.rewrite(wrapper, {name: types for name, (_, types) in functions.items()}, program):
+            wrapper, cpp, functions[direct.NAME] = made.wrapper, cpp + made.cpp, ("graph", made.types)
     try:
-        libraries = {"graph": toolchain.compile_library(cpp) if functions else None}
+        libraries = {"graph": toolchain.compile_library(cpp) if has_loops else None}
     except CppCompileError as error:
         # Its own first line says only that there was an error.
         causes = re.findall(r"^.*(?:error\b|cannot find).*$", error.output, flags=re.M)
         raise RuntimeError(f"C++: {(causes or ['no message'])[0][-200:]}") from error
-    for library, entries in kernels.NATIVE.items():
-        if f"kernels.{library}(" in wrapper:
-            functions |= {name: (library, types) for name, types in entries.items()}
-            libraries[library] = toolchain.own_library(library).result()
-    libraries["pool"] = pool.result()
+    libraries |= {name: toolchain.own_library(name).result() for name in (*own, *toolchain.HELPERS)}
     code = {
         "wrapper": wrapper,
         "functions": functions,
@@ -81,6 +90,12 @@ def build(
         "constants": pickle.dumps(constants),
     }
     return code, rebuilt.guards()
+
+
+def _is_small(rebuilt: Rebuilt) -> bool:
+    computed = (node for node in rebuilt.graph.graph.nodes if node.op == "call_function" and node.users)
+    results = tree_leaves([node.meta.get("val") for node in computed if not getattr(node.target, "is_view", False)])
+    return all(result.numel() <= _SMALL for result in results if hasattr(result, "numel"))
 
 
 def generate(run: Callable[[], Any]) -> tuple[str, dict[str, Any]]:

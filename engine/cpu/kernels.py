@@ -23,9 +23,10 @@ class Kernels:
         result: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
         return result
 
-    def matmul(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    def matmul(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """A linear layer. All is float32 but the weight."""
-        x, weight, bias = x.contiguous(), weight.contiguous(), bias.contiguous()
+        # An empty tensor's address is null.
+        x, weight, bias = x.contiguous(), weight.contiguous(), x.new_empty(0) if bias is None else bias.contiguous()
         outer, inner = weight.shape
         out = x.new_empty(*x.shape[:-1], outer)
         self._native["kiln_matmul" + _ENDINGS[weight.dtype]](x, weight, bias, out, x.numel() // inner, inner, outer)

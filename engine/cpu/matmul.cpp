@@ -8,6 +8,7 @@ namespace {
 // One block of weights, transposed into panels, stays in the second-level cache while all rows pass by.
 constexpr int64_t kPanel = 64, kOut = 2 * kPanel, kIn = Weights::kMostColumns, kRows = 48;
 
+// `bias` may be null.
 const char* multiply(const float* x, Weights weights, const float* bias, float* y, int64_t rows, int64_t in, int64_t out) {
   if (!rows) return nullptr;
   const int64_t in_step = ceil_div(ceil_div(in, ceil_div(in, kIn)), kLanes) * kLanes, out_blocks = ceil_div(out, kOut);
@@ -15,9 +16,9 @@ const char* multiply(const float* x, Weights weights, const float* bias, float* 
   const int64_t span = ceil_div(ceil_div(rows, ceil_div(4 * omp_get_max_threads(), out_blocks)), kRows) * kRows;
   const int64_t tasks = ceil_div(rows, span) * out_blocks;
   std::atomic<bool> failed{false};
-#pragma omp parallel if (tasks > 1)
+#pragma omp parallel if (tasks > 1 && (rows + kLanes) * in * out > kWorthThreads)
   {
-    std::unique_ptr<Vec[]> own(new (std::nothrow) Vec[kOut * in_step / kLanes]);
+    std::unique_ptr<Line[]> own(new (std::nothrow) Line[kOut * in_step / kLanes]);
     float* panels = reinterpret_cast<float*>(own.get());
 #pragma omp for schedule(dynamic)
     for (int64_t task = 0; task < tasks; task++) try {
@@ -31,9 +32,9 @@ const char* multiply(const float* x, Weights weights, const float* bias, float* 
         for (int64_t row = top, count = kRows; row < bottom; row += count) {
           while (count > bottom - row) count /= 2;
           float* to = y + row * out + left;
-          for (int64_t i = 0; i < count && !k; i++) std::copy_n(bias + left, outs, to + i * out);
+          for (int64_t i = 0; i < count && bias && !k; i++) std::copy_n(bias + left, outs, to + i * out);
           for (int64_t o = 0; o < outs; o += kPanel)
-            brgemm(count, std::min(kPanel, outs - o), ins, in, kPanel, out, true, x + row * in + k, panels + o * ins, to + o, false);
+            brgemm(count, std::min(kPanel, outs - o), ins, in, kPanel, out, bias || k, x + row * in + k, panels + o * ins, to + o, false);
         }
       }
     } catch (...) {

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import settings
-from . import kernels, pool
+from . import kernels, pool, widen
 
 _C_TYPES = {"pointer": ctypes.c_void_p, "int64_t": ctypes.c_int64, "float": ctypes.c_float, "double": ctypes.c_double}
 
@@ -45,7 +45,11 @@ def _open_in(parent: Path | None, name: str, binary: bytes) -> ctypes.CDLL:
 
 def bind(library: ctypes.CDLL, name: str, types: list[str]) -> Callable[..., None]:
     """A function that takes tensors for pointers. The native one returns an error message or null."""
-    return _caller(tuple(types))(ctypes.CFUNCTYPE(ctypes.c_char_p, *map(_C_TYPES.__getitem__, types))((name, library)))
+    return _caller(tuple(types))(_bare(library, name, types))
+
+
+def _bare(library: ctypes.CDLL, name: str, types: list[str]) -> Callable[..., bytes | None]:
+    return ctypes.CFUNCTYPE(ctypes.c_char_p, *map(_C_TYPES.__getitem__, types))((name, library))
 
 
 @functools.cache
@@ -76,14 +80,17 @@ class _Source(importlib.abc.InspectLoader):
 def load(code: dict[str, Any]) -> Callable[[list[Any]], Any]:
     """The module is in no registry, so it goes when the returned function does."""
     binaries = dict(code["libraries"])
-    if (binary := binaries.pop("pool", None)) and not pool.exists():
-        with suppress(OSError):
-            pool.adopt(open_library(binary))
+    for name, helper in (("pool", pool), ("widen", widen)):
+        if (binary := binaries.pop(name, None)) and not helper.exists():
+            with suppress(OSError):
+                helper.adopt(open_library(binary))
     libraries = {name: open_library(binary) for name, binary in binaries.items()}
     spec = importlib.util.spec_from_loader("kiln_graph", _Source(code["wrapper"]))
     assert spec and spec.loader
     module = importlib.util.module_from_spec(spec)
-    functions = {name: bind(libraries[library], name, types) for name, (library, types) in code["functions"].items()}
-    vars(module).update(functions, **pickle.loads(code["constants"]), kernels=kernels.Kernels(functions))
+    bare = {name: _bare(libraries[library], name, types) for name, (library, types) in code["functions"].items()}
+    functions = {name: _caller(tuple(types))(bare[name]) for name, (_, types) in code["functions"].items()}
+    vars(module).update(functions, **pickle.loads(code["constants"]))
+    vars(module).update(kernels=kernels.Kernels(functions), bare=bare, check=_check)
     spec.loader.exec_module(module)
     return module.call  # type: ignore[no-any-return]

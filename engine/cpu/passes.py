@@ -18,7 +18,7 @@ from .tuning import Candidates, Choices
 # Operators exist in the worker only, to carry these calls through Inductor. A loaded graph calls `Kernels` directly.
 _operators = torch.library.Library("kiln", "FRAGMENT")
 _operators.define("linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor", tags=torch.Tag.needs_fixed_stride_order)
-_operators.define("matmul(Tensor x, Tensor weight, Tensor bias) -> Tensor", tags=torch.Tag.needs_fixed_stride_order)
+_operators.define("matmul(Tensor x, Tensor weight, Tensor? bias) -> Tensor", tags=torch.Tag.needs_fixed_stride_order)
 _operators.define("attention(Tensor q, Tensor k, Tensor v, float scale) -> Tensor", tags=torch.Tag.flexible_layout)
 _operators.define("winograd(Tensor x, Tensor weight, Tensor bias) -> Tensor", tags=torch.Tag.needs_fixed_stride_order)
 
@@ -51,6 +51,13 @@ def native_kernels(name: str) -> Kernels:
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 # A size that is a symbol is taken to be at least this, since the graph will also serve larger ones.
 _GENERIC_SIZE = 1024
+# Up to this many multiplications, calling a kernel costs more than its work. Kiln's own are then taken unmeasured,
+# because a graph that has no others needs no tensors (see direct.py).
+_LITTLE_WORK = 2**22
+
+
+def _is_little(*sizes: Any) -> bool:
+    return all(isinstance(size, int) for size in sizes) and math.prod(sizes) <= _LITTLE_WORK
 
 
 class Passes:
@@ -92,12 +99,15 @@ class Passes:
             onednn = {} if spared else {"onednn": lambda: Kernels({}).linear(a, b, None)}
             return {"torch": lambda: F.linear(a, b)} | own | onednn
 
-        choice = self._choices.fastest(f"linear {x.dtype} {rows}x{inner}x{outer}", candidates)
+        # Laying out a weight takes as long as multiplying some rows with it.
+        little = _is_little(math.prod(x.shape[:-1]) + 16, *weight.shape)
+        choice = "matmul" if little else self._choices.fastest(f"linear {x.dtype} {rows}x{inner}x{outer}", candidates)
         result: Tensor | None = None
         if choice == "onednn":
             result = torch.ops.kiln.linear(x.contiguous(), weight.contiguous(), bias)
         elif choice == "matmul" and has_own:
-            result = torch.ops.kiln.matmul(x.float().contiguous(), weight.contiguous(), _offsets(weight, bias))
+            offsets = None if bias is None else bias.float()
+            result = torch.ops.kiln.matmul(x.float().contiguous(), weight.contiguous(), offsets)
         return None if result is None else result.to(x.dtype)
 
     def attention(
@@ -126,7 +136,8 @@ class Passes:
                 "onednn": lambda: native_kernels("attention").attention(a.float(), b.float(), b.float(), 0.1),
             }
 
-        choice = self._choices.fastest(f"attention {q.dtype} {queries}x{keys}x{width}", candidates)
+        key = f"attention {q.dtype} {queries}x{keys}x{width}"
+        choice = "onednn" if _is_little(*q.shape, k.shape[2], 16) else self._choices.fastest(key, candidates)
         if choice != "onednn" or not toolchain.own_library("attention").result():
             return None
         factor = int(q.shape[3]) ** -0.5 if scale is None else float(scale)
@@ -143,11 +154,16 @@ class Passes:
         dilation: Any = (1, 1),
         groups: int = 1,
     ) -> Tensor | None:
-        if x.dim() != 4 or groups != 1 or {*stride, *dilation} != {1}:
+        if x.dim() != 4 or groups != 1 or set(dilation) != {1}:
             return None
-        if weight.shape[2:] == (1, 1) and set(padding) == {0}:
-            result = self.linear(x.permute(0, 2, 3, 1), weight.flatten(1), bias)
-        elif weight.shape[2:] == (3, 3) and set(padding) == {1}:
+        if weight.shape[2:] == (1, 1) and set(padding) == {0} and set(stride) == {1}:
+            layer = x.permute(0, 2, 3, 1), weight.flatten(1), bias
+            result = self.linear(*layer)
+            # Torch's convolution would work on copies of the image and the result.
+            result = F.linear(*layer) if result is None and _plain_layer(*layer) else result
+        elif _is_little(x.shape[0] * x.shape[2] * x.shape[3] + 16, *weight.shape):
+            result = self.linear(_patches(x, weight.shape[2:], stride, padding), weight.flatten(1), bias)
+        elif weight.shape[2:] == (3, 3) and set(padding) == set(stride) == {1}:
             result = self._winograd(x.permute(0, 2, 3, 1), weight, bias)
         else:
             return None
@@ -176,6 +192,13 @@ class Passes:
             return None
         result: Tensor = torch.ops.kiln.winograd(x.float().contiguous(), weight, _offsets(weight, bias))
         return result.to(x.dtype)
+
+
+def _patches(x: Tensor, kernel: Any, stride: Any, padding: Any) -> Tensor:
+    """What each position of a convolution sees, as [batch, height, width, values]. One number stands for both sides."""
+    padded = F.pad(x, (padding[-1], padding[-1], padding[0], padding[0]))
+    windows = padded.unfold(2, kernel[0], stride[0]).unfold(3, kernel[1], stride[-1])
+    return windows.permute(0, 2, 3, 1, 4, 5).flatten(3)
 
 
 def _plain_layer(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:

@@ -17,7 +17,12 @@ namespace {
 
 constexpr size_t kUnit = 64 << 10;
 constexpr size_t kSmallest = 128 << 10;
+// For a tensor of this size, idle pages are given up so that the process's peak does not grow: those in gaps too small
+// for it, and those that would lie unused while the host makes it between graphs.
+constexpr size_t kLarge = 48 << 20;
 constexpr int kMapping = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+
+enum Unit : char { kUntouched, kIdle, kUsed };
 
 thread_local int depth = 0;
 
@@ -30,8 +35,12 @@ class Pool final : public c10::Allocator {
 
   c10::DataPtr allocate(size_t bytes) override {
     void* block = depth && bytes >= kSmallest ? take((bytes + kUnit - 1) / kUnit) : nullptr;
-    if (!block) return previous_->allocate(bytes);
-    return {block, block, &give_back, c10::Device(c10::DeviceType::CPU)};
+    if (block) return {block, block, &give_back, c10::Device(c10::DeviceType::CPU)};
+    if (bytes >= kLarge) {
+      std::lock_guard<std::mutex> hold(mutex_);
+      shed(bytes / kUnit);
+    }
+    return previous_->allocate(bytes);
   }
 
   c10::DeleterFnPtr raw_deleter() const override { return &give_back; }
@@ -55,20 +64,8 @@ class Pool final : public c10::Allocator {
   // Counts the pages that are kept but not in use, and optionally returns them to the system.
   int64_t idle(bool release) {
     std::lock_guard<std::mutex> hold(mutex_);
-    size_t units = 0, start = 0;
-    auto gap = [&](size_t end) {
-      end = std::min(end, touched_.size());
-      if (start >= end) return;
-      units += std::count(touched_.begin() + start, touched_.begin() + end, true);
-      if (!release) return;
-      map(base_ + start * kUnit, (end - start) * kUnit);
-      std::fill(touched_.begin() + start, touched_.begin() + end, false);
-    };
-    for (auto [first, length] : used_) {
-      gap(first);
-      start = first + length;
-    }
-    gap(capacity_);
+    const size_t units = count(kIdle);
+    if (release) shed(units), most_used_ = 0;
     return units * kUnit;
   }
 
@@ -96,9 +93,24 @@ class Pool final : public c10::Allocator {
     }
     if (units > capacity_ - start) return nullptr;
     used_[start] = units;
-    if (touched_.size() < start + units) touched_.resize(start + units);
-    std::fill_n(touched_.begin() + start, units, true);
+    if (units_.size() < start + units) units_.resize(start + units);
+    std::fill_n(units_.begin() + start, units, kUsed);
+    in_use_ += units;
+    most_used_ = std::max(most_used_, in_use_);
+    if (units * kUnit >= kLarge) shed(std::max(in_use_ + count(kIdle), most_used_) - most_used_);
     return base_ + start * kUnit;
+  }
+
+  size_t count(Unit state) const { return std::count(units_.begin(), units_.end(), state); }
+
+  // Returns up to this many idle units to the system, the highest first.
+  void shed(size_t units) {
+    for (size_t end = units_.size(); end && units;) {
+      size_t start = end;
+      for (; start && units && units_[start - 1] == kIdle; units--) units_[--start] = kUntouched;
+      if (start < end) map(base_ + start * kUnit, (end - start) * kUnit);
+      end = start < end ? start : end - 1;
+    }
   }
 
   static void give_back(void* pointer) {
@@ -106,7 +118,10 @@ class Pool final : public c10::Allocator {
     size_t offset = reinterpret_cast<uintptr_t>(pointer) - reinterpret_cast<uintptr_t>(pool.base_);
     if (offset >= pool.capacity_ * kUnit) return pool.previous_->raw_deleter()(pointer);
     std::lock_guard<std::mutex> hold(pool.mutex_);
-    pool.used_.erase(offset / kUnit);
+    const auto block = pool.used_.find(offset / kUnit);
+    std::fill_n(pool.units_.begin() + block->first, block->second, kIdle);
+    pool.in_use_ -= block->second;
+    pool.used_.erase(block);
     pool.step_aside();
   }
 
@@ -118,11 +133,11 @@ class Pool final : public c10::Allocator {
 
   c10::Allocator* previous_;
   char* base_;
-  size_t capacity_;
+  size_t capacity_, in_use_ = 0, most_used_ = 0;
   int users_ = 0;
   std::mutex mutex_;
   std::map<size_t, size_t> used_;
-  std::vector<bool> touched_;
+  std::vector<Unit> units_;
 };
 
 }  // namespace

@@ -16,6 +16,11 @@ using Vec = at::vec::Vectorized<float>;
 using at::native::cpublas::brgemm;
 
 constexpr int64_t kLanes = Vec::size();
+// Fewer multiplications than this take less time than waking another thread.
+constexpr int64_t kWorthThreads = 1 << 20;
+
+// Room for a vector. An array of `Vec` would be cleared first.
+struct alignas(Vec) Line { float lanes[kLanes]; };
 
 inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 

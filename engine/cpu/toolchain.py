@@ -19,6 +19,8 @@ _TORCH = ("-lc10", "-ltorch_cpu")
 _LINK = {"linux": ("-Wl,--no-as-needed", *_TORCH), "darwin": _TORCH}.get(sys.platform, ())
 # Debug information and warnings are of no use here, and the first would double each graph's size.
 _QUIET = () if sys.platform == "win32" else ("-g0", "-w")
+# Libraries that the server itself uses. They come to it with every graph.
+HELPERS = ("pool", "widen")
 _background = ThreadPoolExecutor(1)
 
 
@@ -88,7 +90,7 @@ def own_library(name: str) -> "Future[bytes | None]":
     def build() -> bytes | None:
         if sys.platform == "win32":
             return None
-        files = ["pool.cpp"] if name == "pool" else ["shared.h", f"{name}.cpp"]
+        files = [f"{name}.cpp"] if name in HELPERS else ["shared.h", f"{name}.cpp"]
         binary = cache.read(_cache_name(name))
         if binary is None:
             try:

@@ -108,7 +108,7 @@ const char* convolve(const Convolution& conv, float* scratch, int64_t batch, int
   std::atomic<bool> failed{false};
 #pragma omp parallel
   {
-    std::unique_ptr<Vec[]> own(new Vec[36 * (weight_plane + sum_plane) / kLanes]);
+    std::unique_ptr<Line[]> own(new Line[36 * (weight_plane + sum_plane) / kLanes]);
     float *weights = reinterpret_cast<float*>(own.get()), *sums = weights + 36 * weight_plane;
     for (int64_t start = 0; start < tiles; start += group) {
       const int64_t count = std::min(group, tiles - start), chunks = (count + kTiles - 1) / kTiles;

@@ -1,14 +1,20 @@
 """One block call that has matched a trace: gathers its inputs, runs the graph and hands over the results."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 
 from ..capture.trace import Trace
 from ..compiler.inductor import Kernel
-from ..cpu import pool
+from ..cpu import pool, widen
 from ..host import Host
+
+_AS_USUAL = nullcontext()
+
+# Gives a tensor the values of a graph's output.
+Write = Callable[[torch.Tensor, torch.Tensor], object]
 
 
 class WeightsChangedError(Exception):
@@ -21,9 +27,14 @@ class SharedMemoryError(Exception):
 
 def compute(host: Host, trace: Trace, values: list[Any], kernel: Kernel, sizes: list[int]) -> list[torch.Tensor]:
     """The graph's outputs. Nothing that the caller can see has changed yet, so this may be retried."""
+    if trace.written:
+        check_separate(trace, values)
     if not trace.casts:
-        return _launch(trace, trace.pick_inputs([*values, None, *trace.literals]), kernel, sizes)
-    with host.gather(trace.casts_for(values)) as gathered:
+        return _launch(
+            trace, trace.pick_inputs([*values, None, *trace.literals] if trace.literals else values), kernel, sizes
+        )
+    widens = not widen.DTYPES.isdisjoint(trace.cpu_dtypes)
+    with widen.ByTable() if widens else _AS_USUAL, host.gather(trace.casts_for(values)) as gathered:
         weights = trace.cast_guard.match(gathered)
         if weights is None:
             raise WeightsChangedError
@@ -52,11 +63,11 @@ def _launch(trace: Trace, inputs: Sequence[torch.Tensor], kernel: Kernel, sizes:
 
 def check_separate(trace: Trace, values: list[Any]) -> None:
     """Raises SharedMemoryError."""
-    inputs = {index: values[trace.input_slots[index]] for index in trace.activations}
-    storages = {index: tensor.untyped_storage().data_ptr() for index, tensor in inputs.items()}
-    for index in trace.program.written:
-        for other, storage in storages.items():
-            if storage == storages[index] and other != index and _overlap(inputs[index], inputs[other]):
+    for slot in trace.written:
+        target = values[slot]
+        storage = target.untyped_storage().data_ptr()
+        for other in trace.pick_activations(values):
+            if other is not target and other.untyped_storage().data_ptr() == storage and _overlap(target, other):
                 raise SharedMemoryError
 
 
@@ -89,9 +100,11 @@ def _extent(tensor: torch.Tensor, skip: int) -> tuple[int, int]:
     return start, start + reach + 1
 
 
-def deliver(trace: Trace, values: list[Any], outputs: list[torch.Tensor]) -> Any:
+def deliver(trace: Trace, values: list[Any], outputs: list[torch.Tensor], write: Write = torch.Tensor.copy_) -> Any:
     """Writes back what the block would have written, and returns what it would have returned."""
-    for position, index in enumerate(trace.program.written, len(trace.output_types)):
-        values[trace.input_slots[index]].copy_(outputs[position])
+    if trace.returns_only_output:
+        return outputs[0]
+    for position, slot in enumerate(trace.written, len(trace.output_types)):
+        write(values[slot], outputs[position])
     slots = trace.guard.slots
     return trace.results.deliver(lambda index: values[slots[index]], outputs)

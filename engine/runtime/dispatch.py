@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from .. import stats
+from .. import flags, stats
 from ..capture import trace as capture
 from ..capture.trace import Refusal, Trace
 from ..compiler.jobs import Job
@@ -16,6 +16,7 @@ from ..errors import CompileError, first_line
 from ..host import Host
 from . import call, graphs, memory, replay, verify
 from .graphs import Binding
+from .lanes import Site, Sites
 from .model import ModelState, Setup
 from .rehearsal import Rehearsal
 from .resolve import ChangingValueError, Resolver
@@ -40,7 +41,9 @@ class LeftToHost(Exception):  # noqa: N818
 
 
 class Dispatcher:
+    # For the length of a step.
     shelf: Shelf
+    _sites: dict[str, Site]
 
     def __init__(self, host: Host, setup: Setup, state: ModelState, progress: Callable[[int, int], None]) -> None:
         self.summary = Summary()
@@ -50,6 +53,7 @@ class Dispatcher:
         self._host, self._state, self._progress = host, state, progress
         self._replays = setup.options.mode == "reduce-overhead"
         self._policy = (setup.options.sizes, setup.options.autotune)
+        self._all_sites = Sites()
         self._calls: Counter[str] = Counter()
         self._traces: Counter[str] = Counter()
         self._shortages: Counter[str] = Counter()
@@ -60,6 +64,23 @@ class Dispatcher:
     def call(self, module: nn.Module, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Raises LeftToHost or CompileError, with the arguments as they were, if the host has to run the block."""
         self._host.check_cancel()
+        for witness, trace, binding, write in () if self.stopwatch else self._sites[path].lanes:
+            if (values := witness.match(module, args, kwargs)) and flags.current() == trace.flags:
+                kernel = replay.kernel_for(module, trace, binding) if self._replays else binding.graph.kernel
+                try:
+                    outputs = call.compute(self._host, trace, values, kernel, binding.sizes)
+                except Exception as error:
+                    if self._host.is_cancel(error):
+                        raise
+                    # Nothing has changed yet. The long way meets the fault again, and knows what to do about it.
+                    self._sites[path].lanes = []
+                    break
+                binding.calls += 1
+                self.summary.graph_calls += 1
+                return call.deliver(trace, values, outputs, write)
+        return self._call_the_long_way(module, path, args, kwargs)
+
+    def _call_the_long_way(self, module: nn.Module, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         ruled_out: tuple[Trace, ...] = ()
         while True:
             trace, values = self._match(module, path, args, kwargs, ruled_out)
@@ -72,6 +93,7 @@ class Dispatcher:
             except call.WeightsChangedError:
                 self.stopwatch = None
                 ruled_out += (trace,)
+        self._sites[path].note(trace, binding, values)
         binding.calls += 1
         self.summary.graph_calls += 1
         self._state.used[binding.graph.name] = trace.device
@@ -84,16 +106,23 @@ class Dispatcher:
             self._prepared.add(trace)
             self._request(trace, path, values)
 
+    def begin_step(self, shelf: Shelf) -> None:
+        self.shelf, self._sites = shelf, self._all_sites.on(shelf)
+
     def end_step(self) -> None:
         """A run may be kept for long, so between steps it holds no graph and no job."""
+        if self.resolver.jobs or self.resolver.found:
+            self._settle_jobs()
+        if self._has_verified:
+            self._has_verified = False
+            memory.trim_heap()
+        del self.shelf, self._sites
+
+    def _settle_jobs(self) -> None:
         devices = {job.program.device for job in self.resolver.jobs.values() if job.built}
         self.summary.compiled += self.resolver.settle()
         for device in devices:
             memory.end_idle_workers(device)
-        if self._has_verified:
-            self._has_verified = False
-            memory.trim_heap()
-        del self.shelf
 
     def _match(
         self, module: nn.Module, path: str, args: tuple[Any, ...], kwargs: dict[str, Any], ruled_out: tuple[Trace, ...]
@@ -210,8 +239,8 @@ class Dispatcher:
         raise LeftToHost("memory ran out inside its graph", try_children=False)
 
     def _attempt(self, module: nn.Module, trace: Trace, binding: Binding, values: list[Any]) -> list[Any]:
-        if trace.program.written:
-            call.check_separate(trace, values)
+        # Before verifying, which works on copies.
+        call.check_separate(trace, values)
         weight_mode = self._host.weight_mode(trace.casts_for(values)) if trace.casts else "resident"
         if weight_mode not in binding.verified:
             self.stopwatch = None

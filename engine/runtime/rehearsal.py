@@ -5,6 +5,7 @@ nothing. Wherever it cannot go on it stops, and the remaining graphs are compile
 """
 
 import types
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -28,11 +29,13 @@ class Rehearsal:
         self._lone_layers = self._done = False
 
     @contextmanager
-    def watching(self, root: nn.Module, lone_layers: bool) -> Iterator[None]:
+    def watching(
+        self, root: nn.Module, entry_points: "list[weakref.ref[nn.Module]]", lone_layers: bool
+    ) -> Iterator[None]:
         """Notes the arguments of the outermost call: the root's, or its encoder's or decoder's."""
         watched = {}
-        for module in blocks.entry_points(root):
-            if "forward" not in vars(module):
+        for reference in entry_points:
+            if (module := reference()) is not None and "forward" not in vars(module):
                 vars(module)["forward"] = watched[module] = self._watcher(module)
         self._root, self._lone_layers = root, lone_layers
         try:

@@ -196,8 +196,8 @@ def available(device: torch.device) -> bool:
 
 def kernel_for(module: torch.nn.Module, trace: Trace, binding: Binding) -> Kernel:
     """The binding's kernel, replayed where that is possible."""
-    device = trace.program.device
-    if not available(device) or any(kind[3] != device or 0 in kind[0] for kind in trace.program.inputs):
+    device = trace.device
+    if not (trace.is_on_one_device and available(device)):
         return binding.graph.kernel
 
     def kernel(arguments: list[Any]) -> Any:

@@ -41,7 +41,11 @@ class Run:
         # With `when: background` a run that lacks graphs only asks for them. None until its first block decides.
         self._preparing: bool | None = None if setup.options.when == "background" else False
         self._stepped = False
-        self._serves_lone_layers = False
+        self._with_lone_layers = False
+        self._blocks: list[blocks.Block] = []
+        self._entry_points: list[weakref.ref[nn.Module]] = []
+        # Of the last two steps. When they differ, a patch may have replaced a block, and the blocks are listed again.
+        self._calls_in_steps: tuple[Any, Any] = (None, ())
         self._thread: int | None = None
         self.summary: Summary = self._dispatcher.summary
 
@@ -58,29 +62,34 @@ class Run:
             return
         # In this order, or a free that is waiting could hold up a thread that has the lock.
         with memory.step(), self._state.lock:
-            blocks.refresh(root)
-            self._begin(resolution, device, kind)
-            dispatcher, shelf = self._dispatcher, self._dispatcher.shelf
+            self._begin(root, resolution, device, kind)
+            dispatcher, shelf = self._dispatcher, shelves.get(self._name, resolution)
+            dispatcher.begin_step(shelf)
             if shelf.share is None and shelf.recent:
                 dispatcher.stopwatch = Stopwatch(device)
             before = self.summary.graph_calls, self.summary.eager_calls
             try:
-                watching = dispatcher.rehearsal.watching(root, self._serves_lone_layers)
-                with self._serving(blocks.of_model(root), ""), watching:
+                watching = dispatcher.rehearsal.watching(root, self._entry_points, self._with_lone_layers)
+                with self._serving(self._blocks, ""), watching:
                     yield
                 self._stepped = True
                 if dispatcher.stopwatch and not self._preparing:
                     shelf.share = dispatcher.stopwatch.share()
             finally:
                 self._thread = dispatcher.stopwatch = None
-                stats.count("graph_calls", self.summary.graph_calls - before[0])
-                stats.count("eager_calls", self.summary.eager_calls - before[1])
+                calls = self.summary.graph_calls - before[0], self.summary.eager_calls - before[1]
+                self._calls_in_steps = self._calls_in_steps[1], calls
+                stats.count("graph_calls", calls[0])
+                stats.count("eager_calls", calls[1])
                 if not self._preparing:
                     dispatcher.end_step()
 
-    def _begin(self, resolution: str, device: torch.device, kind: Any) -> None:
-        self._thread, self._serves_lone_layers = threading.get_ident(), _serves_lone_layers(device)
-        self._dispatcher.shelf = shelves.get(self._name, resolution)
+    def _begin(self, root: nn.Module, resolution: str, device: torch.device, kind: Any) -> None:
+        self._thread, self._with_lone_layers = threading.get_ident(), _serves_lone_layers(device)
+        if self._calls_in_steps[0] != self._calls_in_steps[1]:
+            blocks.refresh(root)
+            self._blocks = blocks.of_model(root)
+            self._entry_points = list(map(weakref.ref, blocks.entry_points(root)))
         if self._kind is None:
             self._kind = (resolution, kind, self._options.sizes, self._options.autotune)
             if self._options.mode == "reduce-overhead" and not replay.available(device):
@@ -130,9 +139,9 @@ class Run:
     def _install(self, listed: list[blocks.Block], prefix: str, installed: list[Any]) -> None:
         for path, reference, lone in listed:
             module = reference()
-            if module is None or (lone and not self._serves_lone_layers):
+            if module is None or (lone and not self._with_lone_layers):
                 continue
-            attributes = vars(module)
+            attributes = module.__dict__
             previous = attributes.get("forward")
             if previous is None or previous == types.MethodType(type(module).forward, module):
                 attributes["forward"] = ours = _Forward(self, module, prefix + path)

@@ -12,7 +12,7 @@ from ..capture.trace import Refusal, Trace
 
 _MAX_SHAPES = 256
 _MAX_TRACES_PER_SHAPE = 256
-_RECENT = 4
+RECENT = 4
 
 
 def shapes_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
@@ -44,7 +44,7 @@ class Shelf:
 
     def prefer(self, path: str, trace: Trace | Refusal) -> None:
         others = (other for other in self.recent.get(path, ()) if other is not trace)
-        self.recent[path] = (trace, *others)[:_RECENT]
+        self.recent[path] = (trace, *others)[:RECENT]
 
     def traces(self) -> Iterator[Trace]:
         with _lock:

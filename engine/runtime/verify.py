@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 from .. import machine, stats
 from ..capture.trace import ARGS, KWARGS, MODULE, Trace, lock, substituted
 from ..cpu import pool
+from ..cpu.strips import InStrips
 from ..errors import CompileError
 from ..host import Host
 from ..program import Program, digest
@@ -67,7 +68,7 @@ class _Check:
     def __init__(self, host: Host, trace: Trace, binding: Binding, values: list[Any]) -> None:
         self._host, self._trace, self._binding, self._values = host, trace, binding, values
         self.inputs = {slot: values[slot] for slot in (trace.input_slots[index] for index in trace.activations)}
-        self._written = [trace.input_slots[index] for index in trace.program.written]
+        self._written = trace.written
 
     def compare(self, change: Change) -> Outputs | None:
         """The outputs are let go if the block has to run once more, which needs their room."""
@@ -96,11 +97,18 @@ class _Check:
         values = self._copied(change)
         module = values[MODULE]
         # The host's block takes its memory from elsewhere, so what the pool and the heap keep would add to the peak.
-        pool.release()
-        trim_heap()
+        on_cpu = self._trace.device.type == "cpu"
+        if on_cpu:
+            pool.release()
+            trim_heap()
         substitutes = self._host.frugal_substitutes()
+        convolves = on_cpu and any(name == "aten.conv2d.default" for name, *_ in self._trace.program.ops)
         try:
-            with lock if substitutes else nullcontext(), substituted(substitutes):
+            with (
+                lock if substitutes else nullcontext(),
+                substituted(substitutes),
+                InStrips() if convolves else nullcontext(),
+            ):
                 returned = type(module).forward(module, *values[ARGS], **values[KWARGS])
         except Exception as error:
             raise HostError from error

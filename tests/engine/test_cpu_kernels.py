@@ -65,6 +65,7 @@ def test_matmul(native, seed):
     weight, bias = noise(outer, inner, seed=1).to(PRECISIONS[seed % 3]), noise(outer, seed=2)
     expected = F.linear(x.double(), weight.double(), bias.double())
     assert relative_error(native("matmul").matmul(x, weight, bias), expected) < 1e-5
+    assert relative_error(native("matmul").matmul(x, weight, None), F.linear(x.double(), weight.double())) < 1e-5
 
 
 def test_matmul_keeps_no_code_for_each_number_of_rows(native):
@@ -97,13 +98,13 @@ def test_graphs_follow_the_remembered_choices(tmp_path, monkeypatch, dtype, line
     monkeypatch.setenv("KILN_CACHE_DIR", str(tmp_path))
     kiln.free_cache()
     choices = {
-        f"convolution {dtype} 8x8x16x64": "winograd",
-        f"linear {dtype} 16x64x64": linear,
-        f"attention {dtype} 64x64x40": "onednn",
+        f"convolution {dtype} 32x32x16x64": "winograd",
+        f"linear {dtype} 256x64x64": linear,
+        f"attention {dtype} 1024x1024x40": "onednn",
     }
     path = tuning.Choices(tmp_path).path
     path.write_text(json.dumps(choices))
-    module, x = seeded(AllKernels()).to(dtype), noise(1, 16, 9, 9).to(dtype)
+    module, x = seeded(AllKernels()).to(dtype), noise(1, 16, 33, 33).to(dtype)
     with counted() as rise:
         expected = module(x)
         assert relative_error(kiln.compile_module(module)(x), expected) < tolerance

@@ -9,6 +9,7 @@ import torch
 import kiln
 from devkit.meter import relative_error
 from devkit.toys import DEVICE, Residual, counted, noise, seeded
+from kiln.engine.cpu import pool
 from kiln.engine.runtime import memory
 
 pytestmark = pytest.mark.skipif(DEVICE.type != "cpu" or sys.platform != "linux", reason="measures Linux's memory")
@@ -69,7 +70,33 @@ def test_tensors_made_outside_graphs_are_not_the_pools(model):
     with counted() as rise:
         kept = model(noise(2**15, 64))
         before = pool_bytes()
-        torch.ones(64 * MIB)
+        torch.ones(8 * MIB)
     assert rise["graph_calls"] == 1
     assert pool_bytes() == before
     assert kept.isfinite().all()
+
+
+def test_idle_pages_make_way_for_a_large_tensor_of_the_hosts(model):
+    x = noise(2**19, 64)
+    with counted() as rise:
+        # The first call verifies.
+        model(x)
+        kept = model(x)
+        expected, before = kept.sum(), pool_bytes()
+        torch.ones(16 * MIB)
+    assert rise["graph_calls"] == 2
+    assert before - pool_bytes() == 64 * MIB
+    assert kept.sum() == expected
+
+
+def test_gaps_too_small_for_a_large_tensor_are_given_up(model):
+    served = pool.enter()
+    try:
+        first, second = (torch.ones(64 * MIB, dtype=torch.uint8) for _ in range(2))
+        del first
+        assert pool_bytes() == 64 * MIB
+        third = torch.ones(96 * MIB, dtype=torch.uint8)
+    finally:
+        pool.leave(served)
+    assert pool_bytes() == 0
+    assert second.all() and third.all()

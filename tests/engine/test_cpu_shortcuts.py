@@ -1,0 +1,108 @@
+"""What a CPU does another way: small graphs in one native call, fp8 by table, and verifying in strips."""
+
+import copy
+import random
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import kiln
+from devkit.meter import relative_error
+from devkit.toys import DEVICE, Residual, counted, noise, seeded
+from kiln.engine.cpu import direct, strips, widen
+from kiln.engine.runtime import shelves
+
+pytestmark = pytest.mark.skipif(DEVICE.type != "cpu" or sys.platform == "win32", reason="for a CPU outside Windows")
+
+
+class Mixed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.convolutions = nn.ModuleDict(
+            {
+                "same": nn.Conv2d(3, 8, 3, padding=1),
+                "strided": nn.Conv2d(8, 8, (3, 2), stride=(2, 1), padding=(1, 0), bias=False),
+                "point": nn.Conv2d(8, 16, 1, stride=2),
+            }
+        )
+
+    def forward(self, x, total):
+        for convolution in self.convolutions.values():
+            x = convolution(x).tanh()
+        heads = x.flatten(2).unflatten(1, (2, 8)).transpose(2, 3).contiguous()
+        merged = F.scaled_dot_product_attention(heads, heads, heads).transpose(1, 2).reshape(len(x), -1, 16)
+        total += merged.sum(1)
+        return merged, x[:, 3:] * 2
+
+
+class Sorts(Residual):
+    def forward(self, x, total):
+        return super().forward(x).sort().values + total
+
+
+@pytest.mark.parametrize(
+    ("kind", "shape", "is_direct"), [(Mixed, (2, 3, 9, 7), True), (Sorts, (2, 64), False)], ids=["native", "torch"]
+)
+def test_a_small_graph_is_one_native_call_unless_it_needs_torch(kind, shape, is_direct):
+    kiln.free_cache()
+    module = seeded(kind())
+    compiled = kiln.compile_module(copy.deepcopy(module), options={"sizes": "per-resolution"})
+    with counted() as rise:
+        for seed in range(2):
+            # At an offset into their memory.
+            x = noise(2, *shape, seed=seed)[1]
+            mine, theirs = (noise(2, 2, 16 if is_direct else 64)[1] for _ in range(2))
+            torch.testing.assert_close((compiled(x, mine), mine), (module(x, theirs), theirs))
+    assert (rise["graph_calls"], rise["eager_calls"]) == (2, 0)
+    (binding,) = {b for shelf in shelves.every() for trace in shelf.traces() for b in trace.bindings.values()}
+    assert (direct.NAME.encode() in binding.graph.payload) == is_direct
+
+
+@torch.library.custom_op("kiln_test::dequantise", mutates_args=())
+def dequantise(weight: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+    return weight.to(dtype=scale.dtype) * scale
+
+
+@pytest.fixture
+def conversions(monkeypatch):
+    with counted():
+        kiln.compile_module(seeded(Residual()))(noise(4, 64))
+    made, table = [], widen._table
+    monkeypatch.setattr(widen, "_table", lambda *kinds: made.append(kinds) or table(*kinds))
+    return made
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("wide", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("narrow", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_fp8_by_table_has_torchs_bits(conversions, narrow, wide, mode):
+    with mode():
+        weight = torch.arange(256).to(torch.uint8).repeat(301, 1)[1:].view(narrow)
+        scale = torch.tensor(0.3, dtype=wide)
+
+        def convert():
+            return weight.to(dtype=wide), dequantise(weight, scale), weight.t().to(wide)
+
+        expected = convert()
+        with widen.ByTable():
+            actual = convert()
+    assert conversions == [(narrow, wide)] * 2
+    for mine, theirs in zip(actual, expected, strict=True):
+        assert mine.stride() == theirs.stride()
+        assert torch.equal(mine.contiguous().view(torch.uint8), theirs.contiguous().view(torch.uint8))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_convolution_in_strips_is_the_whole_one(seed, monkeypatch):
+    rng, side = random.Random(seed), 1 + 2 * (seed % 4)
+    layer = seeded(nn.Conv2d(4, 6, (side, 3), padding=(side // 2, rng.randint(0, 1)), groups=rng.choice([1, 2])))
+    x = noise(rng.randint(1, 2), 4, rng.randint(9, 30), 8)
+    expected, used, in_strips = layer(x), [], strips._in_strips
+    monkeypatch.setattr(strips, "_STRIP_BYTES", rng.choice([1, 600]))
+    monkeypatch.setattr(strips, "_in_strips", lambda *args: used.append(True) or in_strips(*args))
+    with strips.InStrips():
+        assert relative_error(layer(x), expected) < 1e-6
+    assert used

@@ -1,0 +1,35 @@
+"""The graph that the compiler gets computes what the block does, without copies that no one needs."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from devkit.toys import noise
+from kiln.engine.capture.trace import trace
+from kiln.engine.compiler.rebuild import Rebuilt
+from kiln.engine.host import Host
+
+
+class MergesHeads(nn.Module):
+    def forward(self, x):
+        return F.scaled_dot_product_attention(x.sin(), x, x).transpose(1, 2).reshape(2, 5, 24)
+
+
+class UsesTheHeadsToo(nn.Module):
+    def forward(self, x):
+        heads = F.scaled_dot_product_attention(x.sin(), x, x)
+        merged = heads.transpose(1, 2).reshape(2, 5, 24)
+        merged += 1
+        return merged + heads.view(2, 5, 24)
+
+
+@pytest.mark.parametrize(("kind", "copies_after"), [(MergesHeads, 0), (UsesTheHeadsToo, 1)])
+@torch.no_grad()
+def test_attention_is_laid_out_for_merging_its_heads(kind, copies_after):
+    x = noise(2, 3, 5, 8, seed=1).cpu()
+    graph = Rebuilt(trace(Host(), kind(), (x,), {}).program, {}).graph
+    torch.testing.assert_close(graph(x)[0], kind()(x))
+    names = [str(node.target) for node in graph.graph.nodes]
+    last_attention = max(place for place, name in enumerate(names) if "attention" in name)
+    assert names[last_attention:].count("aten.clone.default") == copies_after
