@@ -47,6 +47,7 @@ class Contender:
     server: Server
     folder: Path
     peak: int = 0
+    last_peak: int = 0
     workers_peak: int = 0
     samples: list[float] = field(default_factory=list)
 
@@ -57,6 +58,7 @@ class Contender:
         with PeakMemory(lambda: process.memory_info().rss) as own, PeakMemory(_children(process)) as workers:
             _, events = self.server.watch(prompt, timeout=TIMEOUT_S)
         self.peak, self.workers_peak = max(self.peak, own.bytes), max(self.workers_peak, workers.bytes)
+        self.last_peak = own.bytes
         return time.perf_counter() - start, events
 
     def restart(self) -> None:

@@ -1,4 +1,4 @@
-"""Counts the kernels that one step would launch on a GPU, under Kiln and under `torch.compile` of the whole model.
+"""Counts the kernels that a step in mid-run would launch on a GPU, under Kiln and under whole-model `torch.compile`.
 
 Both are lowered with Inductor's settings for a GPU graph, as far as their code, with each fused loop as a kernel of its
 own. An operator that runs outside any graph counts as one kernel.
@@ -24,7 +24,7 @@ _GRAPH = "graph of "
 _NO_KERNEL = re.compile(
     r"aten::(empty\w*|as_strided|view\w*|_unsafe_view|reshape\w*|_reshape_alias|flatten|unflatten|transpose|t|permute|"
     r"movedim|expand\w*|(un)?squeeze|select|slice|narrow|chunk|split\w*|unbind|alias|detach_?|to|contiguous|"
-    r"lift_fresh|resolve_\w+|result_type|resize_|new_empty\w*)"
+    r"lift_fresh|set_|resolve_\w+|result_type|resize_|new_empty\w*)"
 )
 
 
@@ -67,8 +67,8 @@ def _launches(case: Case, model: Any) -> int:
             return apply_model(*args, **kwargs)
 
     with patch.object(comfy.model_base.BaseModel, "apply_model", step), profile(activities=[ProfilerActivity.CPU]) as p:
-        case.sample(model, size=128, steps=1)
-    return sum(below(event) for event in p.events() if event.name == "step")
+        case.sample(model, size=128, steps=6)
+    return below([event for event in p.events() if event.name == "step"][-1])
 
 
 def _under_kiln(case: Case) -> int:

@@ -83,6 +83,7 @@ def race(work: Work, rounds: int, device: str = "cpu") -> dict[str, Any]:
                 totals[name].append(total)
                 contender.samples.append(work.seconds(events))
             rates.append(matmul_rate(work.dtype, device))
+        peaks = {name: contender.last_peak for name, contender in contenders.items()}
         # Speed-ups are against the faster eager, or where there is none, against the first contender.
         eager = [name for name, contender in contenders.items() if not contender.way.chain] or [work.ways[0]]
         baseline = contenders[min(eager, key=lambda name: statistics.median(contenders[name].samples))]
@@ -95,7 +96,7 @@ def race(work: Work, rounds: int, device: str = "cpu") -> dict[str, Any]:
                 row["of the limit"] = statistics.median(
                     flops / r / s for r, s in zip(rates, contender.samples, strict=True)
                 )
-            row["peak MiB"] = contender.peak // MIB
+            row["peak MiB"], row["last run's peak MiB"] = contender.peak // MIB, peaks[name] // MIB
             if contender.way.chain:
                 row["first compile s"] = row.pop("first run s") - steady
                 row["compiler's peak MiB"] = contender.workers_peak // MIB

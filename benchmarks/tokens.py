@@ -9,20 +9,24 @@ from .contenders import started
 _FRAMES = (2, 20)
 
 
+def _peaks(way: str, frames: int) -> list[int]:
+    """In MiB, on a new server. Kiln's first run compiles and verifies, so it gets a second one."""
+    with started([way]) as contenders:
+        contender, peaks = contenders[way], []
+        chain = contender.way.chain
+        contender.server.run(prompts.sampling("wan_full", size=64, frames=1, steps=1, cfg=1))
+        for seed in range(2 if chain else 1):
+            contender.run(prompts.sampling("wan_full", *chain, size=256, frames=frames, steps=1, cfg=1, seed=seed))
+            peaks.append(contender.last_peak // 2**20)
+        if chain and not contender.counters()["graph_calls"]:
+            raise RuntimeError(f"No graph ran: {contender.server.status()['fallbacks']}")
+        return peaks
+
+
 def growth() -> dict[str, Any]:
-    """Each length gets a new server, and compiling and verifying count."""
-    rows: dict[str, dict[str, Any]] = {}
-    for way in ("eager", "Kiln"):
-        peaks = []
-        for frames in _FRAMES:
-            with started([way]) as contenders:
-                contender = contenders[way]
-                chain = contender.way.chain
-                contender.server.run(prompts.sampling("wan_full", size=64, frames=1, steps=1, cfg=1))
-                contender.run(prompts.sampling("wan_full", *chain, size=256, frames=frames, steps=1, cfg=1))
-                if chain and not contender.counters()["graph_calls"]:
-                    raise RuntimeError(f"No graph ran: {contender.server.status()['fallbacks']}")
-                peaks.append(contender.peak // 2**20)
-        rows[way] = {f"peak MiB, {frames} latent frames": peak for frames, peak in zip(_FRAMES, peaks, strict=True)}
-        rows[way]["growth MiB"] = peaks[1] - peaks[0]
+    few, many = _FRAMES
+    rows = {}
+    for way in ("stock eager", "eager", "Kiln"):
+        for name, low, high in zip((way, f"{way}, later runs"), _peaks(way, few), _peaks(way, many), strict=False):
+            rows[name] = {f"peak MiB, {few} latent frames": low, f"{many} frames": high, "growth MiB": high - low}
     return rows
