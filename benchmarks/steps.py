@@ -2,11 +2,14 @@
 
 import statistics
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 
+from devkit.models import vae_file
 from devkit.models.flops import flops_outside_graphs
 
 from . import in_process
@@ -45,41 +48,70 @@ def _torch_compiled(model: Any, keys: list[str]) -> Any:
     return model
 
 
-def _repeated_blocks(model: Any) -> list[str]:
-    keys: list[str] = []
-    for name, module in model.model.diffusion_model.named_modules(prefix="diffusion_model"):
-        if type(module).__name__.endswith("Block") and not name.startswith(tuple(f"{key}." for key in keys)):
-            keys.append(name)
-    return keys
+def _repeated_blocks(root: torch.nn.Module, prefix: str = "") -> dict[str, torch.nn.Module]:
+    found: dict[str, torch.nn.Module] = {}
+    for name, module in root.named_modules(prefix=prefix):
+        if type(module).__name__.endswith("Block") and not name.startswith(tuple(f"{key}." for key in found)):
+            found[name] = module
+    return found
 
 
-def race(row: Row, peers: bool, rounds: int) -> dict[str, Any]:
+def sampling(row: Row, peers: bool, rounds: int) -> dict[str, Any]:
     case = in_process.variant(row.family, row.dtype, **({"quantisation": row.quantisation} if row.quantisation else {}))
     ways = {"eager": case.model, "Kiln": in_process.compiled(case.model)}
     if peers:
-        torch._dynamo.config.recompile_limit = 64
+        blocks = _repeated_blocks(case.model.model.diffusion_model, "diffusion_model")
         ways["TorchCompileModel"] = _torch_compiled(case.model, ["diffusion_model"])
-        ways["torch.compile on blocks"] = _torch_compiled(case.model, _repeated_blocks(case.model))
+        ways["torch.compile on blocks"] = _torch_compiled(case.model, list(blocks))
+    steps = {name: partial(case.sample, model, size=row.size, steps=1) for name, model in ways.items()}
+    return _race(steps, rounds, with_limit=row.dtype is None and row.quantisation is None)
 
-    def step(model: Any) -> float:
-        start = time.perf_counter()
-        case.sample(model, size=row.size, steps=1)
-        return time.perf_counter() - start
 
-    flops = flops_outside_graphs(lambda: step(case.model))
-    first = {name: step(model) for name, model in ways.items() if name != "eager"}
+def decoding(peers: bool, rounds: int) -> dict[str, Any]:
+    """The stock node takes no VAE."""
+    import comfy.sd
+    import comfy.utils
+
+    from kiln.engine.comfy.display import Display
+    from kiln.engine.comfy.parts import compile_vae
+    from kiln.engine.runtime.model import Setup
+
+    def load() -> Any:
+        return comfy.sd.VAE(comfy.utils.load_torch_file(str(vae_file("kl_full"))))
+
+    ways = {"eager": load(), "Kiln": compile_vae(load(), Setup(), Display())}
+    if peers:
+        ways["torch.compile on blocks"] = vae = load()
+        for block in _repeated_blocks(vae.first_stage_model).values():
+            block.compile(dynamic=False)
+    latent = torch.randn(1, 4, 64, 64, generator=torch.Generator().manual_seed(0))
+    with torch.inference_mode():
+        return _race({name: partial(vae.decode, latent) for name, vae in ways.items()}, rounds, with_limit=False)
+
+
+def _seconds(step: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    step()
+    return time.perf_counter() - start
+
+
+def _race(steps: dict[str, Callable[[], Any]], rounds: int, with_limit: bool) -> dict[str, Any]:
+    torch._dynamo.config.recompile_limit = 256
+    flops = flops_outside_graphs(steps["eager"]) if with_limit else 0
+    # Counting has warmed eager up.
+    for step in list(steps.values())[with_limit:]:
+        step()
     turns = []
     for _ in range(rounds):
-        turn = {name: step(model) for name, model in ways.items()}
-        turns.append(turn | {"matmul limit": flops / matmul_rate(row.dtype or torch.float32, "cpu")})
+        turn = {name: _seconds(step) for name, step in steps.items()}
+        turns.append(turn | ({"matmul limit": flops / matmul_rate(torch.float32, "cpu")} if with_limit else {}))
     in_process.require_graphs()
     rows = {}
     for name in turns[0]:
         rows[name] = {
             "step s": statistics.median(turn[name] for turn in turns),
             "speed-up": statistics.median(turn["eager"] / turn[name] for turn in turns),
-            "of the limit": statistics.median(turn["matmul limit"] / turn[name] for turn in turns),
         }
-        if name in first:
-            rows[name]["first compile s"] = first[name] - rows[name]["step s"]
+        if with_limit:
+            rows[name]["of the limit"] = statistics.median(turn["matmul limit"] / turn[name] for turn in turns)
     return rows

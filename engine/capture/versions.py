@@ -18,7 +18,7 @@ def class_dicts(classes: Iterable[type]) -> list[dict[str, Any]]:
 
 
 def _see_every_write() -> bool:
-    """Python tells torch of a write in another way in each release, and speeds up the writes that it has seen often."""
+    """Early releases of Python 3.13 set attributes without telling torch. Writes seen often take a way of their own."""
 
     class Probe:
         value = 0
@@ -29,6 +29,9 @@ def _see_every_write() -> bool:
     instance, versions = Probe(), []
     for value in range(100):
         write(instance, value)
+        versions.append(dict_version(vars(instance)))
+    for change in (lambda: setattr(instance, "other", 0), lambda: delattr(instance, "value")):
+        change()
         versions.append(dict_version(vars(instance)))
     for value in (1, 2):
         write(Probe, value)
