@@ -63,6 +63,10 @@ class Host:
         """Whether a module's hooks would do nothing in the call at hand. This is asked again on every call."""
         return False
 
+    def keeps_writing_to(self, layer: Any) -> bool:
+        """Whether the host sets attributes of this object at every call. Its reads are then repeated, not watched."""
+        return False
+
     def holds_strengths(self, layer: Any, name: Any) -> bool:
         """Whether the floats in a layer's dict of this name are inputs, which `gather` gives for `{"key": key}`."""
         return False

@@ -31,9 +31,11 @@ def picker(indices: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]
 class Guard:
     """`match(*roots)` gives the values that the call needs, or None if a read differs. It holds no module or tensor."""
 
-    def __init__(self, book: Reads, used: Iterable[int] = ()) -> None:
-        """`used` names the reads, other than tensors, whose values a call goes on to use."""
-        self.standing = standing = Standing(book)
+    def __init__(
+        self, book: Reads, used: Iterable[int] = (), is_restless: Callable[[Any], bool] = lambda _: True
+    ) -> None:
+        """The last two are for witnesses: the reads whose values a call uses, beside tensors, and what not to watch."""
+        self.standing = standing = Standing(book, is_restless)
         kept = {index for index, read in enumerate(book.reads) if read.kind == "root"} | book.wanted
         kept |= {*book.tensors, *book.lacks_probed, *book.distinct, *(index for pair in book.same for index in pair)}
         kept |= {read.parent for read in book.reads if read.parent is not None}

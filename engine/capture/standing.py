@@ -7,6 +7,7 @@ code names. `witness.py` watches for those few events, in place of repeating the
 import operator
 import types
 from collections import OrderedDict
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -44,8 +45,8 @@ class Standing:
     - each of `pinned` is the same dict. They hang on the block itself, whose `__dict__` Kiln writes to at every step.
     """
 
-    def __init__(self, book: Reads) -> None:
-        self._book = book
+    def __init__(self, book: Reads, is_restless: Callable[[Any], bool]) -> None:
+        self._book, self._is_restless = book, is_restless
         self.proven: set[int] = set()
         self.pinned: set[int] = set()
         self.objects: dict[int, None] = {}
@@ -59,7 +60,7 @@ class Standing:
                 self.dicts[index] = None
             elif self._lookup_stands(index, read) and self._value_stands(index):
                 self.proven.add(index)
-        del self._book
+        del self._book, self._is_restless
         self.classes = list({kind for kind, _ in self._roles})
         self._own = [self._own_names.get(index, set()) for index in self.objects]
         self._agreed_at: list[int] | None = None
@@ -136,10 +137,10 @@ class Standing:
             return not isinstance(value, _CONTAINERS)
         if value is MISSING or not kind.__flags__ & HEAP_TYPE or isinstance(value, type | torch.Tensor):
             return True
-        if kind.__weakrefoffset__ and kind.__dictoffset__ and self._is_ordinary(kind) and vars(value):
+        can_watch = kind.__weakrefoffset__ and kind.__dictoffset__ and self._is_ordinary(kind) and vars(value)
+        if can_watch and not self._is_restless(value):
             self.objects[index] = None
-            return True
-        return False
+        return index in self.objects
 
     def _is_ordinary(self, kind: type) -> bool:
         """Whether its instances look their attributes up in Python's own way."""

@@ -127,8 +127,8 @@ class Tracer:
     def exact(self) -> Trace:
         results, outputs = self.run()
         program = self._program(outputs, lambda operand: operand)
-        guard = Guard(self.reads, used=(*results.passed_on, *(index for index, _ in self.casts)))
-        cast_guard = Guard(self.cast_reads)
+        used = (*results.passed_on, *(index for index, _ in self.casts))
+        guard, cast_guard = Guard(self.reads, used, self.host.keeps_writing_to), Guard(self.cast_reads)
         literals: list[torch.Tensor] = []
         slots = []
         for source in self.recorder.inputs:

@@ -55,6 +55,9 @@ class ComfyHost(Host):
             return None
         return getattr(importlib.import_module("comfy_kitchen.backends.eager"), name, None)
 
+    def keeps_writing_to(self, layer: Any) -> bool:
+        return weights.is_dynamic(layer)
+
     def gather(self, casts: Sequence[Cast]) -> AbstractContextManager[list[tuple[Any, ...]]]:
         return weights.gather(casts)
 

@@ -38,6 +38,11 @@ def recorded_cast(record: RecordCast) -> Any:
     return cast_bias_weight
 
 
+def is_dynamic(layer: Any) -> bool:
+    """Whether dynamic VRAM manages the layer. The host then notes each transfer on it."""
+    return "_v" in layer.__dict__
+
+
 def _is_streamed(cast: Cast) -> bool:
     """For a layer under dynamic VRAM: whether its weights reach the device only for the length of a cast."""
     layer, device = cast.layer, cast.arguments["device"]
@@ -45,7 +50,7 @@ def _is_streamed(cast: Cast) -> bool:
 
 
 def mode(casts: Sequence[Cast]) -> str:
-    streamed = any("_v" in vars(cast.layer) for cast in casts)
+    streamed = any(is_dynamic(cast.layer) for cast in casts)
     patched = any(cast.layer.weight_function or getattr(cast.layer, "weight_lowvram_function", None) for cast in casts)
     return ("dynamic" if streamed else "cast") + (", patched" if patched else "")
 
@@ -70,7 +75,7 @@ def allow_repeats(layers: Iterable[Any]) -> None:
 
 @contextmanager
 def gather(casts: Sequence[Cast]) -> Iterator[list[tuple[Any, ...]]]:
-    streamed = [cast for cast in casts if "_v" in cast[0].__dict__ and _is_streamed(cast)]
+    streamed = [cast for cast in casts if is_dynamic(cast.layer) and _is_streamed(cast)]
     if streamed:
         yield from _gather_streamed(casts, streamed)
         return

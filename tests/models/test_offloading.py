@@ -5,10 +5,12 @@ import weakref
 import pytest
 import torch
 
+import kiln
 from devkit.meter import relative_error
 from devkit.models import load_case, with_lora
 from devkit.models.card import CARD, Card
 from devkit.models.checks import assert_differs, assert_matches, compiled, tolerance_for
+from kiln.engine.capture.trace import Signature
 from kiln.engine.host import Cast
 
 
@@ -130,6 +132,24 @@ def test_dynamic_vram_stays_on_and_keeps_the_lora(card, room):
     assert assert_matches(lambda: case.sample(model), case.sample(loaded)).compiles == 0
     assert not any(card.pins.values())
     assert not any(hasattr(layer, "_prefetch") for layer in layers_of(model))
+
+
+def test_dynamic_vram_needs_no_full_guard_in_later_steps(card, monkeypatch):
+    kiln.free_cache()
+    card.room = 0.5
+    case = load_case("flux")
+    expected = case.sample(with_lora(case.model), steps=6)
+    model = with_lora(compiled(card.load(load_case("flux").model, dynamic=True)))
+    by_step, match = [0], Signature.match
+
+    def counted_match(*args):
+        by_step[-1] += 1
+        return match(*args)
+
+    monkeypatch.setattr(Signature, "match", counted_match)
+    assert_matches(lambda: case.sample(model, steps=6, callback=lambda *_: by_step.append(0)), expected)
+    assert card.faults and by_step[0] and by_step[4:] == [0, 0, 0]
+    assert not any(card.pins.values())
 
 
 @pytest.mark.parametrize("family", ["flux_fp8_scaled", "flux_int8"])

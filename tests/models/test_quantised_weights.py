@@ -1,6 +1,7 @@
 """Quantised weights run inside graphs, and kinds of weight that Kiln does not know run in their owner's code."""
 
 import gc
+import sys
 
 import pytest
 import torch
@@ -55,6 +56,18 @@ def test_an_int8_layer_that_gets_eagers_own_input_gives_eagers_result(host):
             return layer(x)
 
     assert_matches(through_a_graph, layer(x))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Kiln's own libraries are not built there")
+@pytest.mark.parametrize("family", ["flux_fp8", "flux_fp8_scaled"])
+def test_a_cpu_widens_fp8_weights_by_table(host, family, monkeypatch):
+    from kiln.engine.cpu import widen
+
+    case = load_case(family)
+    expected, model, table, used = case.sample(), compiled(case.model), widen._table, []
+    monkeypatch.setattr(widen, "_table", lambda *kinds: used.append(kinds) or table(*kinds))
+    assert_matches(lambda: case.sample(model), expected)
+    assert set(used) == {(torch.float8_e4m3fn, torch.float32)}
 
 
 @pytest.mark.slow
