@@ -43,7 +43,7 @@ class Guard:
         # Where each of those reads has its value in the list that `match` returns. Parents come first.
         self.slots = {index: slot for slot, index in enumerate(sorted(kept))}
         self.reads = [book.reads[i]._replace(parent=self.slots.get(book.reads[i].parent)) for i in self.slots]  # type: ignore[arg-type]
-        self.cpu_dtypes = {dtype for _, _, dtype, device, *_ in book.tensors.values() if device.type == "cpu"}
+        self.dtypes = {dtype for _, _, dtype, *_ in book.tensors.values()}
         writer = _Writer(book, self.slots)
         self.match = _function(writer.source(), writer.constants)
         writer = _RestWriter(book, self.slots, standing, used)

@@ -67,7 +67,7 @@ class Trace(Signature):
         self.written = [self.input_slots[index] for index in self.program.written]
         self.returns_only_output = self.results.is_first_output and not self.written
         self.is_on_one_device = all(kind[3] == self.device and 0 not in kind[0] for kind in self.program.inputs)
-        self.cpu_dtypes = self.guard.cpu_dtypes | self.cast_guard.cpu_dtypes
+        self.cpu_dtypes = self.guard.dtypes | self.cast_guard.dtypes if self.device.type == "cpu" else set()
         self._pick_layers = picker([slot for slot, _ in self.casts])
         self._cast_arguments = [arguments for _, arguments in self.casts]
 

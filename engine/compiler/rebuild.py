@@ -68,7 +68,8 @@ class Rebuilt:
         if rewritten is None:
             return result
         # Later views rely on the operator's own strides. The operator itself is then dead code.
-        return rewritten if _order(rewritten) == _order(result) else _restrided(rewritten, result)
+        is_alike = fakes.hints(rewritten.stride()) == fakes.hints(result.stride())
+        return rewritten if is_alike else _restrided(rewritten, result)
 
     def guards(self) -> list[sizes.Expr]:
         """All that has been assumed about the symbols so far, the compiler's own assumptions included."""

@@ -1,6 +1,6 @@
 """One block call that has matched a trace: gathers its inputs, runs the graph and hands over the results."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -10,11 +10,9 @@ from ..capture.trace import Trace
 from ..compiler.inductor import Kernel
 from ..cpu import pool, widen
 from ..host import Host
+from .handover import Write, copy_into
 
 _AS_USUAL = nullcontext()
-
-# Gives a tensor the values of a graph's output.
-Write = Callable[[torch.Tensor, torch.Tensor], object]
 
 
 class WeightsChangedError(Exception):
@@ -33,7 +31,7 @@ def compute(host: Host, trace: Trace, values: list[Any], kernel: Kernel, sizes: 
         return _launch(
             trace, trace.pick_inputs([*values, None, *trace.literals] if trace.literals else values), kernel, sizes
         )
-    widens = not widen.DTYPES.isdisjoint(trace.cpu_dtypes)
+    widens = widen.exists() and not widen.DTYPES.isdisjoint(trace.cpu_dtypes)
     with widen.ByTable() if widens else _AS_USUAL, host.gather(trace.casts_for(values)) as gathered:
         weights = trace.cast_guard.match(gathered)
         if weights is None:
@@ -100,7 +98,7 @@ def _extent(tensor: torch.Tensor, skip: int) -> tuple[int, int]:
     return start, start + reach + 1
 
 
-def deliver(trace: Trace, values: list[Any], outputs: list[torch.Tensor], write: Write = torch.Tensor.copy_) -> Any:
+def deliver(trace: Trace, values: list[Any], outputs: list[torch.Tensor], write: Write = copy_into) -> Any:
     """Writes back what the block would have written, and returns what it would have returned."""
     if trace.returns_only_output:
         return outputs[0]

@@ -65,6 +65,8 @@ class Dispatcher:
         """Raises LeftToHost or CompileError, with the arguments as they were, if the host has to run the block."""
         self._host.check_cancel()
         for witness, trace, binding, write in () if self.stopwatch else self._sites[path].lanes:
+            if binding.graph.failure:
+                continue
             if (values := witness.match(module, args, kwargs)) and flags.current() == trace.flags:
                 kernel = replay.kernel_for(module, trace, binding) if self._replays else binding.graph.kernel
                 try:
@@ -75,6 +77,7 @@ class Dispatcher:
                     # Nothing has changed yet. The long way meets the fault again, and knows what to do about it.
                     self._sites[path].lanes = []
                     break
+                self._calls[path] += 1
                 binding.calls += 1
                 self.summary.graph_calls += 1
                 return call.deliver(trace, values, outputs, write)

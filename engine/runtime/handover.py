@@ -3,12 +3,29 @@
 import sys
 import weakref
 from collections import deque
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+# Gives a tensor the values of a graph's output.
+Write = Callable[[Tensor, Tensor], None]
 
 # The users of a storage that only one tensor has, while Python has an object for it.
 _TENSOR_AND_OBJECT = 2
+# Tensors whose address stands in someone's CUDA graph.
+_captured = WeakIdKeyDictionary()
+
+
+def _is_capturing(tensor: Tensor) -> bool:
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def copy_into(target: Tensor, result: Tensor) -> None:
+    if _is_capturing(target):
+        _captured[target] = True
+    target.copy_(result)
 
 
 class Handover:
@@ -24,7 +41,7 @@ class Handover:
         if is_transient and _can_move(target, result):
             target.set_(result)  # type: ignore[call-overload]
         else:
-            target.copy_(result)
+            copy_into(target, result)
 
 
 def _can_move(target: Tensor, result: Tensor) -> bool:
@@ -36,5 +53,6 @@ def _can_move(target: Tensor, result: Tensor) -> bool:
         and target._use_count() == 1
         and old.resizable()
         and target.stride() == result.stride()
-        and (not old.is_shared() if target.is_cpu else target.is_cuda and not torch.cuda.is_current_stream_capturing())
+        and (not old.is_shared() if target.is_cpu else target.is_cuda)
+        and not (_is_capturing(target) or (_captured and target in _captured))
     )

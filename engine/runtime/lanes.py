@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 from ..capture import versions
 from ..capture.trace import Trace
 from ..capture.witness import Witness
-from .call import Write
 from .graphs import Binding
-from .handover import Handover
+from .handover import Handover, Write
 from .shelves import RECENT, Shelf
 
 # A block gets this many witnesses in a run, and one more for every so many calls that go the long way. They are of no

@@ -8,6 +8,7 @@ import torch
 import kiln
 from devkit.meter import relative_error
 from devkit.toys import DEVICE, Residual, Stack, counted, noise, seeded
+from kiln.engine.runtime import handover as handover_module
 from kiln.engine.runtime.handover import Handover
 
 
@@ -68,6 +69,15 @@ def test_lent_memory_and_another_layout_are_copied_into(handover):
 def test_a_buffer_that_is_used_at_every_call_keeps_its_address():
     handover, buffer = Handover(1), noise(4, 4)
     assert not any(moved(handover, buffer) for _ in range(3))
+
+
+def test_a_buffer_that_a_cuda_graph_has_recorded_keeps_its_address(handover, monkeypatch):
+    buffer = noise(4, 4)
+    with monkeypatch.context() as capture:
+        capture.setattr(handover_module, "_is_capturing", lambda tensor: True)
+        assert not moved(handover, buffer)
+    moved(handover, noise(4, 4))
+    assert not moved(handover, buffer)
 
 
 def test_steady_steps_copy_nothing_and_the_callers_tensor_still_changes():

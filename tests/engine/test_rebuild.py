@@ -24,6 +24,27 @@ class UsesTheHeadsToo(nn.Module):
         return merged + heads.view(2, 5, 24)
 
 
+class NarrowsToOneChannel(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.narrow, self.widen = nn.Conv2d(4, 1, 1), nn.Conv2d(1, 64, 7, padding=3)
+
+    def forward(self, x):
+        return self.widen(self.narrow(x)).view(1, -1)
+
+
+@torch.no_grad()
+def test_a_rewritten_operator_gives_the_same_strides_where_a_size_is_one():
+    def channels_last(x, weight, bias, *settings):
+        if len(weight) == 1:
+            return F.linear(x.permute(0, 2, 3, 1), weight.flatten(1), bias).permute(0, 3, 1, 2)
+        return None
+
+    module, x = NarrowsToOneChannel(), noise(1, 4, 64, 64).cpu()
+    graph = Rebuilt(trace(Host(), module, (x,), {}).program, {"aten.conv2d.default": channels_last}).graph
+    torch.testing.assert_close(graph(x, *module.parameters())[0], module(x))
+
+
 @pytest.mark.parametrize(("kind", "copies_after"), [(MergesHeads, 0), (UsesTheHeadsToo, 1)])
 @torch.no_grad()
 def test_attention_is_laid_out_for_merging_its_heads(kind, copies_after):

@@ -13,7 +13,8 @@ import kiln
 from devkit.meter import relative_error
 from devkit.paths import ROOT
 from devkit.toys import DEVICE, Residual, Stack, counted, noise, seeded
-from kiln.engine.runtime import memory, replay
+from kiln.engine.errors import CompileError
+from kiln.engine.runtime import graphs, memory, replay
 
 
 class RepeatingRecorder:
@@ -101,6 +102,17 @@ def test_weights_that_never_stay_put_are_not_captured(tally):
             block.layer.weight.data = kept[-1].clone()
         check(model, compiled, calls=1)
     assert tally["captures"] == 0
+
+
+def test_a_graph_that_is_dropped_is_replayed_no_more(tally):
+    model, compiled = pair()
+    check(model, compiled, calls=6)
+    for graph in list(graphs._loaded.values()):
+        graphs.drop(graph, CompileError("it was wrong at another size"))
+    replays, x = tally["replays"], noise(4, 64)
+    with counted() as rise:
+        assert relative_error(compiled(x), model(x)) < 1e-5
+    assert (rise["graph_calls"], rise["eager_calls"], tally["replays"]) == (0, 2, replays)
 
 
 def test_any_thread_replays(tally):

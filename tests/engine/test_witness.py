@@ -235,6 +235,23 @@ def test_a_python_that_hides_writes_gets_the_full_guard_at_every_call(full_match
     assert (rise["graph_calls"], len(full_matches)) == (10, 2)
 
 
+class Scaled(Residual):
+    gain = 1.5
+
+    def forward(self, x):
+        return super().forward(x) * self.gain
+
+
+def test_steady_calls_earn_a_block_further_traces():
+    model, x = kiln.compile_module(seeded(Scaled())), noise(4, 64)
+    with counted() as rise:
+        for gain in range(14):
+            model.gain = gain + 0.5
+            for _ in range(17):
+                model(x)
+    assert (rise["graph_calls"], rise["eager_calls"]) == (14 * 17, 0)
+
+
 def test_a_hook_or_a_block_added_between_steady_steps_takes_effect():
     model, x = seeded(Stack(Residual(), Residual())), noise(4, 64)
     twin = copy.deepcopy(model)
