@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -95,7 +95,7 @@ def _seconds(step: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
-def _race(steps: dict[str, Callable[[], Any]], rounds: int, with_limit: bool) -> dict[str, Any]:
+def _race(steps: Mapping[str, Callable[[], Any]], rounds: int, with_limit: bool) -> dict[str, Any]:
     torch._dynamo.config.recompile_limit = 256
     flops = flops_outside_graphs(steps["eager"]) if with_limit else 0
     # Counting has warmed eager up.

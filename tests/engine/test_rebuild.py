@@ -30,7 +30,7 @@ class NarrowsToOneChannel(nn.Module):
         self.narrow, self.widen = nn.Conv2d(4, 1, 1), nn.Conv2d(1, 64, 7, padding=3)
 
     def forward(self, x):
-        return self.widen(self.narrow(x)).view(1, -1)
+        return self.widen(self.narrow(x)).view(1, -1).tanh()
 
 
 @torch.no_grad()
