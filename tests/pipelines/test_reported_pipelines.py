@@ -82,7 +82,8 @@ def test_inpainting_survives_running_out_of_memory_while_tuning(fault, tmp_path,
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     # Tuned graphs have names of their own, so they are missing whatever the cache holds. Each kill costs a worker.
     kiln.uncompile_module(pipe.unet)
-    kiln.compile_module(pipe.unet if fault == "refused" else pipe.unet.time_embedding, options={"mode": "max-autotune"})
+    tuned = pipe.unet if fault == "refused" else pipe.unet.up_blocks[-1].resnets[0]
+    kiln.compile_module(tuned, options={"mode": "max-autotune"})
     try:
         assert assert_same(pipe, eager, whole=False)["fallbacks"] > 0
         assert reached.exists()
