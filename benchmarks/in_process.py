@@ -57,12 +57,6 @@ def compiled(model: Any) -> Any:
     return patch(model.clone(), Setup(Options(sizes="per-resolution")), Display())
 
 
-def loaded_graphs() -> set[Any]:
-    from kiln.engine.runtime import shelves
-
-    return {b.graph for shelf in shelves.every() for trace in shelf.traces() for b in trace.bindings.values()}
-
-
 def step_seconds(case: Case, model: Any, steps: int, **settings: Any) -> float:
     ticks: list[float] = []
     case.sample(model, steps=steps, callback=lambda *_: ticks.append(time.perf_counter()), **settings)

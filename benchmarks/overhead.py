@@ -9,11 +9,14 @@ from unittest.mock import patch
 
 import torch
 
+from devkit.meter import loaded_graphs
 from devkit.models import Case, load_case
 
 from . import in_process
 
 _TINY = 32
+# The first steps of a run take the full guard, and the later ones the quick one.
+_OPENING_STEPS = 2
 
 
 def _against_eager(family: str, rounds: int) -> dict[str, float]:
@@ -39,7 +42,7 @@ def _returning_at_once() -> Iterator[None]:
         return call
 
     with ExitStack() as stack:
-        for graph in in_process.loaded_graphs():
+        for graph in loaded_graphs():
             stack.enter_context(patch.object(graph, "kernel", remembering(graph.kernel)))
         yield
 
@@ -69,10 +72,10 @@ def _own_python(case: Case, model: Any, steps: int) -> float:
         stack.enter_context(timed(comfy.model_base.BaseModel, "_apply_model", -1))
         stack.enter_context(timed(run.Run, "call", 1))
         stack.enter_context(timed(weights, "_cast_each", -1))
-        for graph in in_process.loaded_graphs():
+        for graph in loaded_graphs():
             stack.enter_context(timed(graph, "kernel", -1))
-        case.sample(model, size=512, steps=steps, callback=lambda *_: spent.append(0.0))
-    return statistics.median(spent[1:-1]) * 1e3
+        case.sample(model, size=512, steps=_OPENING_STEPS + steps, callback=lambda *_: spent.append(0.0))
+    return statistics.median(spent[_OPENING_STEPS:-1]) * 1e3
 
 
 def narrow_models(rounds: int) -> dict[str, Any]:
@@ -88,7 +91,7 @@ def own_python(rounds: int) -> dict[str, Any]:
         if name == "cast weights":
             model.set_model_compute_dtype(torch.float32)
         case.sample(model, size=512, steps=1)
-        rows[name] = {"ms, graphs running": _own_python(case, model, 1 + rounds)}
+        rows[name] = {"ms, graphs running": _own_python(case, model, rounds)}
         with _returning_at_once():
             rows[name]["ms, graphs returning at once"] = _own_python(case, model, 20 * rounds)
     in_process.require_graphs()

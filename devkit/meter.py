@@ -23,6 +23,13 @@ def counting() -> Iterator[dict[str, int]]:
     rose.update({name: value - before[name] for name, value in status()["counters"].items()})
 
 
+def loaded_graphs() -> set[Any]:
+    import_kiln()
+    from kiln.engine.runtime import shelves
+
+    return {b.graph for shelf in shelves.every() for trace in shelf.traces() for b in trace.bindings.values()}
+
+
 def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
     """The L2 distance as a share of the expected norm."""
     return float((actual.double() - expected.double()).norm() / expected.double().norm())

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import kiln
-from devkit.meter import relative_error
+from devkit.meter import loaded_graphs, relative_error
 from devkit.toys import DEVICE, Residual, Stack, counted, last_reason, noise, seeded
 from kiln.engine import flags
 from kiln.engine.runtime import shelves
@@ -25,10 +25,6 @@ class Writes(Residual):
 
 def arguments():
     return noise(4, 64), noise(4, 64, seed=1), {}, [None]
-
-
-def loaded_graphs():
-    return {b.graph for shelf in shelves.every() for trace in shelf.traces() for b in trace.bindings.values()}
 
 
 @pytest.fixture

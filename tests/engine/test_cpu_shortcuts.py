@@ -10,10 +10,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import kiln
-from devkit.meter import relative_error
+from devkit.meter import loaded_graphs, relative_error
 from devkit.toys import DEVICE, Residual, counted, noise, seeded
 from kiln.engine.cpu import direct, strips, widen
-from kiln.engine.runtime import shelves
 
 pytestmark = pytest.mark.skipif(DEVICE.type != "cpu" or sys.platform == "win32", reason="for a CPU outside Windows")
 
@@ -57,8 +56,8 @@ def test_a_small_graph_is_one_native_call_unless_it_needs_torch(kind, shape, is_
             mine, theirs = (noise(2, 2, 16 if is_direct else 64)[1] for _ in range(2))
             torch.testing.assert_close((compiled(x, mine), mine), (module(x, theirs), theirs))
     assert (rise["graph_calls"], rise["eager_calls"]) == (2, 0)
-    (binding,) = {b for shelf in shelves.every() for trace in shelf.traces() for b in trace.bindings.values()}
-    assert (direct.NAME.encode() in binding.graph.payload) == is_direct
+    (graph,) = loaded_graphs()
+    assert (direct.NAME.encode() in graph.payload) == is_direct
 
 
 @torch.library.custom_op("kiln_test::dequantise", mutates_args=())
