@@ -3,9 +3,11 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -38,19 +40,42 @@ ROWS = {
 }
 
 
-def _torch_compiled(model: Any, keys: list[str]) -> Any:
-    """As the stock node does it, which names the whole model."""
-    from comfy_api.torch_helpers import set_torch_compile_wrapper
+def _torch_settings() -> dict[str, Any]:
     from comfy_extras.nodes_torch_compile import skip_torch_compile_dict
 
+    return {"backend": "inductor", "options": {"guard_filter_fn": skip_torch_compile_dict}, "dynamic": False}
+
+
+def _compiled_whole(model: Any) -> Any:
+    """As the stock node does it."""
+    from comfy_api.torch_helpers import set_torch_compile_wrapper
+
     model = model.clone()
-    set_torch_compile_wrapper(model, "inductor", {"guard_filter_fn": skip_torch_compile_dict}, dynamic=False, keys=keys)
+    set_torch_compile_wrapper(model, **_torch_settings())
     return model
 
 
-def _repeated_blocks(root: torch.nn.Module, prefix: str = "") -> dict[str, torch.nn.Module]:
+def _compiled_on_blocks(model: Any) -> Any:
+    """Blocks keep their class, by which a UNet picks their arguments, and the other contenders get them back."""
+    from comfy.patcher_extension import WrappersMP
+
+    blocks = _repeated_blocks(model.model.diffusion_model).values()
+    forwards = {block: torch.compile(block.forward, **_torch_settings()) for block in blocks}
+
+    def apply_model(executor: Any, *args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as stack:
+            for block, forward in forwards.items():
+                stack.enter_context(patch.object(block, "forward", forward))
+            return executor(*args, **kwargs)
+
+    model = model.clone()
+    model.add_wrapper(WrappersMP.APPLY_MODEL, apply_model)
+    return model
+
+
+def _repeated_blocks(root: torch.nn.Module) -> dict[str, torch.nn.Module]:
     found: dict[str, torch.nn.Module] = {}
-    for name, module in root.named_modules(prefix=prefix):
+    for name, module in root.named_modules():
         if type(module).__name__.endswith("Block") and not name.startswith(tuple(f"{key}." for key in found)):
             found[name] = module
     return found
@@ -60,9 +85,8 @@ def sampling(row: Row, peers: bool, rounds: int) -> dict[str, Any]:
     case = in_process.variant(row.family, row.dtype, **({"quantisation": row.quantisation} if row.quantisation else {}))
     ways = {"eager": case.model, "Kiln": in_process.compiled(case.model)}
     if peers:
-        blocks = _repeated_blocks(case.model.model.diffusion_model, "diffusion_model")
-        ways["TorchCompileModel"] = _torch_compiled(case.model, ["diffusion_model"])
-        ways["torch.compile on blocks"] = _torch_compiled(case.model, list(blocks))
+        ways["TorchCompileModel"] = _compiled_whole(case.model)
+        ways["torch.compile on blocks"] = _compiled_on_blocks(case.model)
     steps = {name: partial(case.sample, model, size=row.size, steps=1) for name, model in ways.items()}
     return _race(steps, rounds, with_limit=row.dtype is None and row.quantisation is None)
 
