@@ -59,7 +59,7 @@ def _compiled_on_blocks(model: Any) -> Any:
     """Blocks keep their class, by which a UNet picks their arguments, and the other contenders get them back."""
     from comfy.patcher_extension import WrappersMP
 
-    blocks = _repeated_blocks(model.model.diffusion_model).values()
+    blocks = _repeated_blocks(model.model.diffusion_model)
     forwards = {block: torch.compile(block.forward, **_torch_settings()) for block in blocks}
 
     def apply_model(executor: Any, *args: Any, **kwargs: Any) -> Any:
@@ -73,12 +73,12 @@ def _compiled_on_blocks(model: Any) -> Any:
     return model
 
 
-def _repeated_blocks(root: torch.nn.Module) -> dict[str, torch.nn.Module]:
+def _repeated_blocks(root: torch.nn.Module) -> list[torch.nn.Module]:
     found: dict[str, torch.nn.Module] = {}
     for name, module in root.named_modules():
         if type(module).__name__.endswith("Block") and not name.startswith(tuple(f"{key}." for key in found)):
             found[name] = module
-    return found
+    return list(found.values())
 
 
 def sampling(row: Row, peers: bool, rounds: int) -> dict[str, Any]:
@@ -106,7 +106,7 @@ def decoding(peers: bool, rounds: int) -> dict[str, Any]:
     ways = {"eager": load(), "Kiln": compile_vae(load(), Setup(), Display())}
     if peers:
         ways["torch.compile on blocks"] = vae = load()
-        for block in _repeated_blocks(vae.first_stage_model).values():
+        for block in _repeated_blocks(vae.first_stage_model):
             block.compile(dynamic=False)
     latent = torch.randn(1, 4, 64, 64, generator=torch.Generator().manual_seed(0))
     with torch.inference_mode():
