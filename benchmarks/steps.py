@@ -36,7 +36,11 @@ _FP32 = {
 ROWS = {
     **_FP32,
     **{f"{name}-bf16": replace(row, dtype=torch.bfloat16) for name, row in _FP32.items()},
-    **{f"flux-{form.replace('_', '-')}": Row("flux_full", quantisation=form) for form in ("fp8", "fp8_scaled", "int8")},
+    **{
+        f"{name}-{form.replace('_', '-')}": replace(row, quantisation=form)
+        for name, row in _FP32.items()
+        for form in ("fp8", "fp8_scaled", "int8")
+    },
 }
 
 

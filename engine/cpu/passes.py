@@ -11,7 +11,7 @@ from torch import Tensor
 from .. import settings
 from ..capture.fakes import hint
 from ..compiler.rebuild import Rewrite
-from . import native, toolchain
+from . import int8, native, toolchain
 from .kernels import NATIVE, Kernels
 from .tuning import Candidates, Choices
 
@@ -72,6 +72,7 @@ class Passes:
             "aten.linear.default": self.linear,
             "aten.scaled_dot_product_attention.default": self.attention,
             "aten.conv2d.default": self.convolution,
+            int8.OPERATOR: functools.partial(int8.linear, self.linear),
         }
 
     @staticmethod

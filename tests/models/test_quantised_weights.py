@@ -42,22 +42,6 @@ def test_quantised_weights_run_in_graphs_with_and_without_a_lora(host, family):
     assert wide_copies(layer.weight.shape) <= copies
 
 
-@torch.inference_mode()
-def test_an_int8_layer_that_gets_eagers_own_input_gives_eagers_result(host):
-    from kiln.engine.comfy.host import HOST
-    from kiln.engine.runtime.model import Setup
-    from kiln.engine.runtime.run import Run
-
-    layer = load_case("flux_int8").model.model.diffusion_model.single_blocks[0].linear1
-    x = noise("input", (1, 32, 256), 0)
-
-    def through_a_graph():
-        with Run(HOST, layer, Setup()).step("32", x.device):
-            return layer(x)
-
-    assert_matches(through_a_graph, layer(x))
-
-
 @pytest.mark.skipif(sys.platform == "win32", reason="Kiln's own libraries are not built there")
 @pytest.mark.parametrize("family", ["flux_fp8", "flux_fp8_scaled"])
 def test_a_cpu_widens_fp8_weights_by_table(host, family, monkeypatch):

@@ -1,0 +1,106 @@
+"""Single int8 layers. Given eager's own input they round as eager does, so the bound is the usual one."""
+
+import json
+
+import pytest
+import torch
+
+from devkit.meter import relative_error
+from devkit.models.checks import assert_matches, counting
+from devkit.models.weights import noise
+
+INNER, OUTER = 256, 72
+FORMS = {
+    "one scale": {},
+    "a scale for each row, no bias": {"scales": (OUTER, 1), "bias": False},
+    "rotated": {"scales": (OUTER, 1), "convrot": True, "convrot_groupsize": 256},
+    "rotated in small groups": {"scales": (OUTER, 1), "convrot": True, "convrot_groupsize": 16},
+}
+
+
+@pytest.fixture(autouse=True)
+def inference(host):
+    with torch.inference_mode():
+        yield
+
+
+def int8_layer(dtype=torch.float32, scales=(), bias=True, **settings):
+    import comfy.ops
+
+    layer = comfy.ops.mixed_precision_ops({}, dtype).Linear(INNER, OUTER, bias=bias, device="cpu", dtype=dtype)
+    stored = {
+        "weight": (noise("weight", (OUTER, INNER), 0) * 30).round().clamp(-127, 127).to(torch.int8),
+        "weight_scale": noise("scale", scales, 0).exp() / 500,
+        "comfy_quant": torch.tensor(list(json.dumps({"format": "int8_tensorwise"} | settings).encode())).byte(),
+    }
+    layer.load_state_dict(stored | ({"bias": noise("bias", (OUTER,), 0)} if bias else {}), strict=False)
+    return layer
+
+
+def through_kiln(module, x, **options):
+    from kiln.engine.comfy.host import HOST
+    from kiln.engine.options import Options
+    from kiln.engine.runtime.model import Setup
+    from kiln.engine.runtime.run import Run
+
+    with Run(HOST, module, Setup(Options(**options))).step(str(x.shape), x.device):
+        return module(x)
+
+
+def rows(count, width=INNER):
+    """Of very different sizes, and one of zeros."""
+    x = noise("input", (2, count, width), 0) * noise("sizes", (2, count, 1), 0).exp()
+    x[0, 1] = 0
+    return x
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_cpu_computes_the_layer_inside_the_graph(form):
+    layer, x = int8_layer(**FORMS[form]), rows(9)
+    expected = layer(x)
+    assert_matches(lambda: through_kiln(layer, x), expected)
+    with torch.profiler.profile() as profile:
+        assert_matches(lambda: through_kiln(layer, x), expected)
+    called = {event.name for event in profile.events()}
+    assert "aten::_int_mm" in called and "comfy_kitchen::int8_linear" not in called
+
+
+def test_one_graph_serves_any_number_of_rows():
+    layer = int8_layer(**FORMS["rotated"])
+    done = [
+        assert_matches(lambda: through_kiln(layer, x, sizes="any-size"), layer(x))  # noqa: B023
+        for x in map(rows, (9, 14, 33))
+    ]
+    assert done[1].compiles == done[2].compiles == 0
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_is_no_further_from_fp32_than_eager(dtype):
+    layer, x = int8_layer(dtype, **FORMS["rotated"]), rows(9).to(dtype)
+    exact = int8_layer(**FORMS["rotated"])(x.float()).to(dtype)
+    assert_matches(lambda: through_kiln(layer, x), exact, tolerance=relative_error(layer(x), exact))
+
+
+class Gated(torch.nn.Module):
+    """The host calls comfy_kitchen's Python here, and not its operator."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = int8_layer(**FORMS["rotated"])
+
+    def forward(self, x):
+        import comfy.ops
+
+        return comfy.ops.linear_input_act(self.layer, x, "swiglu")
+
+
+def test_a_block_that_bypasses_the_operator_is_reported_and_leaves_no_fake_in_the_hosts_cache(monkeypatch):
+    from comfy_kitchen.tensor import int8_utils
+
+    block, x = Gated(), rows(9, 2 * INNER)
+    expected = block(x)
+    monkeypatch.setattr(int8_utils, "_HADAMARD_CACHE", {})
+    with counting() as done:
+        assert torch.equal(through_kiln(block, x), expected)
+    assert list(done.reasons) == ["Gated"]
+    assert {type(matrix) for matrix in int8_utils._HADAMARD_CACHE.values()} == {torch.Tensor}
