@@ -9,7 +9,6 @@ import torch
 from devkit.meter import relative_error
 from devkit.models import load_case, model_file, with_lora
 from devkit.models.checks import assert_differs, assert_matches, compiled, tolerance_for
-from devkit.models.weights import noise
 
 FORMATS = ["flux_fp8", "flux_fp8_scaled", "flux_int8"]
 
