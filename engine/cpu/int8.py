@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 OPERATOR = "comfy_kitchen.int8_linear.default"
@@ -17,14 +16,14 @@ _RESULT_TYPES = {0: torch.float32, 1: torch.float16, 2: torch.bfloat16}
 _PARAMETERS = "x weight weight_scale bias output_dtype_code convrot convrot_groupsize input_act".split()
 
 
-def linear(multiply: Callable[[Tensor, Tensor], Tensor | None], *args: Any, **kwargs: Any) -> Tensor | None:
+def linear(multiply: Callable[[Tensor, Tensor], Tensor], *args: Any, **kwargs: Any) -> Tensor | None:
     """`multiply` is the tuned linear layer. A release whose operator has other parameters keeps its own code."""
     known = [parameter.name for parameter in torch.ops.comfy_kitchen.int8_linear.default._schema.arguments]
     return _linear(multiply, *args, **kwargs) if known == _PARAMETERS[: len(known)] else None
 
 
 def _linear(
-    multiply: Callable[[Tensor, Tensor], Tensor | None],
+    multiply: Callable[[Tensor, Tensor], Tensor],
     x: Tensor,
     weight: Tensor,
     weight_scale: Tensor,
@@ -38,9 +37,7 @@ def _linear(
         return None
     rows = x.float().reshape(-1, weight.shape[1])
     if convrot:
-        layer = rows.reshape(-1, convrot_groupsize), _hadamard(convrot_groupsize)
-        rotated = multiply(*layer)
-        rows = (F.linear(*layer) if rotated is None else rotated).reshape(rows.shape)
+        rows = multiply(rows.reshape(-1, convrot_groupsize), _hadamard(convrot_groupsize)).reshape(rows.shape)
     steps = (rows.abs().amax(-1, keepdim=True) / 127).clamp(min=1e-30)
     sums = torch._int_mm((rows / steps).round().clamp(-128, 127).to(torch.int8), weight.contiguous().t())
     result = sums.float() * (steps * weight_scale.float().reshape(1, -1))

@@ -72,7 +72,7 @@ class Passes:
             "aten.linear.default": self.linear,
             "aten.scaled_dot_product_attention.default": self.attention,
             "aten.conv2d.default": self.convolution,
-            int8.OPERATOR: functools.partial(int8.linear, self.linear),
+            int8.OPERATOR: functools.partial(int8.linear, self._product),
         }
 
     @staticmethod
@@ -87,6 +87,9 @@ class Passes:
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
         if not _plain_layer(x, weight, bias) or weight.dim() != 2 or x.dim() < 2:
             return None
+        return self._product(x, weight, bias)
+
+    def _product(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         rows = self._sample(math.prod(x.shape[:-1]), 2, 16, 256)
         outer, inner = (self._sample(size, 64, 256, 1024) for size in weight.shape)
         has_own = toolchain.own_library("matmul").result()
@@ -103,13 +106,18 @@ class Passes:
         # Laying out a weight takes as long as multiplying some rows with it.
         little = _is_little(math.prod(x.shape[:-1]) + 16, *weight.shape)
         choice = "matmul" if little else self._choices.fastest(f"linear {x.dtype} {rows}x{inner}x{outer}", candidates)
-        result: Tensor | None = None
+        result: Tensor
         if choice == "onednn":
             result = torch.ops.kiln.linear(x.contiguous(), weight.contiguous(), bias)
         elif choice == "matmul" and has_own:
             offsets = None if bias is None else bias.float()
             result = torch.ops.kiln.matmul(x.float().contiguous(), weight.contiguous(), offsets)
-        return None if result is None else result.to(x.dtype)
+        elif bias is not None and x.dtype == torch.float32:
+            # BLAS would fill the result with the bias first. Added afterwards, it fuses with what follows.
+            result = F.linear(x, weight) + bias
+        else:
+            result = F.linear(x, weight, bias)
+        return result.to(x.dtype)
 
     def attention(
         self,
@@ -125,16 +133,18 @@ class Passes:
         ordinary = q.dim() == k.dim() == v.dim() == 4 and q.shape[:2] == k.shape[:2] == v.shape[:2]
         if attn_mask is not None or is_causal or not ordinary or q.dtype not in _FLOATS or 0 in (*q.shape, *v.shape):
             return None
-        queries, keys = self._sample(q.shape[2], 8, 64, 1024), self._sample(k.shape[2], 8, 64, 1024)
+        # Torch's kernel is much slower when the keys do not fill its vectors, as with CLIP's 77.
+        queries, keys = self._sample(q.shape[2], 8, 64, 256, 1024), self._sample(k.shape[2], 8, 64, 77, 256, 1024)
         width = self._sample(int(q.shape[3]), 40, 128, 512)
 
         def candidates() -> Candidates:
             # Models keep a token's heads side by side, which slows some kernels more than others.
             heads = max(1024 // width, 4)
-            a, b = (torch.rand(1, n, heads, width, dtype=q.dtype).transpose(1, 2)[:, :2] for n in (queries, keys))
+            tokens = queries, keys, keys
+            a, b, c = (torch.rand(1, n, heads, width, dtype=q.dtype).transpose(1, 2)[:, :2] for n in tokens)
             return {
-                "torch": lambda: F.scaled_dot_product_attention(a, b, b),
-                "onednn": lambda: native_kernels("attention").attention(a.float(), b.float(), b.float(), 0.1),
+                "torch": lambda: F.scaled_dot_product_attention(a, b, c),
+                "onednn": lambda: native_kernels("attention").attention(a.float(), b.float(), c.float(), 0.1),
             }
 
         key = f"attention {q.dtype} {queries}x{keys}x{width}"
@@ -158,10 +168,9 @@ class Passes:
         if x.dim() != 4 or groups != 1 or set(dilation) != {1}:
             return None
         if weight.shape[2:] == (1, 1) and set(padding) == {0} and set(stride) == {1}:
-            layer = x.permute(0, 2, 3, 1), weight.flatten(1), bias
-            result = self.linear(*layer)
-            # Torch's convolution would work on copies of the image and the result.
-            result = F.linear(*layer) if result is None and _plain_layer(*layer) else result
+            # Torch's convolution would copy the image and the result. Unflattened, each row would be a product.
+            result = self.linear(x.flatten(2).mT, weight.flatten(1), bias)
+            result = None if result is None else result.unflatten(1, x.shape[2:])
         elif _is_little(x.shape[0] * x.shape[2] * x.shape[3] + 16, *weight.shape):
             result = self.linear(_patches(x, weight.shape[2:], stride, padding), weight.flatten(1), bias)
         elif weight.shape[2:] == (3, 3) and set(padding) == set(stride) == {1}:

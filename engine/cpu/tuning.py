@@ -1,6 +1,8 @@
 """Picks the fastest of several kernels by timing them, once for each machine."""
 
 import json
+import math
+import statistics
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -11,7 +13,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from .. import machine
 from ..store.files import write_atomically
 
-_ROUNDS = 3
+_ROUNDS = 7
 # A candidate has to beat torch's own kernel by this much, so that noise does not decide.
 _MARGIN = 0.93
 
@@ -47,14 +49,20 @@ def _measure(candidates: Candidates) -> str:
     # One thread's processor time stays comparable while the server keeps every core busy.
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
-    best = dict.fromkeys(candidates, float("inf"))
     try:
-        for _ in range(_ROUNDS):
-            for position, (name, run) in enumerate(candidates.items()):
-                best[name] = min(best[name], _time(run) / (_MARGIN if position else 1))
+        rounds = [list(map(_time, candidates.values())) for _ in range(_ROUNDS)]
     finally:
         torch.set_num_threads(threads)
-    return min(best, key=best.__getitem__)
+    # A machine's speed can halve from one moment to the next, so only times from the same round are compared.
+    own, *others = candidates
+    shares = {own: _MARGIN}
+    for place, name in enumerate(others, 1):
+        shares[name] = statistics.median(_share(times[place], times[0]) for times in rounds)
+    return min(shares, key=shares.__getitem__)
+
+
+def _share(part: float, whole: float) -> float:
+    return part if math.isinf(part) else part / whole
 
 
 def _time(run: Callable[[], object]) -> float:

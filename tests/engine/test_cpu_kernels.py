@@ -91,6 +91,7 @@ class AllKernels(nn.Module):
     [
         (torch.float32, "onednn", "linear", 1e-5),
         (torch.float32, "matmul", "matmul", 1e-5),
+        (torch.float32, "torch", "attention", 1e-5),
         (torch.bfloat16, "matmul", "matmul", 2**-7),
     ],
 )
@@ -123,3 +124,17 @@ def test_the_faster_kernel_is_measured_once_and_a_missing_one_is_passed_over(tmp
     assert tuning.Choices(tmp_path).fastest("sum", missing) == "quick"
     tuning.Choices(tmp_path).path.write_bytes(b"\0\0")
     assert tuning.Choices(tmp_path).fastest("sum", lambda: candidates) == "quick"
+
+
+@pytest.mark.parametrize(("share", "choice"), [(0.8, "other"), (1.2, "torch")])
+def test_one_fast_moment_of_the_machine_does_not_decide(tmp_path, monkeypatch, share, choice):
+    """The slower kernel gets the moment, and with it the best single time."""
+    costs, timed = {"torch": 1, "other": share}, []
+
+    def time(run):
+        timed.append(name := run())
+        return costs[name] / (2 if name != choice and timed.count(name) == 2 else 1)
+
+    monkeypatch.setattr(tuning, "_time", time)
+    candidates = {"torch": lambda: "torch", "other": lambda: "other"}
+    assert tuning.Choices(tmp_path).fastest("sum", lambda: candidates) == choice
