@@ -3,6 +3,7 @@
 import json
 import math
 import statistics
+import sys
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -16,6 +17,10 @@ from ..store.files import write_atomically
 _ROUNDS = 7
 # A candidate has to beat torch's own kernel by this much, so that noise does not decide.
 _MARGIN = 0.93
+# A kernel that is this many times slower than the best, two rounds in a row, is timed no further.
+_HOPELESS = 3
+# Windows counts processor time in ticks of 15.6 ms.
+_LEAST_SECONDS = 0.1 if sys.platform == "win32" else 0.005
 
 Candidates = Mapping[str, Callable[[], object]]
 
@@ -50,25 +55,30 @@ def _measure(candidates: Candidates) -> str:
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        rounds = [list(map(_time, candidates.values())) for _ in range(_ROUNDS)]
+        return _race(candidates)
     finally:
         torch.set_num_threads(threads)
-    # A machine's speed can halve from one moment to the next, so only times from the same round are compared.
-    own, *others = candidates
-    shares = {own: _MARGIN}
-    for place, name in enumerate(others, 1):
-        shares[name] = statistics.median(_share(times[place], times[0]) for times in rounds)
-    return min(shares, key=shares.__getitem__)
 
 
-def _share(part: float, whole: float) -> float:
-    return part if math.isinf(part) else part / whole
+def _race(candidates: Candidates) -> str:
+    own = next(iter(candidates))
+    # A machine's speed can halve from one moment to the next, so each time is divided by the best of its round.
+    lags: dict[str, list[float]] = {name: [] for name in candidates}
+    for _ in range(_ROUNDS):
+        times = {name: _time(candidates[name]) * (_MARGIN if name == own else 1) for name in lags}
+        if math.isinf(best := min(times.values())):
+            return own
+        lags = {name: [*lags[name], seconds / best] for name, seconds in times.items()}
+        lags = {name: past for name, past in lags.items() if len(past) < 2 or min(past[-2:]) < _HOPELESS}
+        if len(lags) == 1:
+            break
+    return min(lags, key=lambda name: statistics.median(lags[name]))
 
 
 def _time(run: Callable[[], object]) -> float:
     start, calls = time.thread_time(), 0
     try:
-        while calls == 0 or time.thread_time() - start < 0.005:
+        while calls == 0 or time.thread_time() - start < _LEAST_SECONDS:
             run()
             calls += 1
     except (RuntimeError, AttributeError, OSError):
