@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from .. import flags, sizes
+from ..cpu import int8
 from ..errors import Uncapturable, first_line
 from ..host import Cast, Host, Substitute
 from ..program import InputType, Operand, Program
@@ -224,7 +225,7 @@ class Tracer:
             weights=tuple(index for index, source in enumerate(recorder.inputs) if source.is_weight),
             flags=(),
         )
-        return program._replace(flags=flags.for_compiler(program.device))
+        return int8.marked(program._replace(flags=flags.for_compiler(program.device)))
 
 
 def type_of(tensor: torch.Tensor) -> InputType:

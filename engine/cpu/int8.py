@@ -4,26 +4,59 @@ On a GPU that operator is one kernel. On a CPU it transposes the weight at each 
 activations, which takes longer than the product does.
 """
 
+import functools
+import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..program import Program, digest
+
 OPERATOR = "comfy_kitchen.int8_linear.default"
 
-_RESULT_TYPES = {0: torch.float32, 1: torch.float16, 2: torch.bfloat16}
+_SOURCE = "comfy_kitchen"
+_FLOAT32_CODE = 0
 _PARAMETERS = "x weight weight_scale bias output_dtype_code convrot convrot_groupsize input_act".split()
 
+# Float32 rows times a layer's weight, by the fastest kernel.
+Product = Callable[[Tensor, Tensor], Tensor]
 
-def linear(multiply: Callable[[Tensor, Tensor], Tensor], *args: Any, **kwargs: Any) -> Tensor | None:
-    """`multiply` is the tuned linear layer. A release whose operator has other parameters keeps its own code."""
-    known = [parameter.name for parameter in torch.ops.comfy_kitchen.int8_linear.default._schema.arguments]
-    return _linear(multiply, *args, **kwargs) if known == _PARAMETERS[: len(known)] else None
+
+def marked(program: Program) -> Program:
+    """A graph stands in for one release of the operator, so after an update it is built and verified anew."""
+    if program.device.type != "cpu" or not any(name == OPERATOR for name, _, _ in program.ops):
+        return program
+    return program._replace(flags=(*program.flags, (_SOURCE, _source_digest())))
+
+
+def unmarked(program: Program) -> Program:
+    return program._replace(flags=tuple(flag for flag in program.flags if flag[0] != _SOURCE))
+
+
+@functools.cache
+def _source_digest() -> str:
+    files = sorted(file for folder in sys.modules[_SOURCE].__path__ for file in Path(folder).rglob("*.py"))
+    return digest(*(file.read_bytes() for file in files))
+
+
+def linear(float_product: Product, integer_product: Product, *args: Any, **kwargs: Any) -> Tensor | None:
+    """A call that uses a parameter from a later release keeps the operator."""
+    parameters = torch.ops.comfy_kitchen.int8_linear.default._schema.arguments
+    given = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | kwargs
+    for parameter in parameters:
+        if parameter.name not in _PARAMETERS:
+            value = given.pop(parameter.name, parameter.default_value)
+            if not parameter.has_default_value() or isinstance(value, Tensor) or value != parameter.default_value:
+                return None
+    return _linear(float_product, integer_product, **given)
 
 
 def _linear(
-    multiply: Callable[[Tensor, Tensor], Tensor],
+    float_product: Product,
+    integer_product: Product,
     x: Tensor,
     weight: Tensor,
     weight_scale: Tensor,
@@ -33,16 +66,18 @@ def _linear(
     convrot_groupsize: int = 256,
     input_act: str | None = None,
 ) -> Tensor | None:
-    if output_dtype_code not in _RESULT_TYPES or input_act or 0 in (*x.shape, *weight.shape):
+    # In half precision the operator's own roundings decide which integers are multiplied.
+    is_float32 = x.dtype == torch.float32 and output_dtype_code == _FLOAT32_CODE
+    if not is_float32 or input_act or 0 in (*x.shape, *weight.shape):
         return None
-    rows = x.float().reshape(-1, weight.shape[1])
+    rows = x.reshape(-1, weight.shape[1])
     if convrot:
-        rows = multiply(rows.reshape(-1, convrot_groupsize), _hadamard(convrot_groupsize)).reshape(rows.shape)
+        rows = float_product(rows.reshape(-1, convrot_groupsize), _hadamard(convrot_groupsize)).reshape(rows.shape)
     steps = (rows.abs().amax(-1, keepdim=True) / 127).clamp(min=1e-30)
-    sums = torch._int_mm((rows / steps).round().clamp(-128, 127).to(torch.int8), weight.contiguous().t())
-    result = sums.float() * (steps * weight_scale.float().reshape(1, -1))
+    sums = integer_product((rows / steps).round().clamp(-128, 127), weight)
+    result = sums * (steps * weight_scale.float().reshape(1, -1))
     result = result if bias is None else result + bias.float().reshape(1, -1)
-    return result.to(_RESULT_TYPES[output_dtype_code]).reshape(*x.shape[:-1], weight.shape[0])
+    return result.reshape(*x.shape[:-1], weight.shape[0])
 
 
 def _hadamard(size: int) -> Tensor:

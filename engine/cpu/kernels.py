@@ -7,10 +7,11 @@ from torch import Tensor
 
 # A function that takes weights has one of these endings for each of their precisions.
 _ENDINGS = {torch.float32: "", torch.bfloat16: "_bfloat16", torch.float16: "_float16"}
+_MATMUL_ENDINGS = _ENDINGS | {torch.int8: "_int8"}
 # The functions of each native library, with their argument types. The method that calls them has the library's name.
 NATIVE = {
     "attention": {"kiln_attention": ["pointer"] * 5 + ["int64_t"] * 15 + ["float"]},
-    "matmul": {f"kiln_matmul{ending}": ["pointer"] * 4 + ["int64_t"] * 3 for ending in _ENDINGS.values()},
+    "matmul": {f"kiln_matmul{ending}": ["pointer"] * 4 + ["int64_t"] * 3 for ending in _MATMUL_ENDINGS.values()},
     "winograd": {f"kiln_winograd{ending}": ["pointer"] * 5 + ["int64_t"] * 6 for ending in _ENDINGS.values()},
 }
 
@@ -29,7 +30,8 @@ class Kernels:
         x, weight, bias = x.contiguous(), weight.contiguous(), x.new_empty(0) if bias is None else bias.contiguous()
         outer, inner = weight.shape
         out = x.new_empty(*x.shape[:-1], outer)
-        self._native["kiln_matmul" + _ENDINGS[weight.dtype]](x, weight, bias, out, x.numel() // inner, inner, outer)
+        multiply = self._native["kiln_matmul" + _MATMUL_ENDINGS[weight.dtype]]
+        multiply(x, weight, bias, out, x.numel() // inner, inner, outer)
         return out
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:

@@ -52,3 +52,4 @@ const char* multiply(const float* x, Weights weights, const float* bias, float* 
     return multiply(x, Weights(weight, in), bias, y, rows, in, out);                                               \
   }
 FOR_EACH_PRECISION(DEFINE, kiln_matmul)
+DEFINE(kiln_matmul_int8, int8_t)

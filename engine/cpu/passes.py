@@ -72,7 +72,7 @@ class Passes:
             "aten.linear.default": self.linear,
             "aten.scaled_dot_product_attention.default": self.attention,
             "aten.conv2d.default": self.convolution,
-            int8.OPERATOR: functools.partial(int8.linear, self._product),
+            int8.OPERATOR: functools.partial(int8.linear, self._product, self._integer_product),
         }
 
     @staticmethod
@@ -118,6 +118,23 @@ class Passes:
         else:
             result = F.linear(x, weight, bias)
         return result.to(x.dtype)
+
+    def _integer_product(self, x: Tensor, weight: Tensor) -> Tensor:
+        """`x` is float32 and holds int8 values. Without instructions for them, torch's product is 40 times slower."""
+
+        def candidates() -> Candidates:
+            a, b = torch.ones(64, 1024), torch.ones(1024, 1024, dtype=torch.int8)
+            narrow = a.to(torch.int8)
+            return {
+                "torch": lambda: torch._int_mm(narrow, b.t()),
+                "matmul": lambda: native_kernels("matmul").matmul(a, b, None),
+            }
+
+        # One size for all, even with max-autotune: at a model's own, the slow one would take minutes to time.
+        if toolchain.own_library("matmul").result() and self._choices.fastest("linear int8", candidates) == "matmul":
+            result: Tensor = torch.ops.kiln.matmul(x.contiguous(), weight.contiguous(), None)
+            return result
+        return torch._int_mm(x.to(torch.int8), weight.contiguous().t()).float()
 
     def attention(
         self,

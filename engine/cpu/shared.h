@@ -24,7 +24,7 @@ struct alignas(Vec) Line { float lanes[kLanes]; };
 
 inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
-// A matrix of weights in any precision. Half precision is widened a piece at a time, so no copy is ever whole.
+// A matrix of weights in any precision. A narrow one is widened a piece at a time, so no copy is ever whole.
 class Weights {
  public:
   static constexpr int64_t kMostColumns = 1024;

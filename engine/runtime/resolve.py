@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from .. import machine, stats
 from ..compiler.jobs import Job, cancel, submit
+from ..cpu import int8
 from ..errors import CompileError, ToolchainError, WorkerLostError
 from ..host import Host
 from ..options import Options
@@ -56,7 +57,7 @@ class Resolver:
         if policy != "any-size" and (found := self._find([name], exact)):
             return found
         generic_names = graphs.names(prefix, self.saved) if policy != "per-resolution" else []
-        if found := self._find(generic_names, exact):
+        if found := self._find(generic_names, exact) or self._find_unmarked(exact):
             return found
         if policy != "per-resolution" and (job := self._generic_job(prefix, exact)):
             return job
@@ -80,6 +81,14 @@ class Resolver:
                     self._count_load()
                 return found
         return None
+
+    def _find_unmarked(self, exact: Program) -> tuple[Graph, list[int]] | None:
+        """Files from earlier releases hold graphs that call the int8 operator, and those suit any release of it."""
+        if not self.saved or (plain := int8.unmarked(exact)).flags == exact.flags:
+            return None
+        autotune = self.options.autotune
+        starts = graphs.exact_name(plain, autotune), graphs.generic_prefix(plain, autotune)
+        return self._find(sorted(name for name in self.saved if name.startswith(starts)), plain)
 
     def _count_load(self) -> None:
         self.loaded += 1

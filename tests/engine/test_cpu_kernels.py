@@ -1,6 +1,7 @@
 """The native kernels against torch's, on awkward shapes, and the choice between them."""
 
 import json
+import math
 import random
 import sys
 
@@ -68,6 +69,12 @@ def test_matmul(native, seed):
     assert relative_error(native("matmul").matmul(x, weight, None), F.linear(x.double(), weight.double())) < 1e-5
 
 
+@pytest.mark.parametrize(("rows", "inner", "outer"), [(1, 5, 17), (49, 1025, 130), (7, 2500, 64)])
+def test_matmul_of_int8_values_is_exact(native, rows, inner, outer):
+    x, weight = ((noise(size, inner, seed=size) * 60).clamp(-128, 127).to(torch.int8) for size in (rows, outer))
+    assert torch.equal(native("matmul").matmul(x.float(), weight, None).long(), x.long() @ weight.long().T)
+
+
 def test_matmul_keeps_no_code_for_each_number_of_rows(native):
     x, weight, bias, resident = noise(400, 64), noise(64, 64), noise(64), []
     for rows in range(1, 400):
@@ -113,6 +120,7 @@ def test_graphs_follow_the_remembered_choices(tmp_path, monkeypatch, dtype, line
     assert json.loads(path.read_text()) == choices
     stored = b"".join(file.read_bytes() for file in tmp_path.glob("*.kiln"))
     assert all(f"kernels.{name}(".encode() in stored for name in ("winograd", method, "attention"))
+    assert (b"kernels.matmul(" in stored, b"kernels.linear(" in stored) == (linear == "matmul", linear == "onednn")
 
 
 def test_the_faster_kernel_is_measured_once_and_a_missing_one_is_passed_over(tmp_path):
@@ -138,3 +146,19 @@ def test_one_fast_moment_of_the_machine_does_not_decide(tmp_path, monkeypatch, s
     monkeypatch.setattr(tuning, "_time", time)
     candidates = {"torch": lambda: "torch", "other": lambda: "other"}
     assert tuning.Choices(tmp_path).fastest("sum", lambda: candidates) == choice
+
+
+@pytest.mark.parametrize(
+    ("costs", "choice", "timings_of_torch"),
+    [
+        ({"torch": 1, "barely quicker": 0.97}, "torch", 7),
+        ({"torch": math.inf, "slow": 2, "quick": 1}, "quick", 2),
+        ({"torch": 40, "quick": 1}, "quick", 2),
+        ({"torch": math.inf, "missing": math.inf}, "torch", 1),
+    ],
+)
+def test_close_missing_and_hopeless_kernels(tmp_path, monkeypatch, costs, choice, timings_of_torch):
+    timed = []
+    monkeypatch.setattr(tuning, "_time", lambda name: timed.append(name) or costs[name])
+    assert tuning.Choices(tmp_path).fastest("sum", lambda: {name: name for name in costs}) == choice
+    assert timed.count("torch") == timings_of_torch

@@ -5,9 +5,11 @@ import json
 import pytest
 import torch
 
-from devkit.meter import relative_error
+import kiln
 from devkit.models.checks import assert_matches, counting
 from devkit.models.weights import noise
+from kiln.engine.cpu import int8
+from kiln.engine.cpu.tuning import Choices
 
 INNER, OUTER = 256, 72
 FORMS = {
@@ -62,7 +64,37 @@ def test_a_cpu_computes_the_layer_inside_the_graph(form):
     with torch.profiler.profile() as profile:
         assert_matches(lambda: through_kiln(layer, x), expected)
     called = {event.name for event in profile.events()}
-    assert "aten::_int_mm" in called and "comfy_kitchen::int8_linear" not in called
+    assert called and "comfy_kitchen::int8_linear" not in called
+
+
+@pytest.mark.parametrize("choice", ["torch", "matmul"])
+def test_either_product_gives_eagers_result(tmp_path, monkeypatch, choice):
+    monkeypatch.setenv("KILN_CACHE_DIR", str(tmp_path))
+    kiln.free_cache()
+    Choices(tmp_path).path.write_text(json.dumps({"linear int8": choice}))
+    layer, x = int8_layer(**FORMS["a scale for each row, no bias"]), rows(9)
+    assert_matches(lambda: through_kiln(layer, x), layer(x))
+    stored = b"".join(file.read_bytes() for file in tmp_path.glob("*.kiln"))
+    assert (b"torch._int_mm(" in stored) == (choice == "torch")
+
+
+def test_an_update_of_comfy_kitchen_gets_a_new_graph(tmp_path, monkeypatch):
+    import comfy_kitchen
+
+    x = rows(11)
+
+    def compiles_after_a_restart():
+        kiln.free_cache()
+        int8._source_digest.cache_clear()
+        layer = int8_layer()
+        return assert_matches(lambda: through_kiln(layer, x), layer(x)).compiles
+
+    compiles_after_a_restart()
+    (tmp_path / "newer.py").write_text("ROUNDING = 'down'")
+    with monkeypatch.context() as updated:
+        updated.setattr(comfy_kitchen, "__path__", [*comfy_kitchen.__path__, str(tmp_path)])
+        assert compiles_after_a_restart() == 1
+    assert compiles_after_a_restart() == 0
 
 
 def test_one_graph_serves_any_number_of_rows():
@@ -75,10 +107,9 @@ def test_one_graph_serves_any_number_of_rows():
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_half_precision_is_no_further_from_fp32_than_eager(dtype):
+def test_half_precision_keeps_the_hosts_roundings(dtype):
     layer, x = int8_layer(dtype, **FORMS["rotated"]), rows(9).to(dtype)
-    exact = int8_layer(**FORMS["rotated"])(x.float()).to(dtype)
-    assert_matches(lambda: through_kiln(layer, x), exact, tolerance=relative_error(layer(x), exact))
+    assert_matches(lambda: through_kiln(layer, x), layer(x))
 
 
 class Gated(torch.nn.Module):

@@ -20,6 +20,11 @@ RELEASES = {
         **{f"attention torch.float32 {tokens}x{tokens}x40": "onednn" for tokens in (64, 512)},
     },
 }
+# The script's blocks, and what their saved graphs call.
+CALLS = {
+    "Block": [b"kernels.winograd(", b"kernels.linear(", b"kernels.attention("],
+    "Quantised": [b"comfy_kitchen.int8_linear.default("],
+}
 
 # Runs under both releases, from the root of each.
 _SCRIPT = """
@@ -39,13 +44,23 @@ class Block(torch.nn.Module):
         tokens = self.point(self.wide(x)).tanh().flatten(2).transpose(1, 2)[:, None]
         return torch.nn.functional.scaled_dot_product_attention(tokens, tokens, tokens) * 0.5
 
+class Quantised(torch.nn.Module):
+    def __init__(self):
+        import comfy_kitchen
+        super().__init__()
+        self.register_buffer("weight", (noise(24, 16) * 30).to(torch.int8))
+        self.scale = torch.nn.Parameter(torch.ones(1))
+
+    def forward(self, x):
+        return torch.ops.comfy_kitchen.int8_linear(x.flatten(2).mT.contiguous(), self.weight, self.scale, None, 0)
+
 class Pipeline:
     pass
 
-action, folder, choices = sys.argv[1:]
+action, block, folder, choices = sys.argv[1:]
 Choices(Path(folder, action)).path.write_text(choices)
 pipe = Pipeline()
-pipe.unet = seeded(Block())
+pipe.unet = seeded(globals()[block]())
 kiln.compile_pipe(pipe, options={"on_failure": "stop"})
 if action == "load":
     kiln.load_pipe(pipe, Path(folder, "graphs"))
@@ -57,10 +72,10 @@ print(json.dumps(kiln.status()["counters"]))
 """
 
 
-def run(root, action, folder, choices):
+def run(root, action, block, folder, choices):
     (folder / action).mkdir()
     env = os.environ | {"KILN_CACHE_DIR": str(folder / action), "PYTHONPATH": ""}
-    command = [sys.executable, "-c", _SCRIPT, action, str(folder), json.dumps(choices)]
+    command = [sys.executable, "-c", _SCRIPT, action, block, str(folder), json.dumps(choices)]
     done = subprocess.run(command, cwd=root, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout.splitlines()[-1]), torch.load(folder / f"{action}.pt")
@@ -68,14 +83,15 @@ def run(root, action, folder, choices):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("commit", RELEASES)
-def test_saved_graphs_give_the_same_bits(commit, tmp_path):
+@pytest.mark.parametrize("block", CALLS)
+def test_saved_graphs_give_the_same_bits(commit, block, tmp_path):
     archive = tmp_path / "release.zip"
     if not shutil.which("git") or subprocess.call(["git", "archive", "-o", archive, commit], cwd=ROOT):
         pytest.skip("needs the repository's history")
     shutil.unpack_archive(archive, tmp_path / "release")
-    saving, expected = run(tmp_path / "release", "save", tmp_path, RELEASES[commit])
+    saving, expected = run(tmp_path / "release", "save", block, tmp_path, RELEASES[commit])
     stored = (tmp_path / "graphs" / "unet.kiln.safetensors").read_bytes()
-    assert all(f"kernels.{name}(".encode() in stored for name in ("winograd", "linear", "attention"))
-    loading, actual = run(ROOT, "load", tmp_path, {})
+    assert all(call in stored for call in CALLS[block])
+    loading, actual = run(ROOT, "load", block, tmp_path, {})
     assert (loading["compiles"], loading["graph_calls"], loading["disk_loads"]) == (0, 3, saving["compiles"])
     assert all(map(torch.equal, actual, expected))
