@@ -8,9 +8,10 @@ from torch import Tensor
 # A function that takes weights has one of these endings for each of their precisions.
 _ENDINGS = {torch.float32: "", torch.bfloat16: "_bfloat16", torch.float16: "_float16"}
 _MATMUL_ENDINGS = _ENDINGS | {torch.int8: "_int8"}
+_ATTENTIONS = {torch.float32: "kiln_attention", torch.bfloat16: "kiln_attention_bfloat16"}
 # The functions of each native library, with their argument types. The method that calls them has the library's name.
 NATIVE = {
-    "attention": {"kiln_attention": ["pointer"] * 5 + ["int64_t"] * 15 + ["float"]},
+    "attention": {name: ["pointer"] * 5 + ["int64_t"] * 15 + ["float"] for name in _ATTENTIONS.values()},
     "matmul": {f"kiln_matmul{ending}": ["pointer"] * 4 + ["int64_t"] * 3 for ending in _MATMUL_ENDINGS.values()},
     "winograd": {f"kiln_winograd{ending}": ["pointer"] * 5 + ["int64_t"] * 6 for ending in _ENDINGS.values()},
 }
@@ -35,14 +36,17 @@ class Kernels:
         return out
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-        """Takes float32 [batch, heads, tokens, width]; returns [batch, tokens, heads, width]."""
+        """From [batch, heads, tokens, width] to float32 [batch, tokens, heads, width]. bfloat16 needs an even width."""
         q, k, v = (t if t.stride(3) == 1 else t.contiguous() for t in (q, k, v))
+        # bfloat16 goes in pairs, and an odd key is given a partner.
+        paired = q.dtype == torch.bfloat16
+        q = q.contiguous() if paired and q.stride(2) % 2 else q
         batch, heads, queries, width = q.shape
         keys, value_width = v.shape[2:]
-        out = q.new_empty(batch, queries, heads, value_width)
-        packed = q.new_empty(batch * heads * keys * (width + value_width))
+        out = q.new_empty(batch, queries, heads, value_width, dtype=torch.float32)
+        packed = q.new_empty(batch * heads * (keys + paired) * (width + value_width))
         sizes = (batch, heads, queries, keys, width, value_width, *q.stride()[:3], *k.stride()[:3], *v.stride()[:3])
-        self._native["kiln_attention"](q, k, v, packed, out, *sizes, scale)
+        self._native[_ATTENTIONS[q.dtype]](q, k, v, packed, out, *sizes, scale)
         return out
 
     def winograd(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:

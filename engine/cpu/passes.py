@@ -36,7 +36,7 @@ def _linear_result(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 @torch.library.register_fake("kiln::attention")
 def _attention_result(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-    return q.new_empty(q.shape[0], q.shape[2], q.shape[1], v.shape[3])
+    return q.new_empty(q.shape[0], q.shape[2], q.shape[1], v.shape[3], dtype=torch.float32)
 
 
 @functools.cache
@@ -58,6 +58,11 @@ _LITTLE_WORK = 2**22
 
 def _is_little(*sizes: Any) -> bool:
     return all(isinstance(size, int) for size in sizes) and math.prod(sizes) <= _LITTLE_WORK
+
+
+def has_bfloat16_vectors() -> bool:
+    """Zen 4 and later, for instance. Where there is AMX too, torch's attention uses that."""
+    return torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported()
 
 
 class Passes:
@@ -100,8 +105,10 @@ class Passes:
             own = {"matmul": lambda: native_kernels("matmul").matmul(wide, b, offsets)}
             # Where the rows follow the resolution, oneDNN would keep more code for each one.
             spared = has_own and rows > 2 and x.dtype == torch.float32
-            onednn = {} if spared else {"onednn": lambda: Kernels({}).linear(a, b, None)}
-            return {"torch": lambda: F.linear(a, b)} | own | onednn
+            # In half precision the bias has to go in before the rounding, which costs torch's kernel more.
+            inside = None if x.dtype == torch.float32 else offsets.to(x.dtype)
+            onednn = {} if spared else {"onednn": lambda: Kernels({}).linear(a, b, inside)}
+            return {"torch": lambda: F.linear(a, b, inside)} | own | onednn
 
         # Laying out a weight takes as long as multiplying some rows with it.
         little = _is_little(math.prod(x.shape[:-1]) + 16, *weight.shape)
@@ -153,6 +160,8 @@ class Passes:
         # Torch's kernel is much slower when the keys do not fill its vectors, as with CLIP's 77.
         queries, keys = self._sample(q.shape[2], 8, 64, 256, 1024), self._sample(k.shape[2], 8, 64, 77, 256, 1024)
         width = self._sample(int(q.shape[3]), 40, 128, 512)
+        stays_narrow = q.dtype == torch.bfloat16 and int(q.shape[3]) % 2 == 0 and has_bfloat16_vectors()
+        taken = torch.bfloat16 if stays_narrow else torch.float32
 
         def candidates() -> Candidates:
             # Models keep a token's heads side by side, which slows some kernels more than others.
@@ -161,7 +170,7 @@ class Passes:
             a, b, c = (torch.rand(1, n, heads, width, dtype=q.dtype).transpose(1, 2)[:, :2] for n in tokens)
             return {
                 "torch": lambda: F.scaled_dot_product_attention(a, b, c),
-                "onednn": lambda: native_kernels("attention").attention(a.float(), b.float(), c.float(), 0.1),
+                "onednn": lambda: native_kernels("attention").attention(a.to(taken), b.to(taken), c.to(taken), 0.1),
             }
 
         key = f"attention {q.dtype} {queries}x{keys}x{width}"
@@ -169,7 +178,7 @@ class Passes:
         if choice != "onednn" or not toolchain.own_library("attention").result():
             return None
         factor = int(q.shape[3]) ** -0.5 if scale is None else float(scale)
-        result: Tensor = torch.ops.kiln.attention(q.float(), k.float(), v.float(), factor)
+        result: Tensor = torch.ops.kiln.attention(q.to(taken), k.to(taken), v.to(taken), factor)
         return result.transpose(1, 2).to(q.dtype)
 
     def convolution(

@@ -8,6 +8,8 @@
 namespace at::native::cpublas {
 void brgemm(int64_t m, int64_t n, int64_t k, int64_t lda, int64_t ldb, int64_t ldc, bool add, const float* a,
             const float* b, float* c, bool is_vnni);
+void brgemm(int64_t m, int64_t n, int64_t k, int64_t lda, int64_t ldb, int64_t ldc, bool add, const at::BFloat16* a,
+            const at::BFloat16* b, float* c, bool is_vnni);
 }
 
 namespace {

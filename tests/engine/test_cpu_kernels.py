@@ -28,23 +28,50 @@ def native():
     return passes.native_kernels
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_attention(native, seed):
-    rng = random.Random(seed)
+@pytest.fixture(params=[torch.float32, torch.bfloat16], ids=str)
+def attention_type(request):
+    from kiln.engine.cpu import passes
+
+    if request.param == torch.bfloat16 and not passes.has_bfloat16_vectors():
+        pytest.skip("this processor computes bfloat16 attention another way")
+    return request.param
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_attention(native, attention_type, seed):
+    rng, is_exact = random.Random(seed), attention_type == torch.float32
     batch, heads = rng.randint(1, 2), rng.randint(1, 3)
     queries, keys = (rng.choice([1, 7, 64, 77, 130, 300]) for _ in range(2))
-    width, value_width = (rng.choice([3, 40, 64, 128]) for _ in range(2))
-    q = noise(batch, queries, heads, width, seed=1).transpose(1, 2) * rng.choice([1, 30])
-    k = noise(batch, heads, width, keys, seed=2).transpose(2, 3)
-    v = noise(1, heads, keys, value_width * 2, seed=3)[..., :value_width].expand(batch, -1, -1, -1)
-    expected = F.scaled_dot_product_attention(q.double(), k.double(), v.double(), scale=0.2)
-    assert relative_error(native("attention").attention(q, k, v, 0.2).transpose(1, 2), expected) < 1e-5
+    width, value_width = rng.choice([3 if is_exact else 2, 40, 64, 128]), rng.choice([3, 40, 64, 128])
+    q = (noise(batch, queries, heads, width + seed % 3, seed=1) * rng.choice([1, 30])).to(attention_type)
+    q = q.transpose(1, 2)[..., seed % 3 :]
+    k = noise(batch, heads, width, keys, seed=2).to(attention_type).transpose(2, 3)
+    v = noise(1, heads, keys, value_width * 2, seed=3).to(attention_type)[..., :value_width].expand(batch, -1, -1, -1)
+    scale = rng.choice([0.2, 0.2, -0.2])
+    expected = (q.double() @ k.double().mT * scale).softmax(-1) @ v.double()
+    error = relative_error(native("attention").attention(q, k, v, scale).transpose(1, 2), expected)
+    # In bfloat16 the weights are rounded once, as in torch's kernel.
+    assert error < (1e-5 if is_exact else 2**-9)
 
 
-def test_attention_does_not_hide_a_nan(native):
-    q, k = noise(1, 1, 4, 8), noise(1, 1, 200, 8)
+@pytest.mark.parametrize("keys", [200, 201])
+def test_attention_does_not_hide_a_nan(native, attention_type, keys):
+    q, k, v = (noise(1, 1, tokens, 8).to(attention_type) for tokens in (4, keys, keys))
     k[0, 0, 3, 0] = torch.nan
-    assert native("attention").attention(q, k, noise(1, 1, 200, 8), 1.0).isnan().all()
+    assert native("attention").attention(q, k, v, 1.0).isnan().all()
+
+
+class Attention(nn.Module):
+    def forward(self, x):
+        return F.scaled_dot_product_attention(x, x.flip(2), x.tanh())
+
+
+@pytest.mark.parametrize("width", [5, 6])
+def test_a_graph_with_bfloat16_attention_of_an_odd_or_even_width(width):
+    x = noise(2, 2, 9, width).bfloat16()
+    with counted() as rise:
+        assert relative_error(kiln.compile_module(Attention())(x), Attention()(x.double())) < 2**-7
+    assert rise["graph_calls"] == 1
 
 
 @pytest.mark.parametrize("seed", range(12))
