@@ -97,12 +97,14 @@ const char* attend(const T* q, const T* k, const T* v, T* packed, float* out, in
           for (int64_t d = 0; d < value_width; d++) values[d * pitch + j] = j < count ? from[j * v_row + d] : T(0);
       }
     }
-    std::vector<Vec> scratch((both + kKeys) * kVectors);
-    float* query = reinterpret_cast<float*>(scratch.data());
-    float *sums = query + width * kQueries, *scores = query + both * kQueries;
+    std::vector<Vec> scratch;
 #pragma omp for schedule(dynamic)
     for (int64_t task = 0; task < batch * heads * query_blocks; task++) try {
       const int64_t head = task / query_blocks, b = head / heads, h = head % heads;
+      // In here, because an exception that leaves a parallel region ends the process.
+      scratch.resize((both + kKeys) * kVectors);
+      float* query = reinterpret_cast<float*>(scratch.data());
+      float *sums = query + width * kQueries, *scores = query + both * kQueries;
       const int64_t row = task % query_blocks * kQueries, rows = std::min(kQueries, queries - row);
       std::fill_n(query, both * kQueries, 0.f);
       const float* words = reinterpret_cast<const float*>(q + b * q_batch + h * q_head + row * q_row);

@@ -6,6 +6,7 @@ activations, which takes longer than the product does.
 
 import functools
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,8 @@ from ..program import Program, digest
 OPERATOR = "comfy_kitchen.int8_linear.default"
 
 _SOURCE = "comfy_kitchen"
-_FLOAT32_CODE = 0
+# The operator's fifth argument names the result's type.
+_FLOAT32_CODE, _HALF_CODES = 0, ((1,), (2,))
 _PARAMETERS = "x weight weight_scale bias output_dtype_code convrot convrot_groupsize input_act".split()
 
 # Float32 rows times a layer's weight, by the fastest kernel.
@@ -27,7 +29,8 @@ Product = Callable[[Tensor, Tensor], Tensor]
 
 def marked(program: Program) -> Program:
     """A graph stands in for one release of the operator, so after an update it is built and verified anew."""
-    if program.device.type != "cpu" or not any(name == OPERATOR for name, _, _ in program.ops):
+    is_replaced = any(name == OPERATOR and args[4:5] not in _HALF_CODES for name, args, _ in program.ops)
+    if program.device.type != "cpu" or not is_replaced:
         return program
     return program._replace(flags=(*program.flags, (_SOURCE, _source_digest())))
 
@@ -38,8 +41,13 @@ def unmarked(program: Program) -> Program:
 
 @functools.cache
 def _source_digest() -> str:
+    import psutil
+
     files = sorted(file for folder in sys.modules[_SOURCE].__path__ for file in Path(folder).rglob("*.py"))
-    return digest(*(file.read_bytes() for file in files))
+    # After an update under a running server the files are not what it runs, so its graphs serve no later one.
+    started = psutil.Process().create_time()
+    is_loaded = not any(started < file.stat().st_mtime < time.time() for file in files)
+    return digest(is_loaded or started, *(file.read_bytes() for file in files))
 
 
 def linear(float_product: Product, integer_product: Product, *args: Any, **kwargs: Any) -> Tensor | None:

@@ -62,7 +62,8 @@ def _is_little(*sizes: Any) -> bool:
 
 def has_bfloat16_vectors() -> bool:
     """Zen 4 and later, for instance. Where there is AMX too, torch's attention uses that."""
-    return torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported()
+    has_instructions = torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported()
+    return has_instructions and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
 class Passes:
@@ -101,7 +102,7 @@ class Passes:
 
         def candidates() -> Candidates:
             a, b = torch.ones(rows, inner, dtype=x.dtype), torch.ones(outer, inner, dtype=x.dtype)
-            wide, offsets = a.float(), torch.ones(outer)
+            wide, offsets = a.float(), _ones(outer)
             own = {"matmul": lambda: native_kernels("matmul").matmul(wide, b, offsets)}
             # Where the rows follow the resolution, oneDNN would keep more code for each one.
             spared = has_own and rows > 2 and x.dtype == torch.float32
@@ -130,7 +131,7 @@ class Passes:
         """`x` is float32 and holds int8 values. Without instructions for them, torch's product is 40 times slower."""
 
         def candidates() -> Candidates:
-            a, b = torch.ones(64, 1024), torch.ones(1024, 1024, dtype=torch.int8)
+            a, b = _ones(64, 1024), torch.ones(1024, 1024, dtype=torch.int8)
             narrow = a.to(torch.int8)
             return {
                 "torch": lambda: torch._int_mm(narrow, b.t()),
@@ -217,7 +218,7 @@ class Passes:
                 torch.ones(1, inner, side, side, dtype=x.dtype),
                 torch.ones(outer, inner, 3, 3, dtype=x.dtype),
             )
-            last, offsets = torch.ones(1, side, side, inner), torch.ones(outer)
+            last, offsets = _ones(1, side, side, inner), _ones(outer)
             return {
                 "torch": lambda: F.conv2d(image, filters, padding=1),
                 "winograd": lambda: native_kernels("winograd").winograd(last, filters, offsets),
@@ -228,6 +229,11 @@ class Passes:
             return None
         result: Tensor = torch.ops.kiln.winograd(x.float().contiguous(), weight, _offsets(weight, bias))
         return result.to(x.dtype)
+
+
+def _ones(*shape: int) -> Tensor:
+    """Native code takes these for float32, whatever the default type is."""
+    return torch.ones(shape, dtype=torch.float32)
 
 
 def _patches(x: Tensor, kernel: Any, stride: Any, padding: Any) -> Tensor:

@@ -54,10 +54,14 @@ class Resolver:
         policy, autotune = self.options.sizes, self.options.autotune
         name = graphs.exact_name(exact, autotune)
         prefix = graphs.generic_prefix(exact, autotune)
-        if policy != "any-size" and (found := self._find([name], exact)):
+        if policy != "any-size" and (
+            found := self._find([name], exact) or self._find_unmarked(exact, graphs.exact_name)
+        ):
             return found
         generic_names = graphs.names(prefix, self.saved) if policy != "per-resolution" else []
-        if found := self._find(generic_names, exact) or self._find_unmarked(exact):
+        if found := self._find(generic_names, exact):
+            return found
+        if policy != "per-resolution" and (found := self._find_unmarked(exact, graphs.generic_prefix)):
             return found
         if policy != "per-resolution" and (job := self._generic_job(prefix, exact)):
             return job
@@ -82,13 +86,12 @@ class Resolver:
                 return found
         return None
 
-    def _find_unmarked(self, exact: Program) -> tuple[Graph, list[int]] | None:
+    def _find_unmarked(self, exact: Program, naming: Callable[[Program, bool], str]) -> tuple[Graph, list[int]] | None:
         """Files from earlier releases hold graphs that call the int8 operator, and those suit any release of it."""
         if not self.saved or (plain := int8.unmarked(exact)).flags == exact.flags:
             return None
-        autotune = self.options.autotune
-        starts = graphs.exact_name(plain, autotune), graphs.generic_prefix(plain, autotune)
-        return self._find(sorted(name for name in self.saved if name.startswith(starts)), plain)
+        start = naming(plain, self.options.autotune)
+        return self._find(sorted(name for name in self.saved if name.startswith(start)), plain)
 
     def _count_load(self) -> None:
         self.loaded += 1

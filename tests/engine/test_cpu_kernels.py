@@ -4,6 +4,7 @@ import json
 import math
 import random
 import sys
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -148,6 +149,34 @@ def test_graphs_follow_the_remembered_choices(tmp_path, monkeypatch, dtype, line
     stored = b"".join(file.read_bytes() for file in tmp_path.glob("*.kiln"))
     assert all(f"kernels.{name}(".encode() in stored for name in ("winograd", method, "attention"))
     assert (b"kernels.matmul(" in stored, b"kernels.linear(" in stored) == (linear == "matmul", linear == "onednn")
+
+
+def test_tuning_gives_native_code_float32_whatever_the_default_type(tmp_path, monkeypatch):
+    from kiln.engine.cpu import passes
+
+    given = {}
+
+    def noting(name):
+        return SimpleNamespace(**{name: lambda x, _, bias: given.setdefault(name, []).extend([x, bias])})
+
+    def measure(candidates):
+        for name in candidates.keys() & {"matmul", "winograd"}:
+            candidates[name]()
+        return "torch"
+
+    monkeypatch.setenv("KILN_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(passes, "native_kernels", noting)
+    monkeypatch.setattr(tuning, "_measure", measure)
+    rewrites, x, weight, image = passes.Passes(False), noise(256, 256), noise(64, 64, 3, 3), noise(1, 64, 32, 32)
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        rewrites.linear(x, x)
+        rewrites._integer_product(x, x.to(torch.int8))
+        rewrites.convolution(image, weight, padding=(1, 1))
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert (len(given["matmul"]), len(given["winograd"])) == (4, 2)
+    assert {one.dtype for one in given["matmul"] + given["winograd"] if one is not None} == {torch.float32}
 
 
 def test_the_faster_kernel_is_measured_once_and_a_missing_one_is_passed_over(tmp_path):

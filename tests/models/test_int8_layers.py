@@ -1,6 +1,7 @@
 """Single int8 layers. Given eager's own input they round as eager does, so the bound is the usual one."""
 
 import json
+import os
 
 import pytest
 import torch
@@ -78,22 +79,24 @@ def test_either_product_gives_eagers_result(tmp_path, monkeypatch, choice):
     assert (b"torch._int_mm(" in stored) == (choice == "torch")
 
 
-def test_an_update_of_comfy_kitchen_gets_a_new_graph(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("dtype", "compiles"), [(torch.float32, 1), (torch.bfloat16, 0)])
+def test_an_update_of_comfy_kitchen_renews_the_graphs_that_stand_in_for_it(tmp_path, monkeypatch, dtype, compiles):
     import comfy_kitchen
 
-    x = rows(11)
+    x = rows(11).to(dtype)
 
     def compiles_after_a_restart():
         kiln.free_cache()
         int8._source_digest.cache_clear()
-        layer = int8_layer()
+        layer = int8_layer(dtype)
         return assert_matches(lambda: through_kiln(layer, x), layer(x)).compiles
 
     compiles_after_a_restart()
     (tmp_path / "newer.py").write_text("ROUNDING = 'down'")
+    os.utime(tmp_path / "newer.py", (0, 0))
     with monkeypatch.context() as updated:
         updated.setattr(comfy_kitchen, "__path__", [*comfy_kitchen.__path__, str(tmp_path)])
-        assert compiles_after_a_restart() == 1
+        assert compiles_after_a_restart() == compiles
     assert compiles_after_a_restart() == 0
 
 
