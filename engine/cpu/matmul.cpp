@@ -7,10 +7,38 @@ namespace {
 
 // One block of weights, transposed into panels, stays in the second-level cache while all rows pass by.
 constexpr int64_t kPanel = 64, kOut = 2 * kPanel, kIn = Weights::kMostColumns, kRows = 48;
+// Up to this many rows, as in a modulation layer, transposing the weights would take longer than multiplying.
+constexpr int64_t kFewRows = 4;
+
+float dot(const float* a, const float* b, int64_t count) {
+  Vec sum(0.f);
+  int64_t k = 0;
+  for (; k + kLanes <= count; k += kLanes) sum = at::vec::fmadd(Vec::loadu(a + k), Vec::loadu(b + k), sum);
+  float total = at::vec::vec_reduce_all<float>(std::plus<Vec>(), sum);
+  for (; k < count; k++) total += a[k] * b[k];
+  return total;
+}
+
+void multiply_few(const float* x, Weights weights, const float* bias, float* y, int64_t rows, int64_t in, int64_t out) {
+#pragma omp parallel for if (rows * in * out > kWorthThreads)
+  for (int64_t o = 0; o < out; o++) {
+    alignas(64) float widened[kIn];
+    float sums[kFewRows] = {};
+    for (int64_t k = 0; k < in; k += kIn) {
+      const int64_t ins = std::min(kIn, in - k);
+      const float* line = weights.line(o, k, ins, widened);
+      for (int64_t row = 0; row < rows; row++) sums[row] += dot(x + row * in + k, line, ins);
+    }
+    for (int64_t row = 0; row < rows; row++) y[row * out + o] = bias ? sums[row] + bias[o] : sums[row];
+  }
+}
 
 // `bias` may be null.
 const char* multiply(const float* x, Weights weights, const float* bias, float* y, int64_t rows, int64_t in, int64_t out) {
-  if (!rows) return nullptr;
+  if (rows <= kFewRows) {
+    multiply_few(x, weights, bias, y, rows, in, out);
+    return nullptr;
+  }
   const int64_t in_step = ceil_div(ceil_div(in, ceil_div(in, kIn)), kLanes) * kLanes, out_blocks = ceil_div(out, kOut);
   // A narrow layer is split by rows too, so that every thread has work.
   const int64_t span = ceil_div(ceil_div(rows, ceil_div(4 * omp_get_max_threads(), out_blocks)), kRows) * kRows;

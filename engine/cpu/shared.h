@@ -41,6 +41,11 @@ class Weights {
     at::vec::transpose_mxn<float>(from, pitch, to, to_pitch, rows, columns);
   }
 
+  // A piece of one row, either where it lies or in `widened`.
+  const float* line(int64_t row, int64_t column, int64_t columns, float* widened) const {
+    return read_(data_, row * pitch_ + column, pitch_, 1, columns, widened).first;
+  }
+
  private:
   using Piece = std::pair<const float*, int64_t>;
 

@@ -97,7 +97,19 @@ def test_matmul(native, seed):
     assert relative_error(native("matmul").matmul(x, weight, None), F.linear(x.double(), weight.double())) < 1e-5
 
 
-@pytest.mark.parametrize(("rows", "inner", "outer"), [(1, 5, 17), (49, 1025, 130), (7, 2500, 64)])
+@pytest.mark.parametrize("dtype", PRECISIONS)
+@pytest.mark.parametrize(("inner", "outer"), [(5, 17), (64, 1), (1024, 33), (2501, 430)])
+def test_matmul_of_a_few_rows(native, dtype, inner, outer):
+    weight, bias = noise(outer, inner, seed=1).to(dtype), noise(outer, seed=2)
+    for rows in range(1, 6):
+        x = noise(rows, inner)
+        product = x.double() @ weight.double().T
+        assert relative_error(native("matmul").matmul(x, weight, None), product) < 1e-5
+        assert relative_error(native("matmul").matmul(x, weight, bias), product + bias) < 1e-5
+    assert native("matmul").matmul(noise(0, inner), weight, bias).shape == (0, outer)
+
+
+@pytest.mark.parametrize(("rows", "inner", "outer"), [(1, 5, 17), (3, 1030, 9), (49, 1025, 130), (7, 2500, 64)])
 def test_matmul_of_int8_values_is_exact(native, rows, inner, outer):
     x, weight = ((noise(size, inner, seed=size) * 60).clamp(-128, 127).to(torch.int8) for size in (rows, outer))
     assert torch.equal(native("matmul").matmul(x.float(), weight, None).long(), x.long() @ weight.long().T)
