@@ -59,9 +59,9 @@ class Resolver:
         ):
             return found
         generic_names = graphs.names(prefix, self.saved) if policy != "per-resolution" else []
-        if found := self._find(generic_names, exact):
-            return found
-        if policy != "per-resolution" and (found := self._find_unmarked(exact, graphs.generic_prefix)):
+        if policy != "per-resolution" and (
+            found := self._find(generic_names, exact) or self._find_unmarked(exact, graphs.generic_prefix)
+        ):
             return found
         if policy != "per-resolution" and (job := self._generic_job(prefix, exact)):
             return job
