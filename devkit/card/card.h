@@ -1,0 +1,38 @@
+// What the mock card's parts share. Each exported function stands in for the CUDA call of the same name.
+#pragma once
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#define API extern "C" __attribute__((noipa))
+// Never held during a call into Python, whose own lock may belong to a thread that waits for this one.
+#define LOCKED std::lock_guard<std::recursive_mutex> held(card_lock())
+
+enum Status { OK = 0, INVALID = 1, NO_MEMORY = 2, NO_FILE = 301, FAULT = 719, UNSUPPORTED = 801, IN_CAPTURE = 900 };
+
+using Handle = void*;
+
+struct Graph {
+  long id;
+  std::vector<std::function<int()>> work;
+  std::vector<char*> memory;
+  ~Graph();
+};
+
+std::recursive_mutex& card_lock();
+int setting(const char* name, int usual);
+bool computes();
+Handle new_handle();
+int fail(int status);
+int open_context();
+API long card_count(const char* name, long amount);
+
+size_t capacity();
+API bool card_owns(const void* address);
+
+Graph* capture_of(Handle stream);
+int finish_all();
+// The stream overwrites or frees this memory, which no other stream may still be using.
+void claim(Handle stream, char* start, size_t size);

@@ -1,0 +1,78 @@
+// Loading and launching kernels. A Triton kernel is known by the source that kernels.py appends to its cubin.
+#include <elf.h>
+
+#include <cstring>
+#include <fstream>
+#include <sstream>
+#include <string>
+
+#include "card.h"
+#include "python.h"
+
+Python python;
+
+API void card_connect(const Python* functions) { python = *functions; }
+
+API int cuModuleLoadData(std::string** module, const char* image) {
+  auto* header = (const Elf64_Ehdr*)image;
+  if (memcmp(image, ELFMAG, SELFMAG)) return INVALID;
+  card_count("loads", 1);
+  // A cubin ends with one of its two tables.
+  size_t sections = header->e_shoff + header->e_shnum * header->e_shentsize;
+  size_t segments = header->e_phoff + header->e_phnum * header->e_phentsize;
+  *module = new std::string(image + std::max(sections, segments));
+  return open_context();
+}
+
+API int cuModuleLoad(std::string** module, const char* path) {
+  std::ifstream file(path, std::ios::binary);
+  std::stringstream image;
+  return image << file.rdbuf() ? cuModuleLoadData(module, image.str().c_str()) : NO_FILE;
+}
+
+API int cuModuleUnload(std::string* module) { return delete module, OK; }
+API int cuModuleGetFunction(std::string** function, std::string* module) { return *function = module, OK; }
+
+static int count(const char* kind, Handle stream) { return card_count(capture_of(stream) ? "captured" : kind, 1), OK; }
+
+API int cuLaunchKernel(std::string* function, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned, unsigned,
+                       unsigned, Handle stream, void** parameters) {
+  const unsigned grid[] = {x, y, z};
+  count("triton", stream);
+  return computes() && python.launch(function->c_str(), grid, threads, parameters, stream) ? FAULT : OK;
+}
+
+struct LaunchConfig {
+  unsigned grid[3], block[3], shared;
+  Handle stream;
+};
+
+API int cuLaunchKernelEx(const LaunchConfig* how, std::string* function, void** parameters) {
+  auto [x, y, z] = how->grid;
+  return cuLaunchKernel(function, x, y, z, how->block[0], 1, 1, how->shared, how->stream, parameters);
+}
+
+// With arithmetic on, operators.py replaces torch's kernels. One that it has missed must not pass for done.
+static int native(Handle stream) { return computes() ? fail(UNSUPPORTED) : count("native", stream); }
+
+struct Dimensions {
+  unsigned x, y, z;
+};
+
+API int cudaLaunchKernel(Handle, Dimensions, Dimensions, void**, size_t, Handle stream) { return native(stream); }
+API int __cudaLaunchKernel(Handle, Dimensions, Dimensions, void**, size_t, Handle stream) { return native(stream); }
+
+#define LAUNCHES(name) \
+  API int name() { return native(nullptr); }
+LAUNCHES(cudaLaunchKernelExC)
+LAUNCHES(cublasLtMatmul)
+LAUNCHES(cublasGemmEx)
+LAUNCHES(cublasGemmStridedBatchedEx)
+LAUNCHES(cublasSgemm_v2)
+LAUNCHES(cublasSgemmStridedBatched)
+
+API int cublasLtMatmulAlgoGetHeuristic(Handle, Handle, Handle, Handle, Handle, Handle, Handle, int, char* result,
+                                       int* found) {
+  const size_t result_size = 96;
+  return memset(result, 0, result_size), *found = 1, OK;
+}

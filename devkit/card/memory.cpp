@@ -1,0 +1,208 @@
+// The card's memory is the process's own. What is freed reads as NaN, and what is unmapped faults.
+#include <driver_types.h>
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstring>
+#include <map>
+
+#include "card.h"
+
+namespace {
+
+const size_t ALIGNMENT = 512, PAGE = 4096, LARGE = 1 << 22, MAPPING_ALIGNMENT = 1 << 25, SPACE = size_t(1) << 44;
+
+struct Block {
+  size_t size;
+  // A graph keeps what was allocated in its capture, also after that was freed.
+  bool pooled, captured, freed;
+};
+
+struct Memory {
+  // Addresses are never given back, so that a stale one stays readable and is known to be the card's.
+  char* start = (char*)mmap(nullptr, SPACE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  char* unused = start;
+  std::map<char*, Block> live;
+  std::map<size_t, std::vector<char*>> freed;
+  std::map<char*, size_t> pinned;
+  size_t used = 0, pooled = 0;
+  // Physical pages are parts of one file, because comfy_aimdo maps one at several addresses.
+  int pages = memfd_create("mock-card", MFD_CLOEXEC);
+  size_t pages_end = PAGE;
+  std::map<size_t, size_t> page_sizes;
+};
+
+Memory& memory() {
+  static auto& instance = *new Memory;
+  return instance;
+}
+
+size_t rounded(size_t size, size_t unit) { return (size + unit - 1) / unit * unit; }
+
+char* reserve(size_t size, size_t alignment) {
+  char* address = (char*)rounded(size_t(memory().unused), alignment);
+  memory().unused = address + rounded(size, PAGE);
+  return address;
+}
+
+int take(char** address, size_t size, bool pooled, Graph* graph) {
+  LOCKED;
+  auto& m = memory();
+  size = rounded(std::max(size, ALIGNMENT), ALIGNMENT);
+  if (open_context() || m.used + size > capacity()) return NO_MEMORY;
+  if (auto& alike = m.freed[size]; alike.empty()) {
+    mprotect(*address = reserve(size, PAGE), size, PROT_READ | PROT_WRITE);
+  } else {
+    *address = alike.back();
+    alike.pop_back();
+  }
+  m.live[*address] = {size, pooled, graph != nullptr};
+  m.used += size;
+  m.pooled += pooled * size;
+  if (graph) graph->memory.push_back(*address);
+  return OK;
+}
+
+void give_back(char* address) {
+  auto& m = memory();
+  Block block = m.live.extract(address).mapped();
+  // Large blocks read as zeros instead, or the process would keep their pages.
+  if (block.size >= LARGE)
+    madvise(address, block.size, MADV_DONTNEED);
+  else if (computes())
+    memset(address, 0xff, block.size);
+  m.freed[block.size].push_back(address);
+  m.used -= block.size;
+  m.pooled -= block.pooled * block.size;
+}
+
+int release(char* address, Handle stream) {
+  LOCKED;
+  auto found = memory().live.find(address);
+  if (found == memory().live.end()) return address ? INVALID : OK;
+  found->second.freed = true;
+  if (!found->second.captured) {
+    claim(stream, address, found->second.size);
+    give_back(address);
+  }
+  return OK;
+}
+
+int noted(int status) { return status ? fail(status) : OK; }
+
+}  // namespace
+
+Graph::~Graph() {
+  LOCKED;
+  for (char* address : memory) {
+    Block& block = ::memory().live[address];
+    block.captured = false;
+    if (block.freed) give_back(address);
+  }
+}
+
+size_t capacity() {
+  static const size_t value = size_t(setting("KILN_CARD_MIB", 24564)) << 20;
+  return value;
+}
+
+API bool card_owns(const void* address) { return address >= memory().start && address < memory().start + SPACE; }
+
+// comfy_aimdo patches these six in place, and sees all of torch's allocations through them.
+API int cuMemAlloc_v2(char** address, size_t size) { return take(address, size, false, nullptr); }
+API int cuMemAllocAsync(char** address, size_t size, Handle stream) {
+  return take(address, size, true, capture_of(stream));
+}
+API int cuMemAllocAsync_ptsz(char** address, size_t size, Handle stream) {
+  return take(address, size, true, capture_of(stream));
+}
+API int cuMemFree_v2(char* address) { return finish_all(), release(address, nullptr); }
+API int cuMemFreeAsync(char* address, Handle stream) { return release(address, stream); }
+API int cuMemFreeAsync_ptsz(char* address, Handle stream) { return release(address, stream); }
+
+API int cudaMalloc(char** address, size_t size) { return noted(cuMemAlloc_v2(address, size)); }
+API int cudaMallocAsync(char** address, size_t size, Handle stream) {
+  return noted(cuMemAllocAsync(address, size, stream));
+}
+API int cudaFree(char* address) { return address ? noted(cuMemFree_v2(address)) : open_context(); }
+API int cudaFreeAsync(char* address, Handle stream) { return noted(cuMemFreeAsync(address, stream)); }
+
+API int cuMemGetInfo(size_t* free, size_t* total) {
+  return *total = capacity(), *free = capacity() - memory().used, open_context();
+}
+API int cudaMemGetInfo(size_t* free, size_t* total) { return cuMemGetInfo(free, total); }
+API int cuDeviceTotalMem(size_t* total, int) { return *total = capacity(), OK; }
+API int cudaDeviceGetGraphMemAttribute(int, int, uint64_t* value) { return *value = 0, OK; }
+API int cudaMemPoolGetAttribute(Handle, int which, uint64_t* value) {
+  if (which >= cudaMemPoolAttrReleaseThreshold) *value = memory().pooled;
+  return OK;
+}
+
+API int cuMemAddressReserve(char** address, size_t size) {
+  LOCKED;
+  return *address = reserve(size, MAPPING_ALIGNMENT), OK;
+}
+
+API int cuMemCreate(size_t* offset, size_t size) {
+  LOCKED;
+  auto& m = memory();
+  if (m.used + size > capacity() || ftruncate(m.pages, m.pages_end + size)) return NO_MEMORY;
+  m.page_sizes[*offset = m.pages_end] = size;
+  m.pages_end += size;
+  m.used += size;
+  return OK;
+}
+
+API int cuMemRelease(size_t offset) {
+  LOCKED;
+  auto& m = memory();
+  size_t size = m.page_sizes.extract(offset).mapped();
+  m.used -= size;
+  return fallocate(m.pages, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset, size) ? INVALID : OK;
+}
+
+API int cuMemMap(char* address, size_t size, size_t, size_t offset) {
+  return mmap(address, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, memory().pages, offset) == address
+             ? OK
+             : INVALID;
+}
+
+API int cuMemUnmap(char* address, size_t size) {
+  return mmap(address, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED, -1, 0) == address
+             ? OK
+             : INVALID;
+}
+
+API int cudaHostRegister(char* address, size_t size) {
+  LOCKED;
+  return memory().pinned[address] = size, OK;
+}
+API int cudaHostUnregister(char* address) {
+  LOCKED;
+  return memory().pinned.erase(address), OK;
+}
+API int cudaHostAlloc(char** address, size_t size) {
+  *address = (char*)aligned_alloc(PAGE, rounded(size, PAGE));
+  return *address ? cudaHostRegister(*address, size) : fail(NO_MEMORY);
+}
+API int cudaFreeHost(char* address) { return cudaHostUnregister(address), free(address), OK; }
+API int cuMemAllocHost(char** address, size_t size) { return cudaHostAlloc(address, size); }
+API int cuMemFreeHost(char* address) { return cudaFreeHost(address); }
+
+API int cudaPointerGetAttributes(cudaPointerAttributes* answer, char* address) {
+  LOCKED;
+  auto after = memory().pinned.upper_bound(address);
+  bool is_pinned = after != memory().pinned.begin() && address < std::prev(after)->first + std::prev(after)->second;
+  *answer = {};
+  answer->type = card_owns(address) ? cudaMemoryTypeDevice
+                 : is_pinned        ? cudaMemoryTypeHost
+                                    : cudaMemoryTypeUnregistered;
+  return OK;
+}
+
+// Triton's launchers ask for each pointer's address on the card.
+API int cuPointerGetAttribute(char** answer, int, char* address) {
+  return *answer = address, card_owns(address) ? OK : INVALID;
+}
