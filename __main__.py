@@ -6,6 +6,7 @@ python custom_nodes/FOLDER doctor     cloned into ComfyUI
 
 import importlib
 import importlib.util
+import os
 import sys
 from pathlib import Path
 
@@ -25,9 +26,13 @@ def main(arguments: list[str]) -> int:
     folder, package = Path(__file__).absolute().parent, __package__ or "kiln"
     if not __package__:
         _import_folder(folder)
-    if folder.parent.name == "custom_nodes":
-        vars(importlib.import_module(f"{package}.engine.settings"))["home"] = folder.parent.parent / "user" / "__kiln"
-    return int(importlib.import_module(f"{package}.engine.doctor").main())
+    base = folder.parent.parent if folder.parent.name == "custom_nodes" else None
+    if base:
+        vars(importlib.import_module(f"{package}.engine.settings"))["home"] = base / "user" / "__kiln"
+    # With --base-directory, custom_nodes lies apart from ComfyUI's code.
+    places = (Path(place).absolute() for place in (os.environ.get("COMFYUI_DIR"), base, ".") if place)
+    host = next((place for place in places if (place / "comfy" / "cli_args.py").is_file()), None)
+    return int(importlib.import_module(f"{package}.engine.doctor").main(host))
 
 
 if __name__ == "__main__":

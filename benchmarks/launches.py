@@ -31,7 +31,7 @@ _NO_KERNEL = re.compile(
 def _kernels_in(run_inductor: Callable[[], Any]) -> int:
     from torch._inductor.codegen.cpp import CppScheduling
 
-    from kiln.engine.cpu.build import generate
+    from kiln.engine.compiler.wrapper import generate
 
     with (
         patch.object(CppScheduling, "MAX_FUSED_KERNEL_ARGS_NUM", 0),

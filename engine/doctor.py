@@ -3,9 +3,11 @@
 import importlib.util
 import platform
 import sys
+from pathlib import Path
 from typing import Any
 
 from . import prerequisites, settings
+from .errors import first_line
 
 
 def _device() -> Any:
@@ -53,8 +55,28 @@ def examine() -> tuple[dict[str, str], list[str]]:
     return facts, [unsupported] if unsupported else prerequisites.problems(device.type)
 
 
-def main() -> int:
+def examine_host(folder: Path) -> tuple[dict[str, str], list[str]]:
+    """Imports that ComfyUI as if it had started with --cpu, so that a running one keeps the whole card."""
+    from .comfy import contract
+
+    sys.path.insert(0, str(folder))
+    try:
+        importlib.import_module("comfy.cli_args").args.cpu = True
+        # Its `nodes` puts comfy/ first on the path, where comfy/utils.py would hide this package.
+        importlib.import_module("utils")
+        importlib.import_module("server")
+    except Exception as error:
+        return {}, [f"ComfyUI does not start with this Python ({first_line(error)}). Use the Python that runs it."]
+    old = prerequisites.too_old("ComfyUI", contract.version())
+    return {"ComfyUI": f"{contract.version()} ({folder})"}, [old] if old else contract.problems(*contract.FEATURES)
+
+
+def main(host: Path | None = None) -> int:
+    """`host` is the folder of the ComfyUI that Kiln is installed in, if any."""
     facts, problems = examine()
+    if host and "Device" in facts:
+        more_facts, more_problems = examine_host(host)
+        facts, problems = facts | more_facts, problems + more_problems
     for name, value in facts.items():
         print(f"{name:<10}{value}")
     print("", *(f"Problem: {problem}" for problem in problems), sep="\n")

@@ -17,6 +17,10 @@ class WorkerLostError(CompileError):
     """The compiler's process died or hung, which may not happen a second time."""
 
 
+class GatherError(KilnError):
+    """The host failed to hand over a block's weights, which is no fault of the graph."""
+
+
 class GraphFileError(KilnError):
     """A saved graph file cannot be written or used."""
 

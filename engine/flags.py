@@ -34,6 +34,7 @@ def current() -> tuple[Any, ...]:
         _C._get_mem_efficient_sdp_enabled(),
         _C._get_cudnn_sdp_enabled(),
         _C._get_math_sdp_enabled(),
+        _C._get_sdp_priority_order(),
         len(torch_module._global_forward_hooks) + len(torch_module._global_forward_pre_hooks),
     )
 

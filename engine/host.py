@@ -1,7 +1,7 @@
 """What the engine asks of the program that runs the model. These defaults suit plain torch modules."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -29,6 +29,20 @@ RecordCast = Callable[[Any, dict[str, Any]], tuple[Any, ...]]
 
 
 class Host:
+    def unsupported(self, root: torch.nn.Module, device: torch.device) -> str | None:
+        """Why this model has to be left to the host altogether. Asked before a run touches anything."""
+        return None
+
+    def outside_scopes(self) -> AbstractContextManager[bool]:
+        """For Kiln's own work in the middle of a block call, where a host may plan or watch each allocation.
+
+        Gives whether the host does. What is allocated inside must then not be handed to it.
+        """
+        return nullcontext(False)
+
+    def recover(self, module: torch.nn.Module) -> None:
+        """The host's code has raised inside this module. Takes away what it left half done."""
+
     def check_cancel(self) -> None:
         """Raises if the user has cancelled."""
 
@@ -72,7 +86,7 @@ class Host:
         return False
 
     def gather(self, casts: Sequence[Cast]) -> AbstractContextManager[list[tuple[Any, ...]]]:
-        """The weights for each cast, all valid together until the context ends."""
+        """The weights for each cast, all valid together until the context ends. Raises GatherError."""
         raise NotImplementedError("this host records no casts")
 
     def allow_repeats(self, casts: Sequence[Cast]) -> None:

@@ -94,7 +94,7 @@ def identity(device: torch.device) -> str:
 def passes_version() -> str:
     """Changes with any edit to the code that builds graphs."""
     root = Path(__file__).parent
-    sources = (path for folder in ("compiler", "cpu") for path in (root / folder).iterdir())
+    sources = (path for folder in ("compiler", "cpu", "cuda") for path in (root / folder).iterdir())
     # The queue and the worker's plumbing have no say in what is built.
     files = sorted(path for path in sources if path.is_file() and not path.name.startswith(("jobs", "worker")))
     return hashlib.sha256(b"".join(path.read_bytes().replace(b"\r\n", b"\n") for path in files)).hexdigest()[:6]

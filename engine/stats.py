@@ -7,9 +7,8 @@ from collections import deque
 log = logging.getLogger("kiln")
 
 _lock = threading.Lock()
-_counters = dict.fromkeys(
-    ("traces", "compiles", "disk_loads", "graph_calls", "eager_calls", "fallbacks", "pool_frees", "verifications"), 0
-)
+_NAMES = "traces compiles disk_loads graph_calls eager_calls fallbacks pool_frees verifications tunings"
+_counters = dict.fromkeys(_NAMES.split(), 0)
 _fallbacks: deque[dict[str, str]] = deque(maxlen=64)
 
 

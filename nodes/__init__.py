@@ -8,7 +8,7 @@ from comfy_api.latest import ComfyExtension, io
 from server import PromptServer
 
 from ..engine import prerequisites, settings
-from ..engine.comfy import graph_folder, lifecycle
+from ..engine.comfy import contract, graph_folder, lifecycle
 from ..engine.stats import log
 from . import routes
 from .compiling import CompileCLIP, CompileControlNet, CompileModel, CompileVAE, WarmUp
@@ -25,9 +25,11 @@ def _device_type() -> str:
 
 class KilnExtension(ComfyExtension):
     async def on_load(self) -> None:
-        settings.home = Path(folder_paths.get_system_user_directory("kiln"))
+        changes = contract.problems(contract.START_UP)
+        if not changes:
+            settings.home = Path(folder_paths.get_system_user_directory("kiln"))
         graph_folder.register()
-        for problem in prerequisites.problems(_device_type()):
+        for problem in changes or prerequisites.problems(_device_type()):
             log.warning("Kiln: %s", problem)
         if (server := getattr(PromptServer, "instance", None)) and not prerequisites.old_torch():
             routes.register(server.routes)

@@ -6,10 +6,11 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..engine import resolutions as resolution_list
-from ..engine.comfy import graph_folder, lifecycle
+from ..engine.comfy import contract, graph_folder, lifecycle
 from ..engine.errors import GraphFileError
 from ..engine.options import Options
 from .common import CATEGORY, option_inputs, validated
+from .idle import needs
 
 
 def _schema(node_id: str, name: str, kind: Any, input_name: str, subject: str) -> io.Schema:
@@ -48,6 +49,7 @@ class CompileModel(io.ComfyNode):
         return _schema("KilnCompileModel", "Compile Model", io.Model, "model", "a diffusion model")
 
     @classmethod
+    @needs(contract.MODEL)
     def execute(cls, model: Any, **options: str) -> io.NodeOutput:
         from ..engine.comfy.display import Display
         from ..engine.comfy.model import patch
@@ -62,6 +64,7 @@ class CompileVAE(io.ComfyNode):
         return _schema("KilnCompileVAE", "Compile VAE", io.Vae, "vae", "a VAE")
 
     @classmethod
+    @needs(contract.VAE)
     def execute(cls, vae: Any, **options: str) -> io.NodeOutput:
         return _compile_part(cls, "compile_vae", vae, options)
 
@@ -72,6 +75,7 @@ class CompileControlNet(io.ComfyNode):
         return _schema("KilnCompileControlNet", "Compile ControlNet", io.ControlNet, "control_net", "a ControlNet")
 
     @classmethod
+    @needs(contract.CONTROL_NET)
     def execute(cls, control_net: Any, **options: str) -> io.NodeOutput:
         return _compile_part(cls, "compile_control_net", control_net, options)
 
@@ -82,6 +86,7 @@ class CompileCLIP(io.ComfyNode):
         return _schema("KilnCompileCLIP", "Compile CLIP", io.Clip, "clip", "a text encoder")
 
     @classmethod
+    @needs(contract.CLIP)
     def execute(cls, clip: Any, **options: str) -> io.NodeOutput:
         return _compile_part(cls, "compile_clip", clip, options)
 
@@ -115,6 +120,7 @@ class WarmUp(io.ComfyNode):
         return validated(resolution_list.parse, resolutions)
 
     @classmethod
+    @needs(contract.MODEL, contract.SAMPLING)
     def execute(cls, model: Any, positive: Any, latent: Any, resolutions: str, negative: Any = None) -> io.NodeOutput:
         from ..engine.comfy import sampling
         from ..engine.comfy.display import Display

@@ -4,11 +4,12 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..engine.comfy import graph_folder
+from ..engine.comfy import contract, graph_folder
 from ..engine.errors import GraphFileError
 from ..engine.options import Options
 from ..engine.stats import log
 from .common import CATEGORY, option_inputs, shown, validated
+from .idle import needs
 
 
 class SaveGraph(io.ComfyNode):
@@ -44,6 +45,7 @@ class SaveGraph(io.ComfyNode):
         return float("nan")
 
     @classmethod
+    @needs(contract.FILES)
     def execute(cls, name: str, after: Any = None, **models: Any) -> io.NodeOutput:
         from ..engine.comfy.parts import root_of
         from ..engine.runtime import saving
@@ -81,7 +83,7 @@ class LoadGraph(io.ComfyNode):
     @classmethod
     def validate_inputs(cls, graph: str | None) -> bool | str:
         # In place of the host's check against the list: a shared workflow runs without its file.
-        return validated(graph_folder.path_of, graph or None)
+        return bool(contract.problem(contract.FILES)) or validated(graph_folder.path_of, graph or None)
 
     @classmethod
     def fingerprint_inputs(cls, graph: str | None = None, **inputs: Any) -> Any:
@@ -92,6 +94,7 @@ class LoadGraph(io.ComfyNode):
         return state.st_mtime_ns, state.st_size
 
     @classmethod
+    @needs(contract.MODEL)
     def execute(cls, model: Any, graph: str | None, **options: str) -> io.NodeOutput:
         from ..engine.comfy.display import Display
         from ..engine.comfy.model import patch

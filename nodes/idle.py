@@ -1,19 +1,47 @@
-"""Nodes for a torch that the engine cannot run on. A shared workflow still makes its image, and says what to do."""
+"""Nodes on a torch or a host that the engine cannot work with. A workflow still makes its image, and says why."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 from comfy_api.latest import io
 
+from ..engine.comfy import contract
+from ..engine.errors import KilnError
+from ..engine.stats import log
 from .common import shown
+
+Execute = Callable[..., io.NodeOutput]
+
+
+def _handed_on(node: type[io.ComfyNode], text: str, inputs: dict[str, Any]) -> io.NodeOutput:
+    """The node's first input or, if its output is text, the reason."""
+    schema = node.define_schema()
+    outputs = (text if output.io_type == "STRING" else inputs.get(schema.inputs[0].id) for output in schema.outputs)
+    return shown(node, text, *outputs)
 
 
 def idle(node: type[io.ComfyNode], reason: str) -> type[io.ComfyNode]:
-    """The same node, which hands on its first input or, if its output is text, the reason."""
-    schema = node.define_schema()
-
     def execute(cls: type[io.ComfyNode], **inputs: Any) -> io.NodeOutput:
-        text = f"Kiln is off. {reason}"
-        outputs = (text if output.io_type == "STRING" else inputs.get(schema.inputs[0].id) for output in schema.outputs)
-        return shown(cls, text, *outputs)
+        return _handed_on(cls, f"Kiln is off. {reason}", inputs)
 
     return type(node.__name__, (node,), {"execute": classmethod(execute)})
+
+
+def needs(*features: contract.Feature) -> Callable[[Execute], Execute]:
+    """For a node's `execute`, which then runs only if the host keeps these parts of the contract."""
+
+    def decorate(execute: Execute) -> Execute:
+        @functools.wraps(execute)
+        def checked(cls: type[io.ComfyNode], **inputs: Any) -> io.NodeOutput:
+            problem = contract.problem(contract.BLOCKS, *features)
+            if problem is None:
+                return execute(cls, **inputs)
+            if inputs.get("on_failure") == "stop":
+                raise KilnError(f"{problem} Set on_failure to 'fall back' to run without Kiln.")
+            log.warning("Kiln: %s", problem)
+            return _handed_on(cls, problem, inputs)
+
+        return checked
+
+    return decorate

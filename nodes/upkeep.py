@@ -4,9 +4,10 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..engine.comfy import lifecycle, workflow
+from ..engine.comfy import contract, lifecycle, workflow
 from ..engine.options import OptionError
 from .common import CATEGORY, shown
+from .idle import needs
 
 SCOPES = ("memory", "memory and disk")
 
@@ -107,6 +108,7 @@ class Benchmark(io.ComfyNode):
         return float("nan")
 
     @classmethod
+    @needs(contract.MODEL, contract.SAMPLING)
     def execute(cls, model: Any, positive: Any, latent: Any, negative: Any = None, steps: int = 4) -> io.NodeOutput:
         from ..engine.comfy import benchmark
         from ..engine.comfy.display import Display

@@ -1,7 +1,6 @@
 """Runs a whole model on stand-ins, and hands each block call to a visitor in place of running it."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 from torch import Tensor, nn
@@ -9,6 +8,7 @@ from torch.utils._pytree import tree_map_only
 
 from ..errors import Uncapturable
 from ..host import Host
+from ..stats import log
 from .standins import TrackedDict
 from .trace import Trace, Tracer, type_of
 
@@ -38,12 +38,13 @@ def rehearse(
 
     mirror.detours = dict.fromkeys(block_ids, detour)
     try:
-        with suppress(Uncapturable):
-            tracer.run(describing=False)
-            return True
+        tracer.run(describing=False)
+        return True
+    except Uncapturable as reason:
+        log.debug("Kiln could not look to the end of %s: %s", type(model).__name__, recorder.refusal or reason)
+        return False
     finally:
         tracer.release()
-    return False
 
 
 def _as_real(value: Any) -> Any:

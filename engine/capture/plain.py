@@ -49,5 +49,7 @@ def is_named_function(value: Any) -> bool:
 
 
 def unwrapped(value: Any) -> Any:
-    """The host's own function, where a substitute stands in its place during the trace."""
-    return value.kiln_original if isinstance(value, types.FunctionType) and hasattr(value, "kiln_original") else value
+    """The host's own function, where substitutes stand in its place: a dry run's, and a trace's inside that."""
+    while isinstance(value, types.FunctionType) and hasattr(value, "kiln_original"):
+        value = value.kiln_original
+    return value

@@ -66,6 +66,7 @@ class Recorder(TorchDispatchMode):
         self.inputs: list[Input] = []
         self.ops: list[Op] = []
         self.written: set[int] = set()
+        self.reordered_attention = False
         self._vary_integers = vary_integers
         self._placeholders: dict[int, Input] = {}
         self._operands: dict[int, Operand] = {}
@@ -209,10 +210,14 @@ class Recorder(TorchDispatchMode):
             self.refuse("it draws random numbers")
         operands = tuple(map(self.operand, args))
         keywords = tuple((name, self.operand(value)) for name, value in kwargs.items())
-        if func is aten.scaled_dot_product_attention.default and args[0].device.type != "cpu":
-            keywords += ((ATTENTION_BACKENDS, ("list", *map(str, flags.attention_backends()))),)
+        attends = func is aten.scaled_dot_product_attention.default and args[0].device.type != "cpu"
+        if attends:
+            backends = flags.attention_backends()
+            keywords += ((ATTENTION_BACKENDS, ("list", *map(str, backends))),)
         self._note_writes(func, named)
         result = func(*args, **kwargs)
+        if attends and backends != flags.attention_backends():
+            self.reordered_attention = True
         results = [] if result is None else list(result) if isinstance(result, list | tuple) else [result]
         if not all(item is None or isinstance(item, FakeTensor) for item in results):
             self.refuse(_VALUE_REASON)

@@ -11,7 +11,7 @@ import torch
 
 from .. import flags, sizes
 from ..cpu import int8
-from ..errors import Uncapturable, first_line
+from ..errors import GatherError, Uncapturable, first_line
 from ..host import Cast, Host, Substitute
 from ..program import InputType, Operand, Program
 from ..stats import log
@@ -43,6 +43,8 @@ class Refusal(Signature):
     """Calls that match are left to the host."""
 
     reason: str
+    # The cause lay outside the block, so the next call may fare better.
+    is_passing: bool = False
 
 
 @dataclass(eq=False)
@@ -77,11 +79,18 @@ class Trace(Signature):
 
 
 def trace(host: Host, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace | Refusal:
+    found, settled = _trace_once(host, module, args, kwargs)
+    # A process's first attention reorders torch's kernels on some cards. The graph is for the calls after that one.
+    return found if settled else _trace_once(host, module, args, kwargs)[0]
+
+
+def _trace_once(host: Host, module: torch.nn.Module, args: Any, kwargs: Any) -> tuple[Trace | Refusal, bool]:
     tracer = Tracer(host, module, args, kwargs)
     try:
-        return tracer.exact()
+        return tracer.exact(), not tracer.recorder.reordered_attention
     except Uncapturable as refusal:
-        return Refusal(Guard(tracer.reads), flags.current(), tracer.recorder.refusal or str(refusal))
+        reason = tracer.recorder.refusal or str(refusal)
+        return Refusal(Guard(tracer.reads), flags.current(), reason, tracer.lacked_weights), True
     finally:
         tracer.release()
 
@@ -118,6 +127,7 @@ class Tracer:
         self.host = host
         self.reads = Reads(module, args, kwargs)
         self.cast_reads = Reads([])
+        self.lacked_weights = False
         self.casts: list[tuple[int, dict[str, Any]]] = []
         forbidden = [function.__code__ for function in host.untraceable()]
         self.recorder = Recorder(host, self.reads, forbidden, generic, vary_integers)
@@ -176,8 +186,7 @@ class Tracer:
             except Exception as error:
                 if self.host.is_cancel(error):
                     raise
-                if self.host.is_out_of_memory(error):
-                    recorder.refuse(OUT_OF_MEMORY)
+                self._refuse_if_passing(error)
                 recorder.refuse(f"it cannot be traced ({first_line(error)})")
             finally:
                 changed = recorder.watcher.undo_writes()
@@ -207,11 +216,21 @@ class Tracer:
             position = self.casts.index((index, arguments))
             return tuple(self.cast_mirror.standin(self.cast_reads.read(0, "item", position)))
         # Only the real cast can tell what form the weights arrive in. Nothing is computed with them.
-        with self.recorder.paused(), self.host.gather([Cast(self.reads.values[index], arguments)]) as gathered:
-            self.cast_reads.values[0].append(gathered[0])
-            weights = self.cast_mirror.standin(self.cast_reads.read(0, "item", len(self.casts)))
+        try:
+            with self.recorder.paused(), self.host.gather([Cast(self.reads.values[index], arguments)]) as gathered:
+                self.cast_reads.values[0].append(gathered[0])
+                weights = self.cast_mirror.standin(self.cast_reads.read(0, "item", len(self.casts)))
+        except Exception as error:
+            # Here, because a layer may catch the error and go another way, which the graph would then always go.
+            self._refuse_if_passing(error)
+            raise
         self.casts.append((index, arguments))
         return tuple(weights)
+
+    def _refuse_if_passing(self, error: Exception) -> None:
+        if isinstance(error, GatherError) or self.host.is_out_of_memory(error):
+            self.lacked_weights = True
+            self.recorder.refuse(str(error) if isinstance(error, GatherError) else OUT_OF_MEMORY)
 
     def _program(self, outputs: list[Any], settle: Callable[[Operand], Operand]) -> Program:
         recorder = self.recorder

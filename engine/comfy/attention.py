@@ -9,6 +9,7 @@ from comfy.cli_args import args
 
 from ..capture.plain import unwrapped
 from ..host import Substitute
+from . import contract
 
 # Chunks under 32 MiB would come from the C heap, which the results between them then keep from being reused.
 _CHUNK_BYTES = 64 * 2**20
@@ -16,7 +17,7 @@ _FEWEST_QUERIES = 32
 
 
 def substitutes() -> list[Substitute]:
-    if args.use_quad_cross_attention or args.use_split_cross_attention:
+    if contract.problem(contract.ATTENTION) or args.use_quad_cross_attention or args.use_split_cross_attention:
         return []
     found = [Substitute(vae_model, "slice_attention", _vae_attention)]
     # Models import the wrapper by name, so the place to step in is the function inside it.
@@ -29,7 +30,7 @@ def substitutes() -> list[Substitute]:
 
 def in_small_chunks() -> list[Substitute]:
     """Left alone, the default fills the memory that is free: gigabytes for a video, where a graph needs none."""
-    if attention.optimized_attention is not attention.attention_sub_quad:
+    if contract.problem(contract.ATTENTION) or attention.optimized_attention is not attention.attention_sub_quad:
         return []
     chunked = unwrapped(attention.efficient_dot_product_attention)
 

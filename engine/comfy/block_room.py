@@ -6,10 +6,13 @@ import comfy.model_management as management
 import torch
 
 from ..runtime import blocks
+from . import contract
 
 
 def prepare_sampling(executor: Any, patcher: Any, *args: Any, **kwargs: Any) -> Any:
     """A PREPARE_SAMPLING wrapper. The estimate is raised only while the host loads the models."""
+    if contract.problem(contract.ROOM):
+        return executor(patcher, *args, **kwargs)
     model = patcher.model
     estimate, previous = model.memory_required, vars(model).get("memory_required")
 
@@ -42,6 +45,8 @@ def needed(patcher: Any, activations: float) -> int:
         if module is None:
             return 0
         converted = sum(weight.numel() for weight in module.parameters()) * width
-        return int(max(converted, management.module_size(module)))
+        stored = management.module_size(module)
+        # What a stream has brought stays until the graph has run, beside what it was converted to.
+        return int(converted + stored if moved and converted != stored else max(converted, stored))
 
     return max((size(block.module()) for block in blocks.of_model(model.diffusion_model)), default=0)

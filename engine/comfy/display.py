@@ -3,15 +3,20 @@
 import sys
 from collections import deque
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ..stats import log
+from . import contract
 
 if TYPE_CHECKING:
     from ..runtime.run import Run
 
 # The latest summaries, for Compile Report.
 recent: deque[str] = deque(maxlen=8)
+
+
+def _server() -> Any:
+    return getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
 
 
 @dataclass(frozen=True)
@@ -21,8 +26,7 @@ class Display:
     notes: tuple[str, ...] = ()
 
     def show(self, text: str) -> None:
-        server = getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
-        if server is not None and self.node_id is not None:
+        if (server := _server()) is not None and self.node_id is not None and not contract.problem(contract.STATUS):
             # Not the host's progress text, which its front end renders as markup. web/status.js shows this.
             server.send_sync("kiln.status", {"node": self.node_id, "text": text}, server.client_id)
 
@@ -30,7 +34,8 @@ class Display:
         self.show(f"Compiling graph {number} of {total}")
 
     def finish(self, name: str, run: "Run") -> None:
-        text = " ".join((str(run.finish()), *self.notes))
+        changes = contract.problems(contract.ATTENTION, contract.ROOM, *([contract.PROMPTS] if _server() else []))
+        text = " ".join((str(run.finish()), *self.notes, *changes))
         recent.append(f"{name}: {text}")
         log.info("Kiln: %s", recent[-1])
         self.show(text)

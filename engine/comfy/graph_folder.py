@@ -7,6 +7,7 @@ from pathlib import Path
 import folder_paths
 
 from ..errors import GraphFileError
+from . import contract
 
 FOLDER = "compiled_graphs"
 SUFFIX = ".safetensors"
@@ -17,12 +18,14 @@ _WINDOWS_DEVICES = re.compile(r"(con|prn|aux|nul|com\d|lpt\d) *(\..*)?", re.IGNO
 
 def register() -> None:
     """Folders from extra_model_paths.yaml are there already, with no file types set."""
+    if contract.problem(contract.FILES):
+        return
     folder_paths.add_model_folder_path(FOLDER, os.path.join(folder_paths.models_dir, FOLDER))
     folder_paths.folder_names_and_paths[FOLDER][1].add(SUFFIX)
 
 
 def listing() -> list[str]:
-    return list(folder_paths.get_filename_list(FOLDER))
+    return [] if contract.problem(contract.FILES) else list(folder_paths.get_filename_list(FOLDER))
 
 
 def file_name(name: str) -> str:
@@ -38,6 +41,8 @@ def file_name(name: str) -> str:
 
 def path_of(name: str) -> Path:
     """The file that has this name, or else where it would be saved. Only listed files may lie in subfolders."""
+    if problem := contract.problem(contract.FILES):
+        raise GraphFileError(problem)
     # A workflow from Windows names a subfolder with a backslash.
     listed = {entry.replace("\\", "/"): entry for entry in listing()}
     *folders, last = name.replace("\\", "/").split("/")

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
+import comfy.memory_management
 import comfy.model_management
 import comfy.ops
 import comfy.quant_ops
@@ -12,7 +13,7 @@ import torch
 
 from ..capture.plain import unwrapped
 from ..host import Cast, Host, RecordCast, Substitute
-from . import attention, weights
+from . import attention, contract, scopes, transfers, weights
 
 # comfy_kitchen's operators that are only elementwise arithmetic, which Inductor fuses with their neighbours.
 _OPENED = frozenset(
@@ -25,6 +26,20 @@ def _nothing(*args: Any, **kwargs: Any) -> None:
 
 
 class ComfyHost(Host):
+    def unsupported(self, root: torch.nn.Module, device: torch.device) -> str | None:
+        if problem := contract.problem(contract.BLOCKS):
+            return problem
+        # A VAE's layers are handed to dynamic VRAM only after its run has begun.
+        may_stream = device.type != "cpu" and comfy.memory_management.aimdo_enabled
+        problem = contract.problem(contract.DYNAMIC_VRAM)
+        return problem if problem and (may_stream or any(map(weights.is_dynamic, root.modules()))) else None
+
+    def outside_scopes(self) -> AbstractContextManager[bool]:
+        return scopes.outside()
+
+    def recover(self, module: torch.nn.Module) -> None:
+        transfers.abandon(list(filter(weights.is_dynamic, module.modules())))
+
     def check_cancel(self) -> None:
         comfy.model_management.throw_exception_if_processing_interrupted()
 
@@ -37,13 +52,14 @@ class ComfyHost(Host):
             Substitute(comfy.ops, "uncast_bias_weight", _nothing),
             Substitute(comfy.ops, "run_every_op", _nothing),
             *attention.substitutes(),
+            *transfers.substitutes(),
         ]
 
     def frugal_substitutes(self) -> list[Substitute]:
         return attention.in_small_chunks()
 
     def untraceable(self) -> list[Callable[..., Any]]:
-        prefetch = [comfy.ops.cast_modules_with_vbar] if hasattr(comfy.ops, "cast_modules_with_vbar") else []
+        prefetch = [comfy.ops.cast_modules_with_vbar] if transfers.available() else []
         return [unwrapped(comfy.ops.cast_bias_weight), comfy.model_management.get_free_memory, *prefetch]
 
     def can_unwrap(self, tensor: torch.Tensor) -> bool:
@@ -62,7 +78,7 @@ class ComfyHost(Host):
         return weights.gather(casts)
 
     def allow_repeats(self, casts: Sequence[Cast]) -> None:
-        weights.allow_repeats(cast.layer for cast in casts)
+        transfers.allow_repeats(cast.layer for cast in casts)
 
     def weight_mode(self, casts: Sequence[Cast]) -> str:
         return weights.mode(casts)

@@ -7,7 +7,7 @@ from typing import Any
 import folder_paths
 
 from ..stats import log
-from . import workflow
+from . import contract, workflow
 
 _MODEL_SUFFIXES = (".gguf", ".onnx", ".engine")
 
@@ -32,12 +32,13 @@ def prompt_starts(prompt: workflow.Prompt, outputs: Iterable[str]) -> None:
     if not (has_kiln or _used_kiln):
         return
     from ..runtime import memory
-    from . import room
+    from . import room, scopes
 
     current = workflow.identity(running, _is_model_file)
     if not has_kiln:
         memory.free()
         room.unwatch()
+        scopes.unwatch()
     elif current != _last:
         memory.empty_pool()
     _last, _used_kiln = current, has_kiln
@@ -51,6 +52,9 @@ def _notify(item: Any) -> None:
 
 
 async def install(server: Any) -> None:
+    if problem := contract.problem(contract.PROMPTS):
+        log.warning("Kiln: %s", problem)
+        return
     from comfy_api.latest import ComfyAPI
 
     queue = server.prompt_queue

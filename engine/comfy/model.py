@@ -8,7 +8,7 @@ from comfy.patcher_extension import WrappersMP
 from ..errors import KilnError
 from ..runtime.model import Setup
 from ..runtime.run import Run
-from . import block_room, room
+from . import block_room, room, scopes
 from .display import Display
 from .host import HOST
 
@@ -37,10 +37,11 @@ class ModelWrapper:
         model = executor.class_obj
         if any(getattr(wrapper, "__name__", "") == "apply_torch_compile_wrapper" for wrapper in executor.wrappers):
             raise KilnError("This model goes through both Kiln and TorchCompileModel. Remove one of the two nodes.")
-        room.watch()
         root, runs = model.diffusion_model, {} if self._runs is None else self._runs
         kind = None
         if root not in runs:
+            room.watch()
+            scopes.watch()
             # A run is told its kind once.
             kind = _kind((x, *args, *kwargs.values()))
             runs.setdefault(root, Run(HOST, root, self.setup, self.display.progress))

@@ -16,7 +16,7 @@ import torch
 from ..errors import KilnError
 from ..runtime.model import Setup
 from ..runtime.run import Run
-from . import room
+from . import room, scopes
 from .display import Display
 from .host import HOST
 from .model import resolution_of
@@ -30,6 +30,7 @@ class _Request:
 
     def start(self, root: torch.nn.Module) -> Run:
         room.watch()
+        scopes.watch()
         return Run(HOST, root, self.setup, self.display.progress)
 
     @contextmanager

@@ -9,13 +9,14 @@ from typing import Any
 import comfy.model_management as management
 
 from ..runtime import memory
+from . import contract
 
 _wrapper: Any = None
 
 
 def watch() -> None:
     global _wrapper
-    if _wrapper is not None:
+    if _wrapper is not None or contract.problem(contract.ROOM):
         return
     original = management.free_memory
 

@@ -4,7 +4,6 @@ import importlib
 import pickle
 import sys
 import tempfile
-import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -74,15 +73,25 @@ def build(request: Request) -> bytes:
     program = Program(*request.program)
     for module in request.imports:
         importlib.import_module(module)
-    code: Any
     with torch.inference_mode(False), torch.no_grad():
         if program.device.type == "cpu":
             from ..cpu import build as cpu
 
             kind, (code, guards) = "native", cpu.build(program, request.autotune, run_inductor)
         else:
-            kind, (code, guards) = "torch", build_portable(program, request.autotune)
+            from ..cuda import build as cuda
+
+            kind, (code, guards) = "triton", cuda.build(program, request.autotune, run_inductor)
     return pickle.dumps(tuple(Artifact(kind, code, request.program if program.symbols else None, guards)))
+
+
+def build_here(request: Request) -> bytes:
+    """In the caller's process, with a folder for Inductor's files that goes afterwards."""
+    from torch._inductor.utils import fresh_cache
+
+    with tempfile.TemporaryDirectory(prefix="kiln-", ignore_cleanup_errors=True) as folder:
+        with fresh_cache(dir=folder, delete=False):
+            return build(request)
 
 
 def run_inductor(rebuilt: Any, config: dict[str, Any]) -> Any:
@@ -97,38 +106,21 @@ def run_inductor(rebuilt: Any, config: dict[str, Any]) -> Any:
         )
 
 
-def build_portable(program: Program, autotune: bool) -> tuple[bytes, list[sizes.Expr]]:
-    """Torch's own artifact, which for a GPU holds the built Triton kernels."""
-    from .rebuild import Rebuilt
-
-    rebuilt = Rebuilt(program, {})
-    config = {
-        "max_autotune": autotune,
-        "coordinate_descent_tuning": autotune,
-        "triton.autotune_pointwise": autotune,
-        "triton.autotune_at_compile_time": autotune,
-        "fx_graph_cache": True,
-        "bundle_triton_into_fx_graph_cache": True,
-    }
-    # Loading unpacks into a shared folder and takes the first entry under the graph's key, whatever its guards. A key
-    # of its own keeps one variant of a generic graph, or a stale file, from standing in for another.
-    with torch.compiler.config.patch(cache_key_tag=uuid.uuid4().hex):
-        compiled = run_inductor(rebuilt, config)
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder) / "artifact"
-        compiled.save(path=str(path), format="binary")
-        return path.read_bytes(), rebuilt.guards()
-
-
 def load(artifact: Artifact) -> Kernel:
     if artifact.kind == "native":
         from ..cpu import native
 
-        return native.load(artifact.code)
+        return native.load(artifact.code, {})
+    if artifact.kind == "triton":
+        from ..cuda.load import TritonGraph
+
+        with torch.inference_mode(False):
+            return TritonGraph(artifact.code)
     return _load_portable(artifact.code)
 
 
 def _load_portable(code: bytes) -> Kernel:
+    """Torch's own artifact, which files from earlier releases hold for a GPU."""
     from torch._inductor import CompiledArtifact, config
     from torch._inductor.codecache import PyCodeCache
 

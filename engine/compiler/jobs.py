@@ -17,8 +17,10 @@ _CANCEL_S = 0.5
 
 
 class Job:
-    def __init__(self, name: str, program: Program, autotune: bool, low_priority: bool) -> None:
+    def __init__(self, name: str, program: Program, autotune: bool, low_priority: bool, replaces: bool) -> None:
+        """With `replaces`, what the cache holds under this name does not load."""
         self.name = name
+        self.replaces = replaces
         self.program = program
         self.low_priority = low_priority
         imports = inductor.operator_modules(program)
@@ -42,7 +44,7 @@ class Job:
     def _build_here(self) -> None:
         """A full card may have no room for a second process's context, but the server has one already."""
         try:
-            self.finish(inductor.build(self.request))
+            self.finish(inductor.build_here(self.request))
         except Exception as error:
             self.error = CompileError(f"the compiler failed ({first_line(error)})")
 
@@ -96,7 +98,7 @@ class _Lane(threading.Thread):
     def _build(self, job: Job) -> None:
         patience = time.monotonic() + settings.compile_timeout()
         with cache.building(job.name, lambda: not job.cancelled and time.monotonic() < patience):
-            job.payload = cache.read(job.name)
+            job.payload = None if job.replaces else cache.read(job.name)
             if job.payload is not None:
                 return
             # A process cannot get its priority back, so a foreground job needs a new worker.
@@ -119,11 +121,11 @@ def _finish(job: Job) -> None:
     job.done.set()
 
 
-def submit(name: str, program: Program, autotune: bool, low_priority: bool) -> Job:
+def submit(name: str, program: Program, autotune: bool, low_priority: bool, replaces: bool = False) -> Job:
     with _changed:
         job = _unfinished.get(name)
         if job is None:
-            job = _unfinished[name] = Job(name, program, autotune, low_priority)
+            job = _unfinished[name] = Job(name, program, autotune, low_priority, replaces)
             _waiting.append(job)
         job.low_priority &= low_priority
         # Tuning needs the device to itself, and background work should stay out of the way.

@@ -77,7 +77,7 @@ class _Source(importlib.abc.InspectLoader):
         return False
 
 
-def load(code: dict[str, Any]) -> Callable[[list[Any]], Any]:
+def load(code: dict[str, Any], other_kernels: dict[str, Any]) -> Callable[[list[Any]], Any]:
     """The module is in no registry, so it goes when the returned function does."""
     binaries = dict(code["libraries"])
     for name, helper in (("pool", pool), ("widen", widen)):
@@ -90,7 +90,7 @@ def load(code: dict[str, Any]) -> Callable[[list[Any]], Any]:
     module = importlib.util.module_from_spec(spec)
     bare = {name: _bare(libraries[library], name, types) for name, (library, types) in code["functions"].items()}
     functions = {name: _caller(tuple(types))(bare[name]) for name, (_, types) in code["functions"].items()}
-    vars(module).update(functions, **pickle.loads(code["constants"]))
+    vars(module).update(functions, **other_kernels, **pickle.loads(code["constants"]))
     vars(module).update(kernels=kernels.Kernels(functions), bare=bare, check=_check)
     spec.loader.exec_module(module)
     return module.call  # type: ignore[no-any-return]

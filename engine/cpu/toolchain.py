@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import sys
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -39,6 +40,16 @@ class _Library(codecache.CppCodeCache):
 
 def compile_library(source: str) -> bytes:
     return _Library.load(source, "cpu", extra_flags=(*_QUIET, *_LINK))  # type: ignore[no-any-return]
+
+
+def graph_library(source: str) -> bytes:
+    prepare()
+    try:
+        return compile_library(source)
+    except exc.CppCompileError as error:
+        # Its own first line says only that there was an error.
+        causes = re.findall(r"^.*(?:error\b|cannot find).*$", error.output, flags=re.M)
+        raise RuntimeError(f"C++: {(causes or ['no message'])[0][-200:]}") from error
 
 
 def _cache_name(*parts: object) -> str:

@@ -10,7 +10,6 @@ from ..capture.trace import Trace
 from ..compiler.inductor import Kernel
 from ..cpu import pool, widen
 from ..host import Host
-from .handover import Write, copy_into
 
 _AS_USUAL = nullcontext()
 
@@ -98,11 +97,11 @@ def _extent(tensor: torch.Tensor, skip: int) -> tuple[int, int]:
     return start, start + reach + 1
 
 
-def deliver(trace: Trace, values: list[Any], outputs: list[torch.Tensor], write: Write = copy_into) -> Any:
+def deliver(trace: Trace, values: list[Any], outputs: list[torch.Tensor]) -> Any:
     """Writes back what the block would have written, and returns what it would have returned."""
     if trace.returns_only_output:
         return outputs[0]
     for position, slot in enumerate(trace.written, len(trace.output_types)):
-        write(values[slot], outputs[position])
+        values[slot].copy_(outputs[position])
     slots = trace.guard.slots
     return trace.results.deliver(lambda index: values[slots[index]], outputs)

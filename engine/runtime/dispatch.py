@@ -3,7 +3,7 @@
 import weakref
 from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 from torch import nn
@@ -11,8 +11,9 @@ from torch import nn
 from .. import flags, stats
 from ..capture import trace as capture
 from ..capture.trace import Refusal, Trace
+from ..compiler.inductor import Kernel
 from ..compiler.jobs import Job
-from ..errors import CompileError, first_line
+from ..errors import CompileError, GatherError, first_line
 from ..host import Host
 from . import call, graphs, memory, replay, verify
 from .graphs import Binding
@@ -40,6 +41,10 @@ class LeftToHost(Exception):  # noqa: N818
         self.try_children = try_children
 
 
+class NotBuiltError(Exception):
+    """A graph is missing, in a run that may not wait for it. Its job has been started."""
+
+
 class Dispatcher:
     # For the length of a step.
     shelf: Shelf
@@ -50,6 +55,7 @@ class Dispatcher:
         self.resolver = Resolver(host, setup.options, setup.saved)
         self.rehearsal = Rehearsal(host, self.resolver)
         self.stopwatch: Stopwatch | None = None
+        self.may_wait = True
         self._host, self._state, self._progress = host, state, progress
         self._replays = setup.options.mode == "reduce-overhead"
         self._policy = (setup.options.sizes, setup.options.autotune)
@@ -64,13 +70,14 @@ class Dispatcher:
     def call(self, module: nn.Module, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Raises LeftToHost or CompileError, with the arguments as they were, if the host has to run the block."""
         self._host.check_cancel()
-        for witness, trace, binding, write in () if self.stopwatch else self._sites[path].lanes:
+        for witness, trace, binding in () if self.stopwatch else self._sites[path].lanes:
             if binding.graph.failure:
                 continue
             if (values := witness.match(module, args, kwargs)) and flags.current() == trace.flags:
-                kernel = replay.kernel_for(module, trace, binding) if self._replays else binding.graph.kernel
                 try:
-                    outputs = call.compute(self._host, trace, values, kernel, binding.sizes)
+                    outputs = call.compute(
+                        self._host, trace, values, self._kernel(module, trace, binding), binding.sizes
+                    )
                 except Exception as error:
                     if self._host.is_cancel(error):
                         raise
@@ -80,8 +87,17 @@ class Dispatcher:
                 self._calls[path] += 1
                 binding.calls += 1
                 self.summary.graph_calls += 1
-                return call.deliver(trace, values, outputs, write)
+                return call.deliver(trace, values, outputs)
         return self._call_the_long_way(module, path, args, kwargs)
+
+    def _kernel(self, module: nn.Module, trace: Trace, binding: Binding) -> Kernel:
+        return replay.kernel_for(self._host, module, trace, binding) if self._replays else binding.graph.kernel
+
+    def own_work(self) -> AbstractContextManager[bool]:
+        """For all that allocates or waits and is not the block's own arithmetic."""
+        if replay.is_capturing():
+            raise LeftToHost("the host was capturing a CUDA graph of its own before Kiln's was ready", False)
+        return self._host.outside_scopes()
 
     def _call_the_long_way(self, module: nn.Module, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         ruled_out: tuple[Trace, ...] = ()
@@ -106,8 +122,9 @@ class Dispatcher:
         """Starts building the graph for this call, without waiting for it."""
         trace, values = self._match(module, path, args, kwargs, ())
         if self._policy not in trace.bindings and trace not in self._prepared:
-            self._prepared.add(trace)
-            self._request(trace, path, values)
+            with self.own_work():
+                self._prepared.add(trace)
+                self._request(trace, path, values)
 
     def begin_step(self, shelf: Shelf) -> None:
         self.shelf, self._sites = shelf, self._all_sites.on(shelf)
@@ -153,11 +170,11 @@ class Dispatcher:
                 return found, values
         if self._traces[path] >= _FREE_TRACES + self._calls[path] // _CALLS_PER_EXTRA_TRACE:
             raise LeftToHost(_CHANGING)
-        self._traces[path] += 1
-        stats.count("traces")
-        found = capture.trace(self._host, module, args, kwargs)
-        if isinstance(found, Refusal) and found.reason == capture.OUT_OF_MEMORY:
-            # Not shelved, because the next run may have the room.
+        with self.own_work():
+            self._traces[path] += 1
+            stats.count("traces")
+            found = capture.trace(self._host, module, args, kwargs)
+        if isinstance(found, Refusal) and found.is_passing:
             raise LeftToHost(found.reason, try_children=False)
         values = found.match(module, args, kwargs)
         if values is None:
@@ -181,7 +198,8 @@ class Dispatcher:
         if trace in self._failed:
             raise CompileError(self._failed[trace])
         try:
-            found = self._await_graph(trace, path, values)
+            with self.own_work():
+                found = self._await_graph(trace, path, values)
         except CompileError as error:
             self._failed[trace] = str(error)
             raise
@@ -193,6 +211,8 @@ class Dispatcher:
 
     def _await_graph(self, trace: Trace, path: str, values: list[Any]) -> tuple[graphs.Graph, list[int]]:
         while isinstance(found := self._request(trace, path, values), Job):
+            if not self.may_wait:
+                raise NotBuiltError
             self.rehearsal.look_ahead()
             self._await_jobs()
             try:
@@ -217,8 +237,10 @@ class Dispatcher:
         for _ in range(2 if self._shortages.get(binding.graph.name, 0) < _MAX_SHORTAGES else 0):
             try:
                 return self._attempt(module, trace, binding, values)
-            except call.WeightsChangedError:
+            except (call.WeightsChangedError, LeftToHost):
                 raise
+            except GatherError as cause:
+                raise LeftToHost(str(cause), try_children=False) from None
             except call.SharedMemoryError:
                 reason = "it writes into an argument that shares memory with another"
                 raise LeftToHost(reason, try_children=False) from None
@@ -247,13 +269,17 @@ class Dispatcher:
         weight_mode = self._host.weight_mode(trace.casts_for(values)) if trace.casts else "resident"
         if weight_mode not in binding.verified:
             self.stopwatch = None
-            checked = verify.verify(self._host, trace, binding, values, weight_mode)
+            with self.own_work() as is_outside:
+                checked = verify.verify(self._host, trace, binding, values, weight_mode)
+                if binding.graph.needs_tuning:
+                    call.compute(self._host, trace, values, binding.graph.kernel, binding.sizes)
             binding.verified.add(weight_mode)
             self._has_verified = True
             # A CUDA graph is captured on a block's second launch, and verification's does not count.
-            if checked is not None and not self._replays:
+            if checked is not None and not (self._replays or is_outside):
                 return checked
-        kernel = replay.kernel_for(module, trace, binding) if self._replays else binding.graph.kernel
+            del checked
+        kernel = self._kernel(module, trace, binding)
         if self.stopwatch:
             self.stopwatch.mark()
         outputs = call.compute(self._host, trace, values, kernel, binding.sizes)

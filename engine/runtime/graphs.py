@@ -41,6 +41,11 @@ class Graph:
         # The sizes and weight modes at which it has been verified.
         self.passed: set[str] = set()
 
+    @property
+    def needs_tuning(self) -> bool:
+        """Whether its next launch times kernels, which takes memory and waits for the device."""
+        return bool(getattr(self.kernel, "needs_tuning", False))
+
 
 @dataclass(eq=False)
 class Binding:
@@ -56,6 +61,8 @@ class Binding:
 _lock = threading.RLock()
 _loaded: weakref.WeakValueDictionary[str, Graph] = weakref.WeakValueDictionary()
 _failures: dict[str, tuple[CompileError, int]] = {}
+# The hashes of the stored copies that did not load.
+_unloadable: dict[str, set[int]] = {}
 
 
 def load(name: str, payload: bytes, artifact: inductor.Artifact | None = None) -> Graph:
@@ -70,8 +77,10 @@ def load(name: str, payload: bytes, artifact: inductor.Artifact | None = None) -
 
 
 def payload(name: str, saved: Mapping[str, bytes]) -> bytes | None:
-    graph = _loaded.get(name)
-    return graph.payload if graph else saved.get(name) or cache.read(name)
+    if graph := _loaded.get(name):
+        return graph.payload
+    copies = (read(name) for read in (saved.get, cache.read))
+    return next((copy for copy in copies if copy and hash(copy) not in _unloadable.get(name, ())), None)
 
 
 def find(name: str, exact: Program, saved: Mapping[str, bytes]) -> tuple[Graph, list[int]] | None:
@@ -82,22 +91,19 @@ def find(name: str, exact: Program, saved: Mapping[str, bytes]) -> tuple[Graph, 
     if graph:
         sizes = graph.artifact.sizes_for(exact)
         return None if sizes is None else (graph, sizes)
-    stored = payload(name, saved)
-    if stored is None:
-        return None
-    try:
-        artifact = inductor.Artifact.unpack(stored)
-        sizes = artifact.sizes_for(exact)
-        if sizes is None:
-            return None
-        graph = load(name, stored, artifact)
-    except Exception as error:
-        stats.log.warning("Kiln is compiling a stored graph again: %s", first_line(error))
-        # On a GPU a load also fails for a full card or a missing gcc, which is no fault of the entry.
-        if exact.device.type == "cpu":
-            cache.remove(name)
-        return None
-    return graph, sizes
+    while stored := payload(name, saved):
+        try:
+            artifact = inductor.Artifact.unpack(stored)
+            sizes = artifact.sizes_for(exact)
+            return None if sizes is None else (load(name, stored, artifact), sizes)
+        except Exception as error:
+            stats.log.warning("Kiln cannot use a stored graph, and builds it again: %s", first_line(error))
+            _unloadable.setdefault(name, set()).add(hash(stored))
+    return None
+
+
+def needs_rebuilding(name: str) -> bool:
+    return name in _unloadable and name not in _loaded and name not in _failures
 
 
 def is_loaded(name: str) -> bool:
@@ -126,6 +132,7 @@ def record_failure(name: str, error: CompileError) -> None:
 
 def record_success(name: str) -> None:
     _failures.pop(name, None)
+    _unloadable.pop(name, None)
 
 
 def drop(graph: Graph, error: CompileError) -> None:
@@ -143,6 +150,7 @@ def _dropped(inputs: list[Any]) -> Any:
 
 def forget_failures() -> None:
     _failures.clear()
+    _unloadable.clear()
 
 
 def count() -> int:

@@ -9,7 +9,6 @@ from ..capture import versions
 from ..capture.trace import Trace
 from ..capture.witness import Witness
 from .graphs import Binding
-from .handover import Handover, Write
 from .shelves import RECENT, Shelf
 
 # A block gets this many witnesses in a run, and one more for every so many calls that go the long way. They are of no
@@ -22,7 +21,6 @@ class Lane(NamedTuple):
     witness: Witness
     trace: Trace
     binding: Binding
-    write: Write
 
 
 @dataclass(slots=True)
@@ -39,7 +37,7 @@ class Site:
         witness = self._unconfirmed.pop(trace, None)
         self._credit += 1
         if witness and witness.confirm(values):
-            lanes.insert(0, Lane(witness, trace, binding, Handover(len(trace.written))))
+            lanes.insert(0, Lane(witness, trace, binding))
         elif self._credit >= _CALLS_PER_EXTRA_WITNESS and versions.RELIABLE:
             self._credit -= _CALLS_PER_EXTRA_WITNESS
             self._unconfirmed = dict([(trace, Witness(trace.guard, values)), *self._unconfirmed.items()][:RECENT])

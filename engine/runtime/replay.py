@@ -17,6 +17,7 @@ import torch
 from ..capture.trace import Trace
 from ..compiler.inductor import Kernel
 from ..errors import first_line
+from ..host import Host
 from ..stats import log
 from .distance import noise_floor, relative_error
 from .graphs import Binding
@@ -25,6 +26,11 @@ _ALIGNMENT = 512
 # Weights that are streamed or cast keep moving. After this many captures in quick succession a block makes no more.
 _MAX_SHORT_CAPTURES = 3
 _SHORT_CAPTURE_REPLAYS = 2
+
+
+def is_capturing() -> bool:
+    """Whether the host is making a capture of its own."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 class CudaRecorder:
@@ -54,15 +60,13 @@ class CudaRecorder:
                     work()
                 finally:
                     graph.capture_end()
+                # Under CUDA's own allocator a graph gets its memory at its first launch.
+                graph.replay()
                 self.bytes += max(torch.cuda.memory_reserved(self._device) - reserved, 0)
         finally:
             current.wait_stream(self._stream)
         self._keeper = self._keeper or graph
         return graph.replay
-
-    def busy(self) -> bool:
-        """Whether the host is making a capture of its own."""
-        return torch.cuda.is_current_stream_capturing()
 
     def begin(self) -> None:
         # The last user of the staging buffer may have been on another stream.
@@ -75,9 +79,6 @@ class CudaRecorder:
         torch.cuda.synchronize(self._device)
         self._keeper = None
         torch.cuda.empty_cache()
-
-
-RECORDERS: dict[str, Callable[[torch.device], Any]] = {"cuda": CudaRecorder}
 
 
 @dataclass
@@ -96,7 +97,7 @@ class _Capture:
 class _DevicePool:
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.recorder = RECORDERS[device.type](device)
+        self.recorder = CudaRecorder(device)
         self.staging = torch.empty(0, dtype=torch.uint8, device=device)
         self.captures: weakref.WeakKeyDictionary[Binding, weakref.WeakKeyDictionary[Any, _Capture]]
         self.captures = weakref.WeakKeyDictionary()
@@ -104,7 +105,7 @@ class _DevicePool:
     def size(self) -> int:
         return self.staging.numel() + int(self.recorder.bytes)
 
-    def run(self, module: Any, trace: Trace, binding: Binding, arguments: list[Any]) -> Any:
+    def run(self, host: Host, module: Any, trace: Trace, binding: Binding, arguments: list[Any]) -> Any:
         inputs = arguments[len(binding.sizes) :]
         addresses = [inputs[index].data_ptr() for index in trace.program.weights]
         by_block = self.captures.setdefault(binding, weakref.WeakKeyDictionary())
@@ -113,18 +114,19 @@ class _DevicePool:
             # The first call at these addresses is an ordinary one: only weights that stay put are worth a capture.
             by_block[module] = _Capture(addresses, capture.wasted_after_move() if capture else 0)
             return binding.graph.kernel(arguments)
-        if capture.wasted >= _MAX_SHORT_CAPTURES or self.recorder.busy():
+        if capture.wasted >= _MAX_SHORT_CAPTURES or is_capturing():
             return binding.graph.kernel(arguments)
         if capture.replay:
             capture.replays += 1
             return self._replay(trace, capture, inputs)
         expected = binding.graph.kernel(list(arguments))
         try:
-            self._capture(trace, binding, capture, inputs, expected)
-            # The recorder's warm-up has left the right results there, which would pass for a replay's.
-            self.staging.fill_(255)
-            if not all(map(_agree, self._replay(trace, capture, inputs), expected)):
-                raise RuntimeError("the replay gave another result")
+            with host.outside_scopes():
+                self._capture(trace, binding, capture, inputs, expected)
+                # The recorder's warm-up has left the right results there, which would pass for a replay's.
+                self.staging.fill_(255)
+                if not all(map(_agree, self._replay(trace, capture, inputs), expected)):
+                    raise RuntimeError("the replay gave another result")
         except Exception as error:
             log.warning("Kiln runs %s without CUDA graph replay: %s", binding.block, first_line(error))
             capture.replay, capture.wasted = None, _MAX_SHORT_CAPTURES
@@ -191,10 +193,10 @@ _device_locks: dict[torch.device, threading.RLock] = {}
 
 
 def available(device: torch.device) -> bool:
-    return device.type in RECORDERS
+    return device.type == "cuda"
 
 
-def kernel_for(module: torch.nn.Module, trace: Trace, binding: Binding) -> Kernel:
+def kernel_for(host: Host, module: torch.nn.Module, trace: Trace, binding: Binding) -> Kernel:
     """The binding's kernel, replayed where that is possible."""
     device = trace.device
     if not (trace.is_on_one_device and available(device)):
@@ -204,7 +206,7 @@ def kernel_for(module: torch.nn.Module, trace: Trace, binding: Binding) -> Kerne
         with _lock_for(device):
             if device not in _pools:
                 _pools[device] = _DevicePool(device)
-            return _pools[device].run(module, trace, binding, arguments)
+            return _pools[device].run(host, module, trace, binding, arguments)
 
     return kernel
 

@@ -67,6 +67,7 @@ class Resolver:
             return job
         self._limit_variants(block, exact, shapes)
         wants_generic = policy == "any-size" or (policy == "auto" and varies and name not in self.jobs)
+        generic_names = [each for each in generic_names if not graphs.needs_rebuilding(each)]
         if wants_generic and len(generic_names) < _MAX_GENERIC_VARIANTS and not any(map(graphs.failure, generic_names)):
             _check_toolchain(exact)
             self.host.check_cancel()
@@ -122,7 +123,8 @@ class Resolver:
             _check_toolchain(program)
             if self._lost_workers >= _MAX_LOST_WORKERS:
                 raise WorkerLostError("the compiler's process keeps ending, so the rest waits for the next run.")
-            self.jobs[name] = submit(name, program, self.options.autotune, self.low_priority)
+            replaces = graphs.needs_rebuilding(name)
+            self.jobs[name] = submit(name, program, self.options.autotune, self.low_priority, replaces)
         return self.jobs[name]
 
     def collect(self, job: Job) -> None:

@@ -14,7 +14,7 @@ from .. import machine, stats
 from ..errors import CompileError, KilnError
 from ..host import Host
 from . import blocks, memory, replay, shelves
-from .dispatch import Dispatcher, LeftToHost
+from .dispatch import Dispatcher, LeftToHost, NotBuiltError
 from .model import Setup, state_of
 from .stopwatch import Stopwatch
 from .summary import Summary
@@ -32,7 +32,8 @@ class Run:
     def __init__(
         self, host: Host, root: nn.Module, setup: Setup, progress: Callable[[int, int], None] = lambda *_: None
     ) -> None:
-        self._root = weakref.ref(root)
+        self._host, self._root = host, weakref.ref(root)
+        self._problems: dict[torch.device, str | None] = {}
         self._state = state_of(root)
         self._options = setup.options
         self._name = type(root).__name__
@@ -56,7 +57,9 @@ class Run:
         if root is None or self._thread == threading.get_ident():
             yield
             return
-        if problem := machine.unsupported(device):
+        if device not in self._problems:
+            self._problems[device] = machine.unsupported(device) or self._host.unsupported(root, device)
+        if problem := self._problems[device]:
             self._fall_back(self._name, CompileError(problem))
             yield
             return
@@ -75,6 +78,9 @@ class Run:
                 self._stepped = True
                 if dispatcher.stopwatch and not self._preparing:
                     shelf.share = dispatcher.stopwatch.share()
+            except BaseException:
+                self._host.recover(root)
+                raise
             finally:
                 self._thread = dispatcher.stopwatch = None
                 calls = self.summary.graph_calls - before[0], self.summary.eager_calls - before[1]
@@ -101,7 +107,13 @@ class Run:
         resolver.low_priority = True
         if awaited is None:
             # They may be on disk from an earlier start, from a graph file or from Warm Up.
-            ready = self._dispatcher.rehearsal.look_ahead() and not resolver.jobs
+            with self._dispatcher.own_work():
+                is_complete = self._dispatcher.rehearsal.look_ahead()
+            ready = not resolver.jobs
+            if ready and not is_complete:
+                # A refused block has hidden the rest of the model. The run goes on graphs for as long as it finds them.
+                self._dispatcher.may_wait = False
+                return True
         elif ready := all(job.done.is_set() for job in awaited):
             ready = resolver.adopt(awaited)
             del self._state.awaited[self._kind]
@@ -154,14 +166,17 @@ class Run:
         forward = type(module).forward
         if self._thread != threading.get_ident() or torch.is_grad_enabled():
             return forward(module, *args, **kwargs)
-        if self._preparing is None:
-            # If this is cancelled, the jobs that it has started go on.
-            self._preparing = True
-            self._preparing = not self._has_its_graphs()
         try_children = False
         try:
+            if self._preparing is None:
+                # If this is cancelled, the jobs that it has started go on.
+                self._preparing = True
+                self._preparing = not self._has_its_graphs()
             if not self._preparing:
-                return self._dispatcher.call(module, path, args, kwargs)
+                try:
+                    return self._dispatcher.call(module, path, args, kwargs)
+                except NotBuiltError:
+                    self._preparing = True
             self._dispatcher.prepare(module, path, args, kwargs)
         except (LeftToHost, CompileError) as reason:
             self._fall_back(path, reason)

@@ -111,6 +111,7 @@ class _Check:
             ):
                 returned = type(module).forward(module, *values[ARGS], **values[KWARGS])
         except Exception as error:
+            self._host.recover(module)
             raise HostError from error
         return self._effects(returned, values)
 

@@ -1,0 +1,1 @@
+"""GPUs only: building and loading graphs of Triton kernels."""
