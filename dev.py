@@ -1,9 +1,9 @@
 """Set up a private environment under .dev/ and run the demo, the tests or the benchmarks in it.
 
-    python dev.py demo [--checkpoint FILE]       one workflow with and without Kiln
+    python dev.py demo [args]                    one workflow with and without Kiln; --card uses the mock card
     python dev.py test [--quick] [pytest args]   ruff, mypy and pytest; --quick leaves out slow tests
     python dev.py bench [args]                   benchmarks/run.py
-    python dev.py gpu-check [args]               benchmarks/gpu_check.py, with this interpreter and no set-up
+    python dev.py gpu-check [args]               benchmarks/gpu_check.py, on a GPU with this interpreter and no set-up
 
 The host is the ComfyUI that COMFYUI_DIR names or that this pack sits in, else a pinned copy. Nothing is installed into
 your own environment, and nothing is written outside this folder and the system's temporary one.
@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 
 from devkit import host
@@ -25,6 +26,7 @@ PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 TOOLS = ["ruff", "mypy", "pytest", "diffusers", "peft", "accelerate", "playwright", "hatchling"]
 UNNEEDED = "comfyui-workflow-templates"  # large, and the host only logs its absence
 SECOND_HALF = ("tests/product", "tests/server", "tests/store")
+CUDA_TESTS = "tests/cuda"
 
 
 def run(*command: str | Path, cwd: Path = ROOT) -> None:
@@ -72,27 +74,37 @@ def check_types() -> None:
 
 def test(args: list[str]) -> None:
     set_up(host.OLDEST)
+    if sys.platform != "darwin":
+        host.fetch_aimdo(PYTHON)
     run(PYTHON, "-m", "ruff", "check", ".")
     check_types()
-    subset = ["-m", "not slow"] if "--quick" in args else []
-    pytest = [str(PYTHON), "-m", "pytest", *subset]
-    if others := [arg for arg in args if arg != "--quick"]:
-        run(*pytest, *others)
+    others = [arg for arg in args if arg != "--quick"]
+    options = ["-m", "not slow"] if "--quick" in args else []
+    pytest = [str(PYTHON), "-m", "pytest", *options]
+    # A process holds one host, on the CPU or on the card, so the CUDA tests have one of their own.
+    cuda = [str(PYTHON), "-m", "devkit.cuda_tests", *options]
+    if others:
+        run(*(cuda if any(CUDA_TESTS in Path(arg).as_posix() for arg in others) else pytest), *others)
     else:
-        run_in_halves(pytest)
+        rest = [f"--ignore={folder}" for folder in (*SECOND_HALF, CUDA_TESTS)]
+        run_side_by_side([*pytest, *rest], [*pytest, *SECOND_HALF], [*cuda, CUDA_TESTS])
 
 
-def run_in_halves(pytest: list[str]) -> None:
-    """Much of the suite waits on one core, so two halves run side by side."""
+def run_side_by_side(first: list[str], *others: list[str]) -> None:
+    """Much of the suite waits on one core. The output of the others follows that of the first."""
     # With more threads than cores, OpenMP's waiting threads take the time of the working ones.
     os.environ["OMP_NUM_THREADS"] = "1"
-    with tempfile.TemporaryFile() as output:
-        second = subprocess.Popen([*pytest, *SECOND_HALF], cwd=ROOT, stdout=output, stderr=subprocess.STDOUT)
-        with second:
-            first = subprocess.call([*pytest, *(f"--ignore={folder}" for folder in SECOND_HALF)], cwd=ROOT)
-        output.seek(0)
-        shutil.copyfileobj(output, sys.stdout.buffer)
-    if first or second.returncode:
+    with ExitStack() as stack:
+        outputs = [stack.enter_context(tempfile.TemporaryFile()) for _ in others]
+        processes = [
+            stack.enter_context(subprocess.Popen(command, cwd=ROOT, stdout=output, stderr=subprocess.STDOUT))
+            for command, output in zip(others, outputs, strict=True)
+        ]
+        statuses = [subprocess.call(first, cwd=ROOT), *(process.wait() for process in processes)]
+        for output in outputs:
+            output.seek(0)
+            shutil.copyfileobj(output, sys.stdout.buffer)
+    if any(statuses):
         sys.exit(1)
 
 
@@ -113,10 +125,11 @@ def bench(args: list[str]) -> None:
 
 
 def gpu_check(args: list[str]) -> None:
-    packing = any(arg.startswith("--pack") for arg in args)
-    if packing:
+    is_local = any(arg.startswith("--pack") or arg.removeprefix("--device=") == "mock" for arg in args)
+    if is_local:
         set_up()
-    run_script(PYTHON if packing else sys.executable, "benchmarks/gpu_check.py", args)
+        host.fetch_aimdo(PYTHON)
+    run_script(PYTHON if is_local else sys.executable, "benchmarks/gpu_check.py", args)
 
 
 COMMANDS: dict[str, Callable[[list[str]], None]] = {"demo": demo, "test": test, "bench": bench, "gpu-check": gpu_check}

@@ -11,22 +11,25 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import offline
-from devkit import host
+from devkit import cuda_tests, host
+from devkit.card.build import restart_on_the_card
 from devkit.paths import DEV, ROOT, import_kiln
 
 _PARTS = ("engine", "host", "sd15", "sdxl", "flux")
+_MINUTES = {"cuda": 9, "mock": 90, "cpu": 90}
 
 
 def _pytest(device: str, seconds: float, *args: str) -> dict[str, Any]:
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *args]
-    env = os.environ | {"KILN_TEST_DEVICE": device}
+    env = os.environ if device == "cpu" else cuda_tests.environment()
     try:
         finished = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=seconds)
     except subprocess.TimeoutExpired:
         return {"passed": False, "summary": "out of time"}
     if finished.returncode:
         print(finished.stdout[-8000:], finished.stderr[-2000:])
-    return {"passed": finished.returncode == 0, "summary": finished.stdout.strip().rpartition("\n")[2]}
+    counts = finished.stdout.strip().rpartition("\n")[2].partition(" in ")[0]
+    return {"passed": finished.returncode == 0, "summary": counts}
 
 
 def _race(name: str, device: str) -> dict[str, Any]:
@@ -35,6 +38,11 @@ def _race(name: str, device: str) -> dict[str, Any]:
     from benchmarks.race import Work, race
 
     ways = ("eager", "TorchCompileModel", "Kiln", "Kiln reduce-overhead")
+    if device == "mock":
+        # Its times are those of the CPU's arithmetic, so only the counts are kept.
+        rows = race(Work(name, ways, size=64, steps=4), rounds=1, device="cuda")
+        counts = ("graphs", "eager calls")
+        return {way: {"ran on": "the mock card"} | {key: row.get(key) for key in counts} for way, row in rows.items()}
     if device == "cpu":
         return race(Work(name, ways, size=64, steps=4), rounds=1)
     flag, dtype = ("--bf16-unet", torch.bfloat16) if name == "flux" else ("--fp16-unet", torch.float16)
@@ -55,7 +63,7 @@ def _check(part: str, device: str, seconds: float) -> dict[str, Any]:
     if not _has_host():
         return {"skipped": {"summary": "no ComfyUI here; make a pack with --pack, or set COMFYUI_DIR"}}
     if part == "host":
-        return {"tests": _pytest(device, seconds, "-m", "gpu", "tests/models")}
+        return {"tests": _pytest(device, seconds, "tests/cuda")}
     try:
         return _race(part, device)
     except Exception as error:
@@ -65,8 +73,8 @@ def _check(part: str, device: str, seconds: float) -> dict[str, Any]:
 def main() -> int:
     parser = argparse.ArgumentParser(prog="dev.py gpu-check", description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of: {', '.join(_PARTS)} (default: all, in this order)")
-    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda", help="cpu rehearses it, on small models")
-    parser.add_argument("--minutes", type=float, default=9, help="no part starts after this long")
+    parser.add_argument("--device", choices=_MINUTES, default="cuda", help="mock and cpu rehearse it, on small models")
+    parser.add_argument("--minutes", type=float, help="no part starts after this long (default: 9, or 90 to rehearse)")
     parser.add_argument("--json", type=Path, default=DEV / "gpu-check.json")
     parser.add_argument("--pack", nargs="?", const="3.12", metavar="PYTHON", help="only gather files for offline use")
     args = parser.parse_args()
@@ -75,14 +83,18 @@ def main() -> int:
     if args.pack:
         offline.pack(args.pack)
         return 0
+    if args.device == "mock":
+        restart_on_the_card()
+        print("This is a mock card and no GPU. It shows that the checks run, and gives no times.\n", flush=True)
     import torch
 
     if args.device == "cuda" and not torch.cuda.is_available():
-        parser.error("torch sees no CUDA device. Use --device cpu to rehearse.")
+        parser.error("torch sees no CUDA device. Use --device mock or --device cpu to rehearse.")
     import_kiln()
     from benchmarks.results import Results
 
-    results, deadline, passed = Results(args.json), time.monotonic() + 60 * args.minutes, True
+    results, passed = Results(args.json), True
+    deadline = time.monotonic() + 60 * (args.minutes or _MINUTES[args.device])
     with tempfile.TemporaryDirectory() as scratch:
         offline.unpack(Path(scratch))
         for part in args.parts or _PARTS:

@@ -22,6 +22,9 @@ PINNED = {
     CURRENT: ("2.6.0", "de5d0c3204f9235bfa8e5b4e64d4b33439103b0fae9e668cfc25baecd467134a"),
     OLDEST: ("1.0.0", "4e46654c099b0b3e5f96f2d34d938b54409764202754b33a76e550925a1d1e73"),
 }
+# The newest comfy_aimdo, for the tests of its malloc graph. The pinned hosts ask for one that has none.
+NEWEST_AIMDO = "0.6.2"
+AIMDO_FOLDER = DEV / f"comfy-aimdo-{NEWEST_AIMDO}"
 
 
 class HostError(RuntimeError):
@@ -64,6 +67,15 @@ def fetch_host(version: str, python: Path) -> Path:
             shutil.rmtree(folder, ignore_errors=True)
             Path(scratch, "host").rename(folder)
     return folder
+
+
+def fetch_aimdo(python: Path) -> None:
+    if not AIMDO_FOLDER.exists():
+        with tempfile.TemporaryDirectory(dir=DEV) as scratch:
+            command = [str(python), "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--no-deps"]
+            if subprocess.call([*command, "--target", f"{scratch}/site", f"comfy-aimdo=={NEWEST_AIMDO}"]):
+                raise HostError(f"pip could not download comfy-aimdo {NEWEST_AIMDO}.")
+            Path(scratch, "site").rename(AIMDO_FOLDER)
 
 
 def is_pinned(folder: Path) -> bool:

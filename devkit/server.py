@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, Any
 
 import psutil
 
+from . import card
 from .events import Event, follow
 from .host import find_host, is_pinned
 from .paths import MODELS, ROOT
@@ -89,6 +90,8 @@ class Server:
         self.env = dict(env or {})
         self._temporary = base is None
         self._packs = {"devkit": ROOT / "devkit" / "pack", **({pack: ROOT} if pack else {}), **(packs or {})}
+        if card.is_mock() and not cpu:
+            self._packs["card"] = ROOT / "devkit" / "card" / "pack"
         self._model_paths = {
             "shared": {kind: str(models.resolve() / kind) for kind in MODEL_KINDS},
             "extra": {kind: str(folder.resolve()) for kind, folder in (model_paths or {}).items()},
@@ -190,7 +193,7 @@ class Server:
     def _lay_out(self) -> None:
         (self.base / "custom_nodes").mkdir(parents=True, exist_ok=True)
         for name, folder in self._packs.items():
-            _link(self.base / "custom_nodes" / name, folder.resolve())
+            _install(folder.resolve(), self.base / "custom_nodes" / name)
         # The host only notices new files in folders that existed when it first looked.
         for folder_name in self._model_paths["shared"].values():
             Path(folder_name).mkdir(parents=True, exist_ok=True)
@@ -256,12 +259,9 @@ def _free_port() -> int:
         return probe.getsockname()[1]
 
 
-def _link(link: Path, target: Path) -> None:
-    if link.exists():
-        return
-    if sys.platform == "win32":
-        import _winapi
-
-        _winapi.CreateJunction(str(target), str(link))  # a symbolic link would need administrator rights
-    else:
-        link.symlink_to(target, target_is_directory=True)
+def _install(pack: Path, target: Path) -> None:
+    """A copy, because a link to the checkout would make a circle of any base directory that lies inside it."""
+    if pack != target:
+        shutil.rmtree(target, ignore_errors=True)
+        unneeded = shutil.ignore_patterns(".*", "benchmarks", "devkit", "docs", "tests")
+        shutil.copytree(pack, target, ignore=unneeded)

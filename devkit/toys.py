@@ -12,7 +12,7 @@ import kiln
 
 from .meter import counting
 
-# `dev.py gpu-check` sets this to run the engine's tests on a GPU.
+# The CUDA tests set this, and so does `dev.py gpu-check` to run the engine's tests on a GPU.
 DEVICE = torch.device(torch.empty(0, device=os.environ.get("KILN_TEST_DEVICE", "cpu")).device)
 
 

@@ -42,14 +42,6 @@ def pytest_configure(config: pytest.Config) -> None:
     import_kiln()
 
 
-def pytest_runtest_setup(item: pytest.Item) -> None:
-    if item.get_closest_marker("gpu"):
-        import torch
-
-        if not torch.cuda.is_available():
-            pytest.skip("needs CUDA")
-
-
 @pytest.fixture(scope="session")
 def host() -> Path:
     """ComfyUI in this process, on the CPU: after this, `import comfy.sd` and `import nodes` work."""

@@ -2,6 +2,8 @@
 
 The card is the device `cpu:0`, which torch tells apart from `cpu`. Only what needs the driver is replaced: streams and
 the memory of dynamic VRAM. Transfers finish at once, so a buffer that the host reuses is overwritten straight away.
+
+It serves where the mock card cannot: for the oldest host, which needs an older comfy_aimdo, and on other systems.
 """
 
 from collections import Counter
@@ -147,4 +149,4 @@ class _NoHostBuffer:
 
 
 def _on_card(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda queue, device, last: function(queue, CARD, last)
+    return lambda queue, device, *rest, **named: function(queue, CARD, *rest, **named)

@@ -7,6 +7,7 @@ import os
 import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from unittest import mock
 
 import torch
 from safetensors.torch import save_file
@@ -59,7 +60,9 @@ def cached_file(
         file.parent.mkdir(parents=True, exist_ok=True)
         partial = file.with_suffix(f".{os.getpid()}.partial")
         try:
-            save_file(build(), partial, metadata)
+            # Under dynamic VRAM the host's layers have no weights until a file is loaded.
+            with mock.patch("comfy.memory_management.aimdo_enabled", False):
+                save_file(build(), partial, metadata)
             partial.replace(file)
         finally:
             partial.unlink(missing_ok=True)

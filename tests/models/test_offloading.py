@@ -1,4 +1,4 @@
-"""Manual cast, partial loads and dynamic VRAM, through the host's own code on a pretend card."""
+"""Manual cast, partial loads and dynamic VRAM, in float32 on the pretend card. tests/cuda has the real path."""
 
 import weakref
 
@@ -6,10 +6,9 @@ import pytest
 import torch
 
 import kiln
-from devkit.meter import relative_error
 from devkit.models import load_case, with_lora
 from devkit.models.card import CARD, Card
-from devkit.models.checks import assert_differs, assert_matches, compiled, tolerance_for
+from devkit.models.checks import assert_differs, assert_matches, compiled
 from kiln.engine.capture.trace import Signature
 from kiln.engine.host import Cast
 
@@ -121,9 +120,8 @@ def test_gathered_weights_never_lie_in_a_buffer_that_the_host_has_reused(card, d
         assert [weight.mean() for weight, _ in gathered] == [0, 1, 2, 3, 4, 5]
 
 
-@pytest.mark.parametrize("room", [0, 0.5, 1])
-def test_dynamic_vram_stays_on_and_keeps_the_lora(card, room):
-    card.room = room
+def test_dynamic_vram_stays_on_and_keeps_the_lora(card):
+    card.room = 0.5
     case = load_case("flux")
     loaded = card.load(case.model, dynamic=True)
     model = compiled(loaded)
@@ -150,43 +148,6 @@ def test_dynamic_vram_needs_no_full_guard_in_later_steps(card, monkeypatch):
     assert_matches(lambda: case.sample(model, steps=6, callback=lambda *_: by_step.append(0)), expected)
     assert card.faults and by_step[0] and by_step[4:] == [0, 0, 0]
     assert not any(card.pins.values())
-
-
-@pytest.mark.parametrize("family", ["flux_fp8_scaled", "flux_int8"])
-def test_dynamic_vram_with_a_lora_on_quantised_weights(card, family):
-    """A layer that stays on the card is patched in full precision at its first cast, and rounded from then on."""
-    tolerance = tolerance_for(family)
-    card.room = 0.5
-    case = load_case(family)
-    loaded = card.load(case.model, dynamic=True)
-    plain, patched = case.sample(loaded), with_lora(loaded)
-    case.sample(patched)
-    expected = case.sample(patched)
-    assert relative_error(expected, plain) > 10 * tolerance
-    assert_matches(lambda: case.sample(compiled(patched)), expected, tolerance=tolerance)
-    assert not any(card.pins.values())
-
-
-@pytest.mark.slow
-def test_blocks_that_the_host_prefetches_get_their_lora_once(card, monkeypatch):
-    """Tracing, verifying and looking ahead all cast weights, while the host's one transfer is waiting for its block."""
-    from kiln import free_cache
-    from kiln.engine.runtime import verify
-
-    prefetch = pytest.importorskip("comfy.model_prefetch")
-    monkeypatch.setattr(prefetch, "PREFETCH_QUEUES", [])
-    monkeypatch.setattr(verify.cache, "read", _without_marks(verify.cache.read))
-    free_cache()
-    expected = lora_result("ltx2")
-    case = load_case("ltx2")
-    model = with_lora(compiled(card.load(case.model, dynamic=True)))
-    assert assert_matches(lambda: case.sample(model), expected).verifications
-    assert prefetch.PREFETCH_QUEUES
-
-
-def _without_marks(read):
-    """An empty entry of the cache says that a graph has been verified."""
-    return lambda name: read(name) or None
 
 
 def test_kilns_transfers_spare_the_block_that_the_host_has_prefetched(card, monkeypatch):

@@ -34,10 +34,11 @@ def saved(lab):
 
 @pytest.mark.slow
 def test_a_fresh_install_with_the_same_key_compiles_nothing(lab, saved, tmp_path):
-    shutil.copy(saved, tmp_path / "shared.safetensors")
+    (graphs := tmp_path / "graphs").mkdir()
+    shutil.copy(saved, graphs / "shared.safetensors")
     original = lab.sample(prompt := flux())
     env = {"KILN_CACHE_DIR": None, "CXX": str(tmp_path / "no compiler")}
-    with Lab(tmp_path / "fresh", env=env, model_paths={"compiled_graphs": tmp_path}) as other:
+    with Lab(tmp_path / "fresh", env=env, model_paths={"compiled_graphs": graphs}) as other:
         moved = other.compiled(load("shared.safetensors", seed=prompt["sampler"]["inputs"]["seed"]))
         assert torch.equal(moved.latent, original.latent)
         assert moved.rose["verifications"], "another machine's graphs are checked on this one"

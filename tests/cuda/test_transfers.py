@@ -1,0 +1,184 @@
+"""Weights that come to the card for each block call: their streams, the look-ahead, and failures on the way."""
+
+import functools
+import pkgutil
+import random
+import sys
+
+import pytest
+import torch
+
+import kiln
+from devkit.meter import loaded_graphs, relative_error
+from devkit.models import on_card
+from devkit.models.checks import assert_matches, compiled, counting
+from kiln.engine.runtime import rehearsal, shelves, verify
+from kiln.engine.runtime.run import Run
+
+BOTH = pytest.mark.parametrize("dynamic", [True, False], ids=["dynamic", "static"])
+
+
+@pytest.mark.mock_card
+@BOTH
+def test_transfers_use_the_hosts_offload_streams(dynamic):
+    from devkit.card import control
+
+    def uploads(model):
+        before = control.counters()
+        case.sample(model)
+        rose = control.counters() - before
+        return rose["side_uploads"], rose["uploads"]
+
+    with on_card.loaded("flux", torch.float16, dynamic=dynamic, share=0) as case:
+        (expected, bound), fast = on_card.reference(case), compiled(case.model)
+        assert_matches(lambda: case.sample(fast), expected, tolerance=bound)
+        assert uploads(fast) == (eager := uploads(case.model)) and eager[0] > 40
+
+
+@pytest.mark.mock_card
+@pytest.mark.parametrize(
+    ("dynamic", "wait"), [(True, "comfy.model_management.sync_stream"), (False, "comfy.ops.uncast_bias_weight")]
+)
+def test_a_wait_that_kiln_left_out_would_show(dynamic, wait, monkeypatch, races):
+    """The first makes the graph wait for its weights, and the second makes their freeing wait for the graph."""
+    with on_card.loaded("flux", torch.float16, dynamic=dynamic, share=0) as case:
+        case.sample(compiled(case.model))
+        assert not races()
+        original = pkgutil.resolve_name(wait)
+
+        def not_for_kiln(*args):
+            if not sys._getframe(1).f_globals["__name__"].startswith("kiln."):
+                original(*args)
+
+        monkeypatch.setattr(wait, not_for_kiln)
+        case.sample(compiled(case.model, on_failure="fall back"))
+        assert races()
+
+
+@BOTH
+@pytest.mark.parametrize("family", ["flux", "sd15", "ltx2"])
+def test_the_look_ahead_reaches_the_end_of_a_model_whose_weights_are_cast(family, dynamic, monkeypatch):
+    class Stop(BaseException):
+        pass
+
+    def look_and_stop(self, look_ahead=rehearsal.Rehearsal.look_ahead):
+        raise Stop(look_ahead(self))
+
+    asked = []
+    monkeypatch.setattr(rehearsal.Rehearsal, "look_ahead", look_and_stop)
+    monkeypatch.setattr(rehearsal.Resolver, "request", lambda self, block, *_: asked.append(block))
+    with on_card.loaded(family, torch.float16, dynamic=dynamic, share=0, lora=True) as case:
+        expected = case.sample()
+        with pytest.raises(Stop, match="True"):
+            case.sample(compiled(case.model, when="background"))
+        on_card.end_node()
+        assert len(asked) >= 5 and not on_card.leftovers(case.model)
+        assert torch.equal(case.sample(), expected)
+
+
+@pytest.fixture
+def without_marks(monkeypatch):
+    """An empty entry of the cache says that a graph has been verified."""
+    kiln.free_cache()
+    monkeypatch.setattr(verify.cache, "read", lambda name, read=verify.cache.read: read(name) or None)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("share", [0, 0.5])
+def test_blocks_that_the_host_prefetches_get_their_lora_once(share, without_marks):
+    """Tracing, verifying and looking ahead all cast weights, while the host's one transfer is waiting for its block."""
+    with on_card.loaded("ltx2", torch.float16, share=share, lora=True) as case:
+        import comfy.model_prefetch
+
+        expected, bound = on_card.reference(case)
+        on_card.end_node()
+        assert assert_matches(lambda: case.sample(compiled(case.model)), expected, tolerance=bound).verifications
+        assert comfy.model_prefetch.PREFETCH_QUEUES and not on_card.leftovers(case.model)
+
+
+# What Kiln calls in the host, and what that calls in turn before and after it has changed any state.
+HOST_CALLS = {
+    "comfy.ops": "cast_bias_weight uncast_bias_weight cast_modules_with_vbar resolve_cast_module_with_vbar",
+    "comfy.model_prefetch": "cleanup_prefetched_modules",
+    "comfy.model_management": "sync_stream current_stream get_offload_stream device_supports_non_blocking "
+    "cast_to_gathered throw_exception_if_processing_interrupted",
+    "comfy.model_patcher.LowVramPatch": "__call__ prepare clear_prepared",
+    "comfy.float": "stochastic_rounding",
+    "comfy_aimdo.model_vbar": "vbar_fault vbar_unpin",
+}
+
+
+class Faults:
+    """Numbers the calls into the host that are made inside a block call, and fails the chosen one."""
+
+    def __init__(self, monkeypatch):
+        self.calls, self.chosen, self.error, self._depth = [], None, ValueError, 0
+        for holder, names in HOST_CALLS.items():
+            for name in names.split():
+                monkeypatch.setattr(f"{holder}.{name}", self._failing(name, pkgutil.resolve_name(f"{holder}.{name}")))
+        monkeypatch.setattr(Run, "call", self._counting(Run.call))
+
+    def _counting(self, function):
+        def call(*args):
+            self._depth += 1
+            try:
+                return function(*args)
+            finally:
+                self._depth -= 1
+
+        return call
+
+    def _failing(self, name, function):
+        @functools.wraps(function)
+        def call(*args, **kwargs):
+            if self._depth:
+                self.calls.append(name)
+                if len(self.calls) - 1 == self.chosen:
+                    raise self.error("injected")
+            return function(*args, **kwargs)
+
+        return call
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "dynamic"), [("flux", True), ("flux", False), ("ltx2", True)])
+def test_an_exception_in_any_call_into_the_host_leaves_nothing_behind(family, dynamic, monkeypatch, without_marks):
+    with on_card.loaded(family, torch.float16, dynamic=dynamic, share=0.5, lora=True) as case:
+        expected, bound = on_card.reference(case, steps=1)
+        fast, faults, choose = compiled(case.model, on_failure="fall back"), Faults(monkeypatch), random.Random(0)
+        case.sample(fast, steps=1)
+        graphs = loaded_graphs()
+
+        def attempt(is_cold, chosen=None, error=ValueError):
+            if is_cold:
+                shelves.clear()
+                for graph in graphs:
+                    graph.passed.clear()
+            # The resident layers come over again, and get their LoRA in this run.
+            for layer in on_card.layers(case.model):
+                layer._v_signature = None
+            faults.calls, faults.chosen, faults.error = [], chosen, error
+            where = f"call {chosen} of a {'cold' if is_cold else 'warm'} run"
+            with counting() as done:
+                try:
+                    assert relative_error(case.sample(fast, steps=1), expected) < bound, where
+                except error as raised:
+                    assert "injected" in str(raised)
+                    # Only what the host would raise for Cancel, or a real Ctrl-C, may end the run.
+                    assert error is KeyboardInterrupt or faults.calls[chosen].startswith("throw_"), where
+            assert chosen is None or len(faults.calls) > chosen
+            assert not done.compiles and (chosen is not None or (done.graph_calls and not done.eager_calls))
+            on_card.end_node()
+            assert not on_card.leftovers(case.model), where
+            assert torch.equal(case.sample(steps=1), expected), where
+            return list(faults.calls)
+
+        for is_cold in (True, False):
+            calls = attempt(is_cold)
+            assert {"cast_bias_weight", "uncast_bias_weight", "__call__"} <= set(calls)
+            for name in sorted(set(calls)):
+                place = choose.choice([number for number, called in enumerate(calls) if called == name])
+                attempt(
+                    is_cold, place, choose.choice([ValueError, ValueError, torch.OutOfMemoryError, KeyboardInterrupt])
+                )
+        attempt(is_cold=True)
