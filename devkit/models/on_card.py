@@ -62,14 +62,14 @@ def end_node() -> None:
 
 @contextmanager
 def loaded(
-    family: str, dtype: torch.dtype | None = None, *, dynamic: bool = True, share: float = 1.0, lora: bool = False
+    family: str, dtype: torch.dtype | None = None, *, dynamic: bool = True, share: float = 1.0, lora: float = 0
 ) -> Iterator[Case]:
-    """`share` of the weights have room on the card, and the rest come over at each call."""
+    """`share` of the weights have room on the card, and the rest come over at each call. `lora` is a strength."""
     with dynamic_vram(dynamic):
         import comfy.model_management as management
 
         case = load_case(family, dtype=dtype)
-        case.model = with_lora(case.model) if lora else case.model
+        case.model = with_lora(case.model, float(lora)) if lora else case.model
         reserved = management.EXTRA_RESERVED_VRAM
         try:
             if share < 1:

@@ -67,6 +67,8 @@ _TRANSFERS = Feature(
         f"{_MANAGEMENT}:device_supports_non_blocking": "device",
         f"{_MANAGEMENT}:sync_stream": "device, stream",
         f"{_MANAGEMENT}:current_stream": "device",
+        f"{_MANAGEMENT}:loaded_models": "",
+        "comfy.model_patcher:ModelPatcherDynamic.partially_unload_ram": "self, ram_to_unload",
     },
     {_OPS: "_prefetch signature xfer_dest", "comfy.model_patcher": "prepared_patches"},
 )

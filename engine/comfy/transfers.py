@@ -6,6 +6,9 @@ transfer the host keeps a record, `_prefetch`, and one that is left behind makes
 
 import functools
 import importlib
+import math
+import sys
+import traceback
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -118,7 +121,7 @@ def _sparing_prefetched() -> Iterator[None]:
 
 
 def abandon(layers: list[Any]) -> None:
-    """After a failure, makes the host transfer these layers anew. It does without the host, which may fail again.
+    """Called while a failure is handled, makes the host transfer these layers anew. It does without the host's casts.
 
     What the host has prefetched goes too, since the casts that follow reuse its buffers.
     """
@@ -129,6 +132,8 @@ def abandon(layers: list[Any]) -> None:
     with suppress(TypeError, ValueError):
         layers = layers + [layer for _, (_, prefetched) in _prefetched() for layer in prefetched]
     layers = [layer for layer in dict.fromkeys(layers) if "_v" in vars(layer)]
+    if any(frame.f_code.co_name == "cast_modules_with_vbar" for frame, _ in traceback.walk_tb(sys.exc_info()[2])):
+        _drop_copies_in_ram(set(layers))
     for layer in layers:
         if (record := vars(layer).pop("_prefetch", None)) is None:
             continue
@@ -143,6 +148,13 @@ def abandon(layers: list[Any]) -> None:
         with suppress(Exception):
             if any(page & _PINNED for page in layer._v[0].get_residency()):
                 _unpin(layer)
+
+
+def _drop_copies_in_ram(layers: set[Any]) -> None:
+    """The host lists a layer's pinned copy before it fills it, and would go on reading one that was left half full."""
+    for patcher in management.loaded_models():
+        if patcher and patcher.is_dynamic() and not layers.isdisjoint(patcher.model.modules()):
+            patcher.partially_unload_ram(math.inf)
 
 
 def _unpin(layer: Any) -> None:

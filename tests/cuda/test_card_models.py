@@ -13,7 +13,8 @@ from devkit.models.checks import assert_matches, compiled, run_node
 from devkit.models.weights import noise
 from devkit.pack import seeded_image
 
-SHARES = {1: (0.99, 1), 0.5: (0.25, 0.8), 0: (0, 0.05)}
+# What the host makes of the room that it is given. It moves whole layers, and one of Wan's is a third of the model.
+SHARES = {1: (0.99, 1), 0.5: (0.25, 0.9), 0: (0, 0.05)}
 
 
 def check(case, model=None):
@@ -31,7 +32,7 @@ def check(case, model=None):
 @pytest.mark.parametrize("family", ["flux", *(pytest.param(name, marks=pytest.mark.slow) for name in ("sd15", "wan"))])
 def test_a_model_matches_with_any_share_of_its_weights_resident(family, dtype, dynamic, share):
     results = []
-    for lora in (False, True):
+    for lora in (0, 2.0):
         with on_card.loaded(family, dtype, dynamic=dynamic, share=share, lora=lora) as case:
             results.append(check(case))
             low, high = SHARES[share]

@@ -50,7 +50,7 @@ def test_it_refuses_what_a_card_would_and_what_it_cannot_compute():
         torch.ops.aten._fused_dropout(noise(4), 0.5)
 
 
-def test_a_replay_computes_from_the_captured_addresses():
+def test_a_replay_computes_from_the_captured_addresses(races):
     x, weight, graph = noise(8), noise(8, seed=1), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         result = (x * weight).clone()
@@ -58,6 +58,7 @@ def test_a_replay_computes_from_the_captured_addresses():
     x.add_(1)
     graph.replay()
     assert torch.equal(result, x * weight)
+    assert not races()
 
     # The fault: the weight moves, and the graph is replayed all the same.
     weight = weight.clone()

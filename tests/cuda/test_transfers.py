@@ -174,6 +174,9 @@ def test_an_exception_in_any_call_into_the_host_leaves_nothing_behind(family, dy
             return list(faults.calls)
 
         for is_cold in (True, False):
+            if not is_cold:
+                # The last run may have been cut short, with some blocks not traced.
+                attempt(is_cold)
             calls = attempt(is_cold)
             assert {"cast_bias_weight", "uncast_bias_weight", "__call__"} <= set(calls)
             for name in sorted(set(calls)):
@@ -182,3 +185,21 @@ def test_an_exception_in_any_call_into_the_host_leaves_nothing_behind(family, dy
                     is_cold, place, choose.choice([ValueError, ValueError, torch.OutOfMemoryError, KeyboardInterrupt])
                 )
         attempt(is_cold=True)
+
+
+@pytest.mark.parametrize("copy", range(3))
+def test_a_copy_in_ram_that_was_left_half_full_is_not_used(copy, monkeypatch):
+    with on_card.loaded("flux", torch.float16, share=0, lora=True) as case:
+        expected, bound = on_card.reference(case, steps=1)
+        fast, faults = compiled(case.model), Faults(monkeypatch)
+        case.sample(fast, steps=1)
+
+        def attempt():
+            on_card.end_node()
+            case.model.partially_unload_ram(1e30)
+            faults.calls, faults.error = [], torch.OutOfMemoryError
+            assert_matches(lambda: case.sample(fast, steps=1), expected, tolerance=bound)
+
+        attempt()
+        faults.chosen = [number for number, name in enumerate(faults.calls) if name == "cast_to_gathered"][copy]
+        attempt()
