@@ -143,6 +143,7 @@ def reference(case: Case, model: Any = None, **settings: Any) -> tuple[torch.Ten
     shaken.set_model_unet_function_wrapper(change)
     if model.is_dynamic() and model.patches:
         # The first cast of a resident layer gives its patched weight unrounded, and later ones rounded.
-        case.sample(model, **dict(settings, steps=1))
+        once: dict[str, Any] = settings | {"steps": 1}
+        case.sample(model, **once)
     moved, expected = case.sample(shaken, **settings), case.sample(model, **settings)
     return expected, 2 * relative_error(moved, expected)
