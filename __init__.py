@@ -42,8 +42,8 @@ async def comfy_entrypoint() -> Any:
 def __getattr__(name: str) -> Any:
     if name == "NODE_CLASS_MAPPINGS":
         # Every ComfyUI asks for this first, even one too old to know of `comfy_entrypoint`.
-        importlib.import_module(".engine.prerequisites", __name__).check_comfyui()
+        importlib.import_module(".engine.diagnostics.prerequisites", __name__).check_comfyui()
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    importlib.import_module(".engine.prerequisites", __name__).check_torch()
+    importlib.import_module(".engine.diagnostics.prerequisites", __name__).check_torch()
     return getattr(importlib.import_module(".engine.api", __name__), name)

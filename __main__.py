@@ -4,6 +4,7 @@ python -m kiln doctor                 installed with pip
 python custom_nodes/FOLDER doctor     cloned into ComfyUI
 """
 
+import functools
 import importlib
 import importlib.util
 import os
@@ -32,7 +33,8 @@ def main(arguments: list[str]) -> int:
     # With --base-directory, custom_nodes lies apart from ComfyUI's code.
     places = (Path(place).absolute() for place in (os.environ.get("COMFYUI_DIR"), base, ".") if place)
     host = next((place for place in places if (place / "comfy" / "cli_args.py").is_file()), None)
-    return int(importlib.import_module(f"{package}.engine.doctor").main(host))
+    examine_host = functools.partial(importlib.import_module(f"{package}.engine.hosts.comfy.doctor").examine, host)
+    return int(importlib.import_module(f"{package}.engine.diagnostics.doctor").main(*[examine_host] if host else []))
 
 
 if __name__ == "__main__":

@@ -49,10 +49,10 @@ def narrow(family: str) -> Case:
 
 
 def compiled(model: Any) -> Any:
-    from kiln.engine.comfy.display import Display
-    from kiln.engine.comfy.model import patch
+    from kiln.engine.hosts.comfy.display import Display
+    from kiln.engine.hosts.comfy.model import patch
     from kiln.engine.options import Options
-    from kiln.engine.runtime.model import Setup
+    from kiln.engine.runtime.engine import Setup
 
     return patch(model.clone(), Setup(Options(sizes="per-resolution")), Display())
 

@@ -28,16 +28,14 @@ _NO_KERNEL = re.compile(
 )
 
 
-def _kernels_in(run_inductor: Callable[[], Any]) -> int:
+def _kernels_in(lower: Callable[[], tuple[str, Any]]) -> int:
     from torch._inductor.codegen.cpp import CppScheduling
-
-    from kiln.engine.compiler.wrapper import generate
 
     with (
         patch.object(CppScheduling, "MAX_FUSED_KERNEL_ARGS_NUM", 0),
         torch._inductor.config.patch(fx_graph_cache=False),
     ):
-        source, _ = generate(run_inductor)
+        source, _ = lower()
     return len(_LAUNCH.findall(source.partition("def call(")[2].partition("def get_args(")[0]))
 
 
@@ -73,18 +71,19 @@ def _launches(case: Case, model: Any) -> int:
 
 def _under_kiln(case: Case) -> int:
     import kiln
-    from kiln.engine.compiler import inductor
-    from kiln.engine.compiler.rebuild import Rebuilt
-    from kiln.engine.runtime import run, shelves
+    from kiln.engine.backends.cpu.backend import CpuBackend
+    from kiln.engine.backends.inductor import FxGraph
+    from kiln.engine.passes.heads import MergedHeads
+    from kiln.engine.runtime.engine import DEFAULT
 
     kiln.free_cache()
     model = in_process.compiled(case.model)
-    with patch.object(run, "_serves_lone_layers", lambda device: False):
+    with patch.object(CpuBackend, "serves_single_layers", False):
         case.sample(model, size=128, steps=1)
-        programs = {b.graph: t.program for s in shelves.every() for t in s.traces() for b in t.bindings.values()}
+        programs = {b.graph: t.program for s in DEFAULT.traces.every() for t in s.traces() for b in t.bindings.values()}
         for graph, program in programs.items():
             with torch.no_grad():
-                kernels = _kernels_in(functools.partial(inductor.run_inductor, Rebuilt(program, {}), {}))
+                kernels = _kernels_in(functools.partial(FxGraph(MergedHeads()(program)).lower, {}))
             graph.kernel = _marked(kernels, graph.kernel)
         return _launches(case, model)
 
@@ -93,8 +92,10 @@ def _under_torch_compile(case: Case) -> int:
     from comfy_api.torch_helpers import set_torch_compile_wrapper
     from torch._inductor.compile_fx import compile_fx
 
+    from kiln.engine.backends.wrapper import generate
+
     def backend(graph: Any, inputs: list[Any], **options: Any) -> Callable[..., Any]:
-        return _marked(_kernels_in(lambda: compile_fx(copy.deepcopy(graph), inputs)), graph.forward)
+        return _marked(_kernels_in(lambda: generate(lambda: compile_fx(copy.deepcopy(graph), inputs))), graph.forward)
 
     model = case.model.clone()
     set_torch_compile_wrapper(model, backend, dynamic=False)

@@ -51,8 +51,8 @@ def _own_python(case: Case, model: Any, steps: int) -> float:
     """Milliseconds a step in Kiln's wrapper and its block calls, less those in the graphs and in the host's casts."""
     import comfy.model_base
 
-    from kiln.engine.comfy import weights
-    from kiln.engine.runtime import run
+    from kiln.engine.hosts.comfy import weights
+    from kiln.engine.runtime.dispatch import Dispatcher
 
     spent = [0.0]
 
@@ -70,7 +70,7 @@ def _own_python(case: Case, model: Any, steps: int) -> float:
     with ExitStack() as stack:
         stack.enter_context(timed(comfy.model_base.BaseModel, "apply_model", 1))
         stack.enter_context(timed(comfy.model_base.BaseModel, "_apply_model", -1))
-        stack.enter_context(timed(run.Run, "call", 1))
+        stack.enter_context(timed(Dispatcher, "call", 1))
         stack.enter_context(timed(weights._Gathering, "cast", -1))
         for graph in loaded_graphs():
             stack.enter_context(timed(graph, "kernel", -1))

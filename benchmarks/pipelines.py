@@ -26,7 +26,7 @@ def _serve(name: str, way: str, dtype: str) -> None:
     from devkit import pipelines
 
     kiln = import_kiln()
-    from kiln.engine.peak_memory import PeakMemory
+    from kiln.engine.diagnostics.peak_memory import PeakMemory
 
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)

@@ -9,13 +9,13 @@ class Results:
     def __init__(self, path: Path) -> None:
         import torch
 
-        from kiln.engine import machine
+        from kiln.engine.runtime.engine import DEFAULT
 
         self._path = path
         self._tables: dict[str, Any] = {}
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         name = torch.cuda.get_device_name() if device.type == "cuda" else f"{torch.get_num_threads()} threads"
-        self.add("machine", {name: machine.describe(device)})
+        self.add("machine", {name: DEFAULT.backend(device).facts})
 
     def add(self, title: str, rows: dict[str, dict[str, Any]]) -> None:
         self._tables[title] = rows

@@ -100,9 +100,9 @@ def decoding(peers: bool, rounds: int) -> dict[str, Any]:
     import comfy.sd
     import comfy.utils
 
-    from kiln.engine.comfy.display import Display
-    from kiln.engine.comfy.parts import compile_vae
-    from kiln.engine.runtime.model import Setup
+    from kiln.engine.hosts.comfy.display import Display
+    from kiln.engine.hosts.comfy.parts import compile_vae
+    from kiln.engine.runtime.engine import Setup
 
     def load() -> Any:
         return comfy.sd.VAE(comfy.utils.load_torch_file(str(vae_file("kl_full"))))

@@ -25,9 +25,9 @@ def counting() -> Iterator[dict[str, int]]:
 
 def loaded_graphs() -> set[Any]:
     import_kiln()
-    from kiln.engine.runtime import shelves
+    from kiln.engine.runtime.engine import DEFAULT
 
-    return {b.graph for shelf in shelves.every() for trace in shelf.traces() for b in trace.bindings.values()}
+    return {b.graph for cache in DEFAULT.traces.every() for trace in cache.traces() for b in trace.bindings.values()}
 
 
 def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:

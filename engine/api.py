@@ -1,20 +1,21 @@
 """The Python API, for diffusers pipelines and for any torch module."""
 
-from typing import TypeVar
+from collections.abc import Iterable
+from typing import Any, TypeVar
 
 from torch import nn
 
-from . import attach
-from .console import Console
-from .diffusers import arguments
-from .diffusers.folder import load_pipe, save_pipe
-from .diffusers.host import HOST
-from .diffusers.pipeline import compile_pipe, uncompile_pipe
+from .diagnostics import report as reporting
 from .errors import KilnError
+from .hosts import attach
+from .hosts.console import Console
+from .hosts.diffusers import arguments
+from .hosts.diffusers.folder import load_pipe, save_pipe
+from .hosts.diffusers.host import HOST
+from .hosts.diffusers.pipeline import compile_pipe, uncompile_pipe
 from .options import OptionError
-from .report import report
-from .runtime import memory
-from .status import status
+from .runtime import status as engine_status
+from .runtime.engine import DEFAULT
 
 __all__ = [
     "KilnError",
@@ -49,7 +50,17 @@ def uncompile_module(module: ModuleT) -> ModuleT:
 
 def free_cache(*, disk: bool = False) -> dict[str, int]:
     """Empties the pool and drops the loaded graphs, and with `disk` the automatic cache. Returns what was freed."""
-    return memory.free(disk)
+    return DEFAULT.free(disk)
+
+
+def status() -> dict[str, Any]:
+    """Counters, loaded graphs, the latest fallbacks, and the use of memory and disk."""
+    return engine_status.status(DEFAULT)
+
+
+def report(recent_runs: Iterable[str] = ()) -> str:
+    """The status as text for people, with a line for each of `recent_runs`."""
+    return reporting.report(status(), recent_runs)
 
 
 def _check_module(module: object) -> None:

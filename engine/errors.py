@@ -1,5 +1,26 @@
 """What can go wrong, by who has to deal with it."""
 
+import enum
+
+
+class Code(enum.Enum):
+    """Why the host runs a block. Remedies are looked up by this, and never by a message's words."""
+
+    FOREIGN_CODE = enum.auto()
+    REPLACED_FORWARD = enum.auto()
+    FOREIGN_WEIGHTS = enum.auto()
+    NATIVE_CODE = enum.auto()
+    UNTRACEABLE_CALL = enum.auto()
+    UNTRACEABLE = enum.auto()
+    NOTHING_TO_COMPUTE = enum.auto()
+    CHANGING = enum.auto()
+    OUT_OF_MEMORY = enum.auto()
+    HOST_FAILED = enum.auto()
+    COMPILER = enum.auto()
+    TOOLCHAIN = enum.auto()
+    UNSUPPORTED = enum.auto()
+    WRONG_RESULT = enum.auto()
+
 
 class KilnError(RuntimeError):
     """Something for the user to put right. The message names the cause and the remedy."""
@@ -8,9 +29,25 @@ class KilnError(RuntimeError):
 class CompileError(KilnError):
     """A graph could not be built, loaded or trusted."""
 
+    code = Code.COMPILER
+
 
 class ToolchainError(CompileError):
     """No graph at all can be built for a device until the user installs something."""
+
+    code = Code.TOOLCHAIN
+
+
+class UnsupportedError(CompileError):
+    """Kiln cannot work with this device or this host, whatever is installed."""
+
+    code = Code.UNSUPPORTED
+
+
+class WrongResultError(CompileError):
+    """A graph disagreed with the host's own block."""
+
+    code = Code.WRONG_RESULT
 
 
 class WorkerLostError(CompileError):
@@ -25,12 +62,18 @@ class GraphFileError(KilnError):
     """A saved graph file cannot be written or used."""
 
 
-class Uncapturable(BaseException):
-    """Ends a trace. Not an `Exception`, because model code catches those and takes another path."""
+_NO_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "ALLOC_FAILED", "ALLOCATION_FAILED")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Torch and its libraries have no one class for it."""
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return True
+    return isinstance(error, RuntimeError) and any(words in str(error) for words in _NO_MEMORY)
 
 
 def first_line(error: BaseException) -> str:
     """An error in a form that fits on a node."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     text = lines[0][:300] if lines else ""
-    return text if isinstance(error, KilnError | Uncapturable) else f"{type(error).__name__}: {text}"
+    return text if isinstance(error, KilnError) else f"{type(error).__name__}: {text}"

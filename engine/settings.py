@@ -7,6 +7,7 @@ from pathlib import Path
 
 from .errors import KilnError
 
+BACKENDS = ("inductor", "interpreter")
 # A host that has a folder of its own for this sets it.
 home: Path | None = None
 
@@ -24,15 +25,19 @@ def _text(variable: str) -> str:
     return os.environ.get(variable, "").strip().strip('"')
 
 
+def _path(variable: str) -> Path | None:
+    return Path(chosen).expanduser().absolute() if (chosen := _text(variable)) else None
+
+
 def cache_dir() -> Path:
-    if chosen := _text("KILN_CACHE_DIR"):
-        return Path(chosen).expanduser().absolute()
+    if chosen := _path("KILN_CACHE_DIR"):
+        return chosen
     return home / "cache" if home else _user_folder("LOCALAPPDATA", "Caches", "XDG_CACHE_HOME", ".cache")
 
 
 def key_file() -> Path:
-    if chosen := _text("KILN_KEY_FILE"):
-        return Path(chosen).expanduser().absolute()
+    if chosen := _path("KILN_KEY_FILE"):
+        return chosen
     return (home or _user_folder("APPDATA", "Application Support", "XDG_CONFIG_HOME", ".config")) / "key"
 
 
@@ -67,7 +72,18 @@ def workers() -> int:
     return math.ceil(_number("KILN_WORKERS", 2, "processes"))
 
 
+def backend() -> str:
+    chosen = _text("KILN_BACKEND").lower() or BACKENDS[0]
+    if chosen not in BACKENDS:
+        raise KilnError(f"KILN_BACKEND is {chosen!r}. Leave it out, or set it to {' or '.join(BACKENDS)}.")
+    return chosen
+
+
+def dump_dir() -> Path | None:
+    return _path("KILN_DUMP")
+
+
 def check() -> None:
     """Raises for a bad value now, before any work depends on it."""
-    for read in (cache_bytes, resolutions, compile_timeout, worker_idle_time, workers):
+    for read in (cache_bytes, resolutions, compile_timeout, worker_idle_time, workers, backend):
         read()

@@ -7,9 +7,10 @@ import folder_paths
 from comfy_api.latest import ComfyExtension, io
 from server import PromptServer
 
-from ..engine import prerequisites, settings
-from ..engine.comfy import contract, graph_folder, lifecycle
-from ..engine.stats import log
+from ..engine import settings
+from ..engine.diagnostics import prerequisites
+from ..engine.diagnostics.stats import log
+from ..engine.hosts.comfy import contract, graph_folder, lifecycle
 from . import routes
 from .compiling import CompileCLIP, CompileControlNet, CompileModel, CompileVAE, WarmUp
 from .graph_files import LoadGraph, SaveGraph

@@ -39,7 +39,7 @@ def validated(check: Callable[[Any], object], value: Any) -> bool | str:
 
 def shown(node: Any, text: str, *outputs: Any) -> io.NodeOutput:
     """Puts text on the node and into the prompt's history."""
-    from ..engine.comfy.display import Display
+    from ..engine.hosts.comfy.display import Display
 
     Display(node.hidden.unique_id).show(text)
     return io.NodeOutput(*outputs, ui={"text": [text]})

@@ -5,9 +5,9 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..engine import resolutions as resolution_list
-from ..engine.comfy import contract, graph_folder, lifecycle
 from ..engine.errors import GraphFileError
+from ..engine.hosts.comfy import contract, graph_folder, lifecycle
+from ..engine.hosts.comfy import resolutions as resolution_list
 from ..engine.options import Options
 from .common import CATEGORY, option_inputs, validated
 from .idle import needs
@@ -27,10 +27,10 @@ def _schema(node_id: str, name: str, kind: Any, input_name: str, subject: str) -
 
 def _compile_part(node: Any, function: str, part: Any, options: dict[str, str]) -> io.NodeOutput:
     """Also takes this part's graphs from the workflow's graph files. Load Compiled Graph reports on those files."""
-    from ..engine.comfy import parts
-    from ..engine.comfy.display import Display
+    from ..engine.hosts.comfy import parts
+    from ..engine.hosts.comfy.display import Display
     from ..engine.runtime import saving
-    from ..engine.runtime.model import Setup
+    from ..engine.runtime.engine import DEFAULT, Setup
 
     saved: dict[str, bytes] = {}
     root = parts.root_of(part)
@@ -38,7 +38,7 @@ def _compile_part(node: Any, function: str, part: Any, options: dict[str, str]) 
         name = other["inputs"].get("graph") if other["class_type"] == "KilnLoadGraph" else None
         if root is not None and isinstance(name, str):
             with suppress(GraphFileError):
-                saved |= saving.load(graph_folder.path_of(name), root, None)
+                saved |= saving.load(DEFAULT, graph_folder.path_of(name), root, None)
     compile_part = getattr(parts, function)
     return io.NodeOutput(compile_part(part, Setup(Options(**options), saved), Display(node.hidden.unique_id)))
 
@@ -51,9 +51,9 @@ class CompileModel(io.ComfyNode):
     @classmethod
     @needs(contract.MODEL)
     def execute(cls, model: Any, **options: str) -> io.NodeOutput:
-        from ..engine.comfy.display import Display
-        from ..engine.comfy.model import patch
-        from ..engine.runtime.model import Setup
+        from ..engine.hosts.comfy.display import Display
+        from ..engine.hosts.comfy.model import patch
+        from ..engine.runtime.engine import Setup
 
         return io.NodeOutput(patch(model.clone(), Setup(Options(**options)), Display(cls.hidden.unique_id)))
 
@@ -122,9 +122,9 @@ class WarmUp(io.ComfyNode):
     @classmethod
     @needs(contract.MODEL, contract.SAMPLING)
     def execute(cls, model: Any, positive: Any, latent: Any, resolutions: str, negative: Any = None) -> io.NodeOutput:
-        from ..engine.comfy import sampling
-        from ..engine.comfy.display import Display
-        from ..engine.comfy.model import wrapper_of
+        from ..engine.hosts.comfy import sampling
+        from ..engine.hosts.comfy.display import Display
+        from ..engine.hosts.comfy.model import wrapper_of
 
         display = Display(cls.hidden.unique_id)
         sizes = resolution_list.parse(resolutions)

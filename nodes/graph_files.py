@@ -4,10 +4,10 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..engine.comfy import contract, graph_folder
+from ..engine.diagnostics.stats import log
 from ..engine.errors import GraphFileError
+from ..engine.hosts.comfy import contract, graph_folder
 from ..engine.options import Options
-from ..engine.stats import log
 from .common import CATEGORY, option_inputs, shown, validated
 from .idle import needs
 
@@ -47,13 +47,14 @@ class SaveGraph(io.ComfyNode):
     @classmethod
     @needs(contract.FILES)
     def execute(cls, name: str, after: Any = None, **models: Any) -> io.NodeOutput:
-        from ..engine.comfy.parts import root_of
+        from ..engine.diagnostics.summary import plural
+        from ..engine.hosts.comfy.parts import root_of
         from ..engine.runtime import saving
-        from ..engine.runtime.summary import plural
+        from ..engine.runtime.engine import DEFAULT
 
         path = graph_folder.path_of(graph_folder.file_name(name))
         roots = {role: root for role, model in models.items() if (root := root_of(model)) is not None}
-        if count := saving.save(path, roots):
+        if count := saving.save(DEFAULT, path, roots):
             return shown(cls, f"Saved {plural(count, 'graph')} to {path.name}.")
         text = (
             "Nothing was saved, because nothing has been compiled for this model yet. Put Compile Model before the "
@@ -96,17 +97,17 @@ class LoadGraph(io.ComfyNode):
     @classmethod
     @needs(contract.MODEL)
     def execute(cls, model: Any, graph: str | None, **options: str) -> io.NodeOutput:
-        from ..engine.comfy.display import Display
-        from ..engine.comfy.model import patch
+        from ..engine.hosts.comfy.display import Display
+        from ..engine.hosts.comfy.model import patch
         from ..engine.runtime import saving
-        from ..engine.runtime.model import Setup
+        from ..engine.runtime.engine import DEFAULT, Setup
 
         chosen = Options(**options)
         saved: dict[str, bytes] = {}
         try:
             if not graph:
                 raise GraphFileError("no file is chosen.")
-            saved = saving.load(graph_folder.path_of(graph), model.model.diffusion_model, model.load_device)
+            saved = saving.load(DEFAULT, graph_folder.path_of(graph), model.model.diffusion_model, model.load_device)
             note = f"Using {graph}."
         except GraphFileError as error:
             note = f"{graph or 'The graph file'} was not used: {error}"

@@ -6,9 +6,9 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..engine.comfy import contract
+from ..engine.diagnostics.stats import log
 from ..engine.errors import KilnError
-from ..engine.stats import log
+from ..engine.hosts.comfy import contract
 from .common import shown
 
 Execute = Callable[..., io.NodeOutput]

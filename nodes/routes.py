@@ -16,15 +16,16 @@ _freeing = ThreadPoolExecutor(1, "kiln-free")
 
 
 def _status() -> dict[str, Any]:
-    from ..engine.status import status
+    from ..engine.runtime.engine import DEFAULT
+    from ..engine.runtime.status import status
 
-    return status()
+    return status(DEFAULT)
 
 
 def _free(scope: str) -> dict[str, int]:
-    from ..engine.runtime import memory
+    from ..engine.runtime.engine import DEFAULT
 
-    return memory.free(disk=scope == SCOPES[1])
+    return DEFAULT.free(disk=scope == SCOPES[1])
 
 
 async def _get_status(request: web.Request) -> web.Response:

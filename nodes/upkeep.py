@@ -4,7 +4,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..engine.comfy import contract, lifecycle, workflow
+from ..engine.hosts.comfy import contract, lifecycle, workflow
 from ..engine.options import OptionError
 from .common import CATEGORY, shown
 from .idle import needs
@@ -44,12 +44,12 @@ class FreeCache(io.ComfyNode):
 
     @classmethod
     def execute(cls, value: Any = None, scope: str = SCOPES[0]) -> io.NodeOutput:
-        from ..engine.runtime import memory
-        from ..engine.runtime.summary import plural
+        from ..engine.diagnostics.summary import plural
+        from ..engine.runtime.engine import DEFAULT
 
         if scope not in SCOPES:  # the host does not check a value that comes over a link
             raise OptionError(f"Kiln has no scope {scope!r}. Choose one of: {', '.join(SCOPES)}.")
-        freed = memory.free(disk=scope == SCOPES[1], spare_background=True)
+        freed = DEFAULT.free(disk=scope == SCOPES[1], spare_background=True)
         disk = f" Deleted {freed['disk_bytes']:,} bytes from the disk cache." if scope == SCOPES[1] else ""
         return shown(cls, f"Freed {freed['pool_bytes']:,} bytes and {plural(freed['graphs'], 'graph')}.{disk}", value)
 
@@ -76,10 +76,11 @@ class Report(io.ComfyNode):
 
     @classmethod
     def execute(cls, after: Any = None) -> io.NodeOutput:
-        from ..engine.comfy import display
-        from ..engine.report import report
+        from ..engine.diagnostics.report import report
+        from ..engine.runtime.engine import DEFAULT
+        from ..engine.runtime.status import status
 
-        text = report(display.recent)
+        text = report(status(DEFAULT), DEFAULT.stats.runs)
         return shown(cls, text, text)
 
 
@@ -110,8 +111,8 @@ class Benchmark(io.ComfyNode):
     @classmethod
     @needs(contract.MODEL, contract.SAMPLING)
     def execute(cls, model: Any, positive: Any, latent: Any, negative: Any = None, steps: int = 4) -> io.NodeOutput:
-        from ..engine.comfy import benchmark
-        from ..engine.comfy.display import Display
+        from ..engine.hosts.comfy import benchmark
+        from ..engine.hosts.comfy.display import Display
 
         text = benchmark.run(model, positive, negative, latent, steps, Display(cls.hidden.unique_id))
         return shown(cls, text, text)

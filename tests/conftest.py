@@ -42,6 +42,15 @@ def pytest_configure(config: pytest.Config) -> None:
     import_kiln()
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item: pytest.Item) -> Iterator[None]:
+    """Around the fixtures too, and passed on to the servers and processes that they start."""
+    mark = item.get_closest_marker("interpreted")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("KILN_BACKEND", "interpreter" if mark and mark.args != (False,) else "inductor")
+        return (yield)
+
+
 @pytest.fixture(scope="session")
 def host() -> Path:
     """ComfyUI in this process, on the CPU: after this, `import comfy.sd` and `import nodes` work."""
@@ -73,6 +82,6 @@ def start_module_server(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Ca
 
 @pytest.fixture(scope="session")
 def server(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Server]:
-    """One server with Kiln for the whole run. Its counters carry over from test to test, so compare differences."""
+    """One server for the whole run, on the interpreter. Its counters carry over, so compare differences."""
     for start in _servers(tmp_path_factory):
-        yield start()
+        yield start(env={"KILN_BACKEND": "interpreter"})

@@ -91,7 +91,7 @@ async def set_environment(request: web.Request) -> web.Response:
 async def miscompile(request: web.Request) -> web.Response:
     """From now on the graph `key` loads with its results times `factor`. With no key, all load as they were built."""
     fault = await request.json()
-    graph = next(module for name, module in sys.modules.items() if name.endswith(".engine.runtime.graphs")).Graph
+    graph = next(module for name, module in sys.modules.items() if name.endswith(".engine.backends.graph")).Graph
     load = _originals.setdefault("load", graph.__init__)
 
     def load_wrongly(self: Any, name: str, *args: Any) -> None:

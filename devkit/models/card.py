@@ -49,7 +49,7 @@ class Card:
         import comfy_aimdo.torch
         import comfy_aimdo.vram_buffer
 
-        from kiln.engine.comfy import weights
+        from kiln.engine.hosts.comfy import weights
 
         self.room = room
         self.pins: Counter[int] = Counter()

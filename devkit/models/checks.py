@@ -12,8 +12,6 @@ import torch
 from ..host import import_host
 from ..meter import TOLERANCE, relative_error
 from ..paths import MODELS, import_kiln
-from .families import FAMILIES
-from .sampling import load_case
 
 EFFECT = 10 * TOLERANCE  # the least that a patch has to change for a match to show that it was applied
 
@@ -27,10 +25,10 @@ def compiled(part: Any, **options: str) -> Any:
     import comfy.model_patcher
     import comfy.sd
 
-    from kiln.engine.comfy import model, parts
-    from kiln.engine.comfy.display import Display
+    from kiln.engine.hosts.comfy import model, parts
+    from kiln.engine.hosts.comfy.display import Display
     from kiln.engine.options import Options
-    from kiln.engine.runtime.model import Setup
+    from kiln.engine.runtime.engine import Setup
 
     request = Setup(Options(**{"sizes": "per-resolution", "on_failure": "stop", **options})), Display()
     if isinstance(part, comfy.model_patcher.ModelPatcher):
@@ -44,14 +42,14 @@ def compiled(part: Any, **options: str) -> Any:
 def counting() -> Iterator[SimpleNamespace]:
     """Afterwards it holds each counter's rise, and as `reasons` the fallbacks of that time by block."""
     import_kiln()
-    from kiln.engine import stats
+    from kiln.engine.runtime.engine import DEFAULT
 
-    before, done = stats.counters(), SimpleNamespace()
+    before, done = DEFAULT.stats.counters(), SimpleNamespace()
     try:
         yield done
     finally:
-        vars(done).update({name: count - before[name] for name, count in stats.counters().items()})
-        latest = stats.fallbacks()[-done.fallbacks :] if done.fallbacks else []
+        vars(done).update({name: count - before[name] for name, count in DEFAULT.stats.counters().items()})
+        latest = DEFAULT.stats.fallbacks()[-done.fallbacks :] if done.fallbacks else []
         done.reasons = {entry["block"]: entry["reason"] for entry in latest}
 
 
@@ -70,16 +68,6 @@ def assert_matches(
 
 def assert_differs(changed: torch.Tensor, plain: torch.Tensor) -> None:
     assert EFFECT < (effect := relative_error(changed, plain)) < float("inf"), f"the change had an effect of {effect}"
-
-
-def tolerance_for(family: str) -> float:
-    """With int8 the host rounds activations too, so its own result moves by up to 0.7% with an input's last bit.
-
-    No other order of sums can repeat that. The bound is then what quantising itself changes.
-    """
-    if FAMILIES[family].quantisation != "int8":
-        return TOLERANCE
-    return relative_error(load_case(family).sample(), load_case(family.removesuffix("_int8")).sample())
 
 
 @functools.cache

@@ -10,14 +10,19 @@ from torch.utils.flop_counter import flop_registry, sdpa_flop_count
 
 
 class _Counter(TorchDispatchMode):
-    total = 0
+    total = operators = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, packet = kwargs or {}, func.overloadpacket
-        if packet is torch.ops.aten.scaled_dot_product_attention:
+        self.operators += 1
+        if func.namespace != "aten" and packet not in flop_registry:
+            return self._inside(func, args, kwargs)
+        if packet is torch.ops.aten._int_mm:
+            self.total += 2 * args[0].numel() * args[1].shape[1]
+        elif packet is torch.ops.aten.scaled_dot_product_attention:
             query, key, value = (tensor.shape for tensor in args[:3])
             self.total += sdpa_flop_count(query, (*query[:2], *key[2:]), (*query[:2], *value[2:]))
-        elif packet not in flop_registry and func.namespace == "aten":
+        elif packet not in flop_registry:
             with self:
                 if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
                     return result
@@ -26,17 +31,25 @@ class _Counter(TorchDispatchMode):
             self.total += flop_registry[packet](*args, **kwargs, out_val=result)
         return result
 
+    def _inside(self, custom: Any, args: Any, kwargs: Any) -> Any:
+        before = self.operators
+        with self:
+            result = custom.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args, **kwargs)
+        if self.operators == before:
+            raise NotImplementedError(f"{custom} works outside torch's operators, so it needs a formula of its own")
+        return result
+
 
 def flops_outside_graphs(run: Callable[[], Any]) -> int:
     """Matrix products, convolutions and attention. Graphs must exist already, or their verification counts too."""
-    from kiln.engine.runtime import call
+    from kiln.engine.runtime import launch
 
-    compute = call.compute
+    compute = launch.compute
 
     def uncounted(*args: Any) -> Any:
         with _disable_current_modes():
             return compute(*args)
 
-    with mock.patch.object(call, "compute", uncounted), _Counter() as counter:
+    with mock.patch.object(launch, "compute", uncounted), _Counter() as counter:
         run()
     return counter.total

@@ -43,7 +43,7 @@ def scan(code: types.CodeType) -> Mentions:
     if written := names("STORE_GLOBAL", "DELETE_GLOBAL"):
         problem = f"{code.co_name} sets the global {min(written)}"
     elif _tests_exact_type(instructions):
-        # Stand-ins are subclasses, so such a test would go the other way while tracing.
+        # Proxies are subclasses, so such a test would go the other way while tracing.
         problem = f"{code.co_name} tests an exact type"
     elif code.co_name == "<module>":
         problem = "it imports a module for the first time"
@@ -79,7 +79,7 @@ def _tests_exact_type(instructions: list[dis.Instruction]) -> bool:
             several = instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
             has_type |= not holders.isdisjoint(several)
         elif operation in _ATTRIBUTE_LOADS and previous and previous.argval in holders:
-            # A stand-in's class has the real one's members.
+            # A proxy's class has the real one's members.
             has_type = False
         elif has_type and operation == "STORE_FAST" and previous and previous.opname.startswith("CALL"):
             holders.add(instruction.argval)
@@ -89,7 +89,7 @@ def _tests_exact_type(instructions: list[dis.Instruction]) -> bool:
 
 
 def _without_members_of_types(instructions: list[dis.Instruction]) -> list[dis.Instruction]:
-    """Hides the `type` in `type(name).member`, since a stand-in's class has the real one's members."""
+    """Hides the `type` in `type(name).member`, since a proxy's class has the real one's members."""
     kept = [each for each in instructions if each.opname not in ("PRECALL", "PUSH_NULL") or each.starts_line]
     for position, (first, name, call, member) in enumerate(zip(kept, kept[1:], kept[2:], kept[3:], strict=False)):
         takes_type = first.argval == "type" and name.opname.startswith("LOAD_FAST") and call.opname.startswith("CALL")

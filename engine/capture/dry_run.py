@@ -1,4 +1,4 @@
-"""Runs a whole model on stand-ins, and hands each block call to a visitor in place of running it."""
+"""Runs a whole model on proxies, and hands each block call to a visitor in place of running it."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,25 +6,25 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from ..errors import Uncapturable
-from ..host import Host
-from ..stats import log
-from .standins import TrackedDict
+from ..diagnostics.stats import log
+from .host import Host
+from .proxies import TrackedDict
+from .refusal import Uncapturable
 from .trace import Trace, Tracer, type_of
 
 # Returns the block's trace and its guard's values, or None to end the dry run.
 Visitor = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], tuple[Trace, list[Any]] | None]
 
 
-def rehearse(
+def dry_run(
     host: Host, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], block_ids: set[int], visit: Visitor
 ) -> bool:
     """Returns whether it got to the model's end."""
     tracer = Tracer(host, model, args, kwargs)
-    recorder, mirror = tracer.recorder, tracer.mirror
+    recorder, proxies = tracer.recorder, tracer.proxies
 
-    def detour(block: Any, *args: Any, **kwargs: Any) -> Any:
-        index = mirror.origin(block)
+    def intercept(block: Any, *args: Any, **kwargs: Any) -> Any:
+        index = proxies.origin(block)
         assert index is not None
         with recorder.paused():
             visited = visit(tracer.reads.values[index], _as_real(args), _as_real(kwargs))
@@ -36,12 +36,14 @@ def rehearse(
             # Views of the outputs were made while the recorder was not looking.
             return tree_map_only(Tensor, lambda tensor: recorder.made_elsewhere(type_of(tensor)), returned)
 
-    mirror.detours = dict.fromkeys(block_ids, detour)
+    proxies.intercepted = dict.fromkeys(block_ids, intercept)
     try:
         tracer.run(describing=False)
         return True
-    except Uncapturable as reason:
-        log.debug("Kiln could not look to the end of %s: %s", type(model).__name__, recorder.refusal or reason)
+    except Uncapturable as ending:
+        log.debug(
+            "Kiln could not look to the end of %s: %s", type(model).__name__, (recorder.refusal or ending.reason).text
+        )
         return False
     finally:
         tracer.release()

@@ -15,8 +15,10 @@ from typing import Any
 
 from torch._C._dynamo.guards import TensorGuards
 
+from .. import settings
+from .listing import Listing
 from .reads import HEAP_TYPE, MISSING, READERS, Reads, layout
-from .standing import Standing
+from .stable_reads import StableReads
 
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
@@ -32,32 +34,39 @@ class Guard:
     """`match(*roots)` gives the values that the call needs, or None if a read differs. It holds no module or tensor."""
 
     def __init__(
-        self, book: Reads, used: Iterable[int] = (), is_restless: Callable[[Any], bool] = lambda _: True
+        self, reads: Reads, used: Iterable[int] = (), is_volatile: Callable[[Any], bool] = lambda _: True
     ) -> None:
-        """The last two are for witnesses: the reads whose values a call uses, beside tensors, and what not to watch."""
-        self.standing = standing = Standing(book, is_restless)
-        kept = {index for index, read in enumerate(book.reads) if read.kind == "root"} | book.wanted
-        kept |= {*book.tensors, *book.lacks_probed, *book.distinct, *(index for pair in book.same for index in pair)}
-        kept |= {read.parent for read in book.reads if read.parent is not None}
-        kept |= {*standing.objects, *standing.dicts, *standing.empties}
+        """The last two are for quick guards: the reads that a call uses, beside tensors, and what not to watch."""
+        self.stable = stable = StableReads(reads, is_volatile)
+        kept = {index for index, read in enumerate(reads.steps) if read.kind == "root"} | reads.wanted
+        kept |= {
+            *reads.tensors,
+            *reads.lacks_probed,
+            *reads.distinct,
+            *(index for pair in reads.same for index in pair),
+        }
+        kept |= {read.parent for read in reads.steps if read.parent is not None}
+        kept |= {*stable.objects, *stable.dicts, *stable.empties}
         # Where each of those reads has its value in the list that `match` returns. Parents come first.
         self.slots = {index: slot for slot, index in enumerate(sorted(kept))}
-        self.reads = [book.reads[i]._replace(parent=self.slots.get(book.reads[i].parent)) for i in self.slots]  # type: ignore[arg-type]
-        self.dtypes = {dtype for _, _, dtype, *_ in book.tensors.values()}
-        writer = _Writer(book, self.slots)
+        self.reads = [reads.steps[i]._replace(parent=self.slots.get(reads.steps[i].parent)) for i in self.slots]  # type: ignore[arg-type]
+        self.dtypes = {dtype for _, _, dtype, *_ in reads.tensors.values()}
+        writer = _Writer(reads, self.slots)
         self.match = _function(writer.source(), writer.constants)
-        writer = _RestWriter(book, self.slots, standing, used)
+        # Only for a dump, since it holds every read.
+        self.listing = Listing(reads) if settings.dump_dir() else None
+        writer = _RestWriter(reads, self.slots, stable, used)
         self._rest = sys.intern(writer.source()), writer.constants
-        groups = standing.objects, standing.dicts, standing.empties
+        groups = stable.objects, stable.dicts, stable.empties
         self._watched = [[self.slots[index] for index in group] for group in groups]
 
     @functools.cached_property
     def match_rest(self) -> Callable[..., list[Any] | None]:
-        """`match` without the reads that a witness vouches for. It takes the witness's objects and dicts first."""
+        """`match` without the reads that a quick guard vouches for. It takes that one's objects and dicts first."""
         return _function(*self._rest)
 
     def watched(self, values: list[Any]) -> tuple[list[Any], ...]:
-        """The objects, dicts and empty containers that a witness has to watch."""
+        """The objects, dicts and empty containers that a quick guard has to watch."""
         return tuple([values[slot] for slot in group] for group in self._watched)
 
     def values(self, *roots: Any) -> list[Any]:
@@ -90,28 +99,28 @@ _layouts = functools.lru_cache(64)(_Layouts)
 class _Writer:
     _parameters = "constants"
 
-    def __init__(self, book: Reads, slots: dict[int, int]) -> None:
-        self._book, self._slots = book, slots
+    def __init__(self, reads: Reads, slots: dict[int, int]) -> None:
+        self._reads, self._slots = reads, slots
         self._constant_names: dict[int, str] = {}
         self.constants: list[Any] = []
 
     def source(self) -> str:
-        book = self._book
-        lines = [line for index in range(len(book.reads)) for line in self._read(index)]
-        same = (pair for pair in book.same if not all(map(self._is_proven, pair)))
+        reads = self._reads
+        lines = [line for index in range(len(reads.steps)) for line in self._read(index)]
+        same = (pair for pair in reads.same if not all(map(self._is_proven, pair)))
         differences = [f"{self._name(index)} is not {self._name(other)}" for index, other in same]
-        if len(book.distinct) > 1:
-            ids = ", ".join(f"id({self._name(index)})" for index in book.distinct)
-            differences.append(f"len({{{ids}}}) != {len(book.distinct)}")
-        if book.tensors:
-            layouts, tensors = self._constant(_layouts(tuple(book.tensors.values()))), self._names(book.tensors)
+        if len(reads.distinct) > 1:
+            ids = ", ".join(f"id({self._name(index)})" for index in reads.distinct)
+            differences.append(f"len({{{ids}}}) != {len(reads.distinct)}")
+        if reads.tensors:
+            layouts, tensors = self._constant(_layouts(tuple(reads.tensors.values()))), self._names(reads.tensors)
             # Torch's check ends the process if it is given a nested tensor.
-            differences += [f"{self._name(index)}.is_nested" for index in book.tensors if not self._is_proven(index)]
+            differences += [f"{self._name(index)}.is_nested" for index in reads.tensors if not self._is_proven(index)]
             differences.append(f"not ({layouts}.like_the_last({tensors}) or {layouts}.compare({tensors}))")
-        for index, lacks in book.lacks_probed.items():
-            differences.append(f"{self._constant(book.probed)}.isdisjoint({self._name(index)}.__dict__) != {lacks}")
+        for index, lacks in reads.lacks_probed.items():
+            differences.append(f"{self._constant(reads.probed)}.isdisjoint({self._name(index)}.__dict__) != {lacks}")
         lines += [f"if {difference}: return" for difference in differences]
-        roots = self._names(index for index, read in enumerate(book.reads) if read.kind == "root")
+        roots = self._names(index for index, read in enumerate(reads.steps) if read.kind == "root")
         return "\n".join(
             [
                 f"def match({self._parameters}, {roots}):",
@@ -132,16 +141,16 @@ class _Writer:
 
     def _read(self, index: int) -> list[str]:
         """Types go first, so that `==` never meets a tensor and 1 never passes for 1.0 or True."""
-        book, name = self._book, self._name(index)
-        kind, how = book.types[index], book.reads[index].kind
+        reads, name = self._reads, self._name(index)
+        kind, how = reads.types[index], reads.steps[index].kind
         lines = [] if how == "root" else [f"{name} = {self._fetch(index)}"]
         if kind in (type(None), type(MISSING)):
             return [*lines, f"if {name} is not {'None' if kind is type(None) else 'MISSING'}: return"]
         differs = f"type({name}) is not {self._constant(kind)}"
-        if index not in book.equal:
+        if index not in reads.equal:
             # The class of a fixed object can change only if it was written in Python.
             return lines if how == "fixed" and not kind.__flags__ & HEAP_TYPE else [*lines, f"if {differs}: return"]
-        expected = book.equal[index]
+        expected = reads.equal[index]
         if kind in (dict, OrderedDict, list, set) and not expected:
             return [*lines, f"if {differs} or {name}: return"]
         expected = self._constant(expected)
@@ -149,17 +158,17 @@ class _Writer:
 
     def _fetch(self, index: int) -> str:
         """As in `READERS`. Where the trace found a value, a lookup that raises without one is enough, and faster."""
-        parent, kind, key = self._book.reads[index]
+        parent, kind, key = self._reads.steps[index]
         if parent is None:
             return self._constant(key)
-        holder, found = self._name(parent), self._book.types[index] is not type(MISSING)
+        holder, found = self._name(parent), self._reads.types[index] is not type(MISSING)
         is_name = type(key) is str and _NAME.fullmatch(key) and not keyword.iskeyword(key)
         if kind == "attr" and found and is_name:
             return f"{holder}.{key}"
         if kind in ("len", "keys"):
             return f"{'len' if kind == 'len' else 'tuple'}({holder})"
         key = repr(key) if is_name else self._constant(key)
-        if kind == "key" and self._book.types[parent] is dict:
+        if kind == "key" and self._reads.types[parent] is dict:
             return f"{holder}[{key}]" if found else f"{holder}.get({key}, MISSING)"
         return f"{holder}[{key}]" if kind == "item" else f"{self._constant(READERS[kind])}({holder}, {key})"
 
@@ -181,29 +190,29 @@ class _RestWriter(_Writer):
 
     _parameters = "constants, objects, dicts"
 
-    def __init__(self, book: Reads, slots: dict[int, int], standing: Standing, used: Iterable[int]) -> None:
-        super().__init__(book, slots)
-        self._standing = standing
-        self._held = {index: f"objects[{place}]" for place, index in enumerate(standing.objects)}
-        self._held |= {index: f"dicts[{place}]" for place, index in enumerate(standing.dicts)}
-        self._used = {*used, *book.tensors}
-        self._fetched = {*self._used, *book.lacks_probed, *book.distinct}
-        self._fetched |= {index for pair in book.same if not standing.proven.issuperset(pair) for index in pair}
-        for index in reversed(range(len(book.reads))):
-            parent = book.reads[index].parent
+    def __init__(self, reads: Reads, slots: dict[int, int], stable: StableReads, used: Iterable[int]) -> None:
+        super().__init__(reads, slots)
+        self._stable = stable
+        self._held = {index: f"objects[{place}]" for place, index in enumerate(stable.objects)}
+        self._held |= {index: f"dicts[{place}]" for place, index in enumerate(stable.dicts)}
+        self._used = {*used, *reads.tensors}
+        self._fetched = {*self._used, *reads.lacks_probed, *reads.distinct}
+        self._fetched |= {index for pair in reads.same if not stable.proven.issuperset(pair) for index in pair}
+        for index in reversed(range(len(reads.steps))):
+            parent = reads.steps[index].parent
             from_parent = not self._is_proven(index) or (index in self._fetched and index not in self._held)
             if parent is not None and from_parent:
                 self._fetched.add(parent)
 
     def _is_proven(self, index: int) -> bool:
-        return index in self._standing.proven
+        return index in self._stable.proven
 
     def _returned(self, index: int) -> str:
         return self._name(index) if index in self._used or not self._is_proven(index) else "None"
 
     def _read(self, index: int) -> list[str]:
         name = self._name(index)
-        if index in self._standing.pinned:
+        if index in self._stable.pinned:
             return [*super()._read(index), f"if {name} is not {self._held[index]}: return"]
         if not self._is_proven(index):
             return super()._read(index)

@@ -52,7 +52,7 @@ class Reads:
     """Collects reads while a trace runs. A read is named by its index."""
 
     def __init__(self, *roots: Any) -> None:
-        self.reads = [Read(None, "root", None) for _ in roots]
+        self.steps = [Read(None, "root", None) for _ in roots]
         self.values = list(roots)
         self.types = list(map(type, roots))
         self._known: dict[tuple[Any, ...], int] = {}
@@ -77,8 +77,8 @@ class Reads:
     def _add(self, name: tuple[Any, ...], read: Read, fetch: Callable[[], Any]) -> int:
         if name not in self._known:
             value = fetch()
-            self._known[name] = len(self.reads)
-            self.reads.append(read)
+            self._known[name] = len(self.steps)
+            self.steps.append(read)
             self.values.append(value)
             self.types.append(type(value))
         return self._known[name]
@@ -104,10 +104,10 @@ class Reads:
 
     def path(self, index: int) -> str:
         """For messages: `attn1.to_q.weight`, or `patches.attn1_patch.0`."""
-        parent, kind, key = self.reads[index]
+        parent, kind, key = self.steps[index]
         if parent is None:
             return ""
         hidden = kind not in ("attr", "key", "item") or key in ("_modules", "_parameters", "_buffers", "__dict__")
-        positional = self.reads[parent].parent is None and kind == "item"
+        positional = self.steps[parent].parent is None and kind == "item"
         name = "" if hidden else f"argument {key}" if positional else str(key)
         return ".".join(filter(None, (self.path(parent), name)))

@@ -15,29 +15,22 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from .. import flags
-from ..errors import Uncapturable, first_line
-from ..host import Host
-from ..program import ATTENTION_BACKENDS, InputType, Op, Operand
-from . import fakes
-from .ambient import Watcher
+from ..diagnostics.reasons import Reason
+from ..errors import Code, first_line
+from ..ir import fakes, flags
+from ..ir.execute import as_values
+from ..ir.program import ATTENTION_BACKENDS, InputType, Op, Operand
+from .host import Host
 from .plain import is_plain
 from .reads import Reads
+from .refusal import Uncapturable
+from .watcher import Watcher
 
 aten = torch.ops.aten
 
 _MAX_LITERAL_ELEMENTS = 4096
 _LITERAL_OPS = (aten.lift_fresh.default, aten.lift_fresh_copy.default)
 _SLICES = (aten.slice.Tensor, aten.alias.default)
-_METADATA_OPS = (
-    "prim::",
-    "aten::sym_",
-    "aten::is_contiguous",
-    "aten::size",
-    "aten::stride",
-    "aten::dim",
-    "aten::numel",
-)
 _RAW_ACCESS = frozenset(
     {"data_ptr", "untyped_storage", "storage", "storage_offset", "numpy", "__array__", "__dlpack__", "as_strided"}
 )
@@ -46,11 +39,11 @@ _VALUE_REASON = "it branches on a tensor's values"
 
 
 class Input(NamedTuple):
-    """A tensor that the graph is given: read from `book` on each call, or a literal that the block's code made."""
+    """A tensor that the graph is given: read from `reads` on each call, or a literal that the block's code made."""
 
     tensor: FakeTensor
     is_weight: bool
-    book: Reads | None = None
+    reads: Reads | None = None
     read: int = -1
     literal: torch.Tensor | None = None
 
@@ -62,7 +55,7 @@ class Recorder(TorchDispatchMode):
         self.generic = generic
         self.mode = fakes.new_mode(symbolic=generic)
         self.watcher = Watcher(reads, self.refuse, forbidden)
-        self.refusal: str | None = None
+        self.refusal: Reason | None = None
         self.inputs: list[Input] = []
         self.ops: list[Op] = []
         self.written: set[int] = set()
@@ -74,10 +67,15 @@ class Recorder(TorchDispatchMode):
         self._aliases: dict[int, FakeTensor] = {}
         self._owners: dict[int, FakeTensor] = {}
 
-    def refuse(self, reason: str) -> NoReturn:
+    def refuse(self, text: str, code: Code = Code.UNTRACEABLE, culprit: Any = None) -> NoReturn:
+        ending = Uncapturable(text, code, culprit)
         # Remembered, because a bare `except` in the model's code would swallow the exception.
-        self.refusal = self.refusal or reason
-        raise Uncapturable(reason)
+        self.refusal = self.refusal or ending.reason
+        try:
+            raise ending
+        finally:
+            # Its traceback holds this frame.
+            del ending
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -101,7 +99,7 @@ class Recorder(TorchDispatchMode):
         finally:
             sys.setprofile(profile)
 
-    def is_rehearsed(self, tensor: Any) -> bool:
+    def is_from_dry_run(self, tensor: Any) -> bool:
         return type(tensor) is FakeTensor and tensor.fake_mode is not self.mode
 
     def vary(self, value: Any) -> Any:
@@ -112,19 +110,19 @@ class Recorder(TorchDispatchMode):
             return fakes.new_symbol(self.mode, value)
         return value
 
-    def placeholder(self, book: Reads, index: int, is_weight: bool) -> FakeTensor:
+    def placeholder(self, reads: Reads, index: int, is_weight: bool) -> FakeTensor:
         """A fake of a real tensor. It is guarded once it is looked at, and an input once an operator takes it."""
-        real = book.values[index]
+        real = reads.values[index]
         with self.paused():
             if real.layout is not torch.strided or real.is_nested or real.is_conj() or real.is_neg():
-                book.expect_tensor(index)
-                self.refuse(f"{book.path(index)} is not an ordinary dense tensor")
+                reads.expect_tensor(index)
+                self.refuse(f"{reads.path(index)} is not an ordinary dense tensor")
             layout = real.shape, real.stride()
             if self.generic and not is_weight:
                 layout = fakes.generic_layout(self.mode, *layout)
             tensor = fakes.fake(self.mode, *layout, real.dtype, real.device)
             tensor._is_param = isinstance(real, torch.nn.Parameter)  # type: ignore[attr-defined]
-        return self._add_placeholder(Input(tensor, is_weight, book, index))
+        return self._add_placeholder(Input(tensor, is_weight, reads, index))
 
     def _literal(self, real: torch.Tensor) -> FakeTensor:
         """Literals are inputs, so that a new value needs no new graph."""
@@ -149,8 +147,8 @@ class Recorder(TorchDispatchMode):
 
     def look_at(self, tensor: Any) -> None:
         placeholder = self._placeholders.get(id(tensor))
-        if placeholder and placeholder.book:
-            placeholder.book.expect_tensor(placeholder.read)
+        if placeholder and placeholder.reads:
+            placeholder.reads.expect_tensor(placeholder.read)
 
     def operand(self, value: Any) -> Operand:
         if isinstance(value, torch.Tensor):
@@ -177,7 +175,7 @@ class Recorder(TorchDispatchMode):
         if any(kind is not FakeTensor and kind is not torch.Tensor for kind in types):
             # A quantised tensor turns the call into operators on its parts, which come back here.
             return NotImplemented
-        if func._schema.name.startswith(_METADATA_OPS):
+        if fakes.reads_metadata(func):
             return func(*args, **kwargs)
         opened = self.host.open_operator(func, args)
         if opened is not None:
@@ -210,15 +208,14 @@ class Recorder(TorchDispatchMode):
             self.refuse("it draws random numbers")
         operands = tuple(map(self.operand, args))
         keywords = tuple((name, self.operand(value)) for name, value in kwargs.items())
-        attends = func is aten.scaled_dot_product_attention.default and args[0].device.type != "cpu"
-        if attends:
-            backends = flags.attention_backends()
+        attends = func is aten.scaled_dot_product_attention.default
+        if (backends := flags.attention_backends(args[0].device) if attends else None) is not None:
             keywords += ((ATTENTION_BACKENDS, ("list", *map(str, backends))),)
         self._note_writes(func, named)
         result = func(*args, **kwargs)
-        if attends and backends != flags.attention_backends():
+        if attends and backends != flags.attention_backends(args[0].device):
             self.reordered_attention = True
-        results = [] if result is None else list(result) if isinstance(result, list | tuple) else [result]
+        results = as_values(result)
         if not all(item is None or isinstance(item, FakeTensor) for item in results):
             self.refuse(_VALUE_REASON)
         if args and result is args[0] and not func._schema.is_mutable:
@@ -278,7 +275,8 @@ class _MetadataReads(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         if name in _RAW_ACCESS:
-            self._recorder.refuse(f"it reaches into a tensor's memory ({name}), as kernels from outside torch do")
+            text = f"it reaches into a tensor's memory ({name}), as kernels from outside torch do"
+            self._recorder.refuse(text, Code.NATIVE_CODE, sys._getframe(1).f_globals.get("__name__"))
         if name in _VALUE_ACCESS:
             self._recorder.refuse(_VALUE_REASON)
         if name == "__set__":

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
-from .mirror import Mirror
 from .plain import is_plain
+from .proxies import TrackedDict
+from .proxy_factory import ProxyFactory
 from .reads import MISSING
-from .standins import TrackedDict
 
 # Takes a function that gives the value of a read, and the graph's outputs by position. Views are added to those.
 Builder = Callable[[Callable[[int], Any], dict[int, torch.Tensor]], Any]
@@ -42,16 +42,16 @@ class Results:
         return self.returned(value_of, outputs)
 
 
-def describe(mirror: Mirror, returned: Any) -> tuple[Results, list[FakeTensor]]:
+def describe(proxies: ProxyFactory, returned: Any) -> tuple[Results, list[FakeTensor]]:
     """The recipe, and the tensors that the graph has to return for it. The recipe holds no tensor."""
-    describer = _Describer(mirror)
-    changed: dict[int, Any] = {index: tracked.changes for index, tracked in mirror.dicts.items() if tracked.changes}
-    for index, (items, before) in mirror.lists.items():
+    describer = _Describer(proxies)
+    changed: dict[int, Any] = {index: tracked.changes for index, tracked in proxies.dicts.items() if tracked.changes}
+    for index, (items, before) in proxies.lists.items():
         if list(map(id, items)) != list(map(id, before)):
             changed[index] = list(items)
     for index in changed:
-        if not mirror.from_call(index):
-            mirror.refuse(f"it keeps state between calls in {mirror.reads.path(index)}")
+        if not proxies.from_call(index):
+            proxies.refuse(f"it keeps state between calls in {proxies.reads.path(index)}")
     build = describer.builder(returned)
     changes = [(index, describer.builder(new)) for index, new in changed.items()]
     is_first_output = not changes and bool(describer.outputs) and returned is describer.outputs[0]
@@ -59,15 +59,15 @@ def describe(mirror: Mirror, returned: Any) -> tuple[Results, list[FakeTensor]]:
 
 
 class _Describer:
-    def __init__(self, mirror: Mirror) -> None:
-        self._mirror = mirror
-        self._recorder = mirror.recorder
+    def __init__(self, proxies: ProxyFactory) -> None:
+        self._proxies = proxies
+        self._recorder = proxies.recorder
         self.outputs: list[FakeTensor] = []
         self.passed_on: set[int] = set()
         self._views: dict[int, int] = {}
 
     def builder(self, value: Any) -> Builder:
-        index = self._mirror.origin(value)
+        index = self._proxies.origin(value)
         if index is not None:
             self.passed_on.add(index)
             return lambda value_of, outputs: value_of(index)
@@ -85,14 +85,14 @@ class _Describer:
         if kind in (list, tuple) or (isinstance(value, tuple) and hasattr(kind, "_make")):
             items, make = list(map(self.builder, value)), getattr(kind, "_make", kind)
             return lambda value_of, outputs: make([build(value_of, outputs) for build in items])
-        self._mirror.refuse(f"it returns a {kind.__name__}")
+        self._proxies.refuse(f"it returns a {kind.__name__}")
 
     def _tensor(self, tensor: FakeTensor) -> Builder:
         """Views are made again outside the graph, so that they share memory just as the host's do."""
         owner = self._recorder.owner(tensor)
         if owner is not tensor:
             if owner.dtype != tensor.dtype:
-                self._mirror.refuse("it returns a tensor viewed as another type")
+                self._proxies.refuse("it returns a tensor viewed as another type")
             base = self.builder(owner)
             layout, offset = (tensor.shape, tensor.stride()), tensor.storage_offset() - owner.storage_offset()
 
@@ -107,7 +107,7 @@ class _Describer:
 
             return view
         if self._recorder.source(tensor):
-            self._mirror.refuse("it returns one of its weights")
+            self._proxies.refuse("it returns one of its weights")
         known = [id(output) for output in self.outputs]
         position = known.index(id(tensor)) if id(tensor) in known else len(known)
         self.outputs[position : position + 1] = [tensor]

@@ -9,24 +9,23 @@ from typing import Any
 
 import torch
 
-from .. import flags, sizes
-from ..cpu import int8
-from ..errors import GatherError, Uncapturable, first_line
-from ..host import Cast, Host, Substitute
-from ..program import InputType, Operand, Program
-from ..stats import log
+from ..diagnostics.reasons import Reason
+from ..diagnostics.stats import log
+from ..errors import Code, GatherError, first_line, is_out_of_memory
+from ..ir import flags, sizes
+from ..ir.program import InputType, Operand, Program
 from .guard import Guard, picker
-from .mirror import Mirror
+from .host import Cast, Host, Substitute
+from .proxy_factory import ProxyFactory
 from .reads import Reads
 from .recorder import Recorder
+from .refusal import Uncapturable
 from .results import Results, describe
 
 # Substitutes are put into the host's modules, so only one trace runs at a time.
 lock = threading.RLock()
 
 MODULE, ARGS, KWARGS = range(3)
-NOTHING_TO_COMPUTE = "it computes nothing"
-OUT_OF_MEMORY = "memory ran out while its weights were gathered"
 
 
 @dataclass(eq=False)
@@ -42,9 +41,12 @@ class Signature:
 class Refusal(Signature):
     """Calls that match are left to the host."""
 
-    reason: str
-    # The cause lay outside the block, so the next call may fare better.
-    is_passing: bool = False
+    reason: Reason
+
+    @property
+    def is_passing(self) -> bool:
+        """Whether the cause lay outside the block, so that the next call may fare better."""
+        return self.reason.code in (Code.OUT_OF_MEMORY, Code.HOST_FAILED)
 
 
 @dataclass(eq=False)
@@ -70,7 +72,7 @@ class Trace(Signature):
         self.written = [self.input_slots[index] for index in self.program.written]
         self.returns_only_output = self.results.is_first_output and not self.written
         self.is_on_one_device = all(kind[3] == self.device and 0 not in kind[0] for kind in self.program.inputs)
-        self.cpu_dtypes = self.guard.dtypes | self.cast_guard.dtypes if self.device.type == "cpu" else set()
+        self.cast_dtypes = self.guard.dtypes | self.cast_guard.dtypes if self.casts else set()
         self._pick_layers = picker([slot for slot, _ in self.casts])
         self._cast_arguments = [arguments for _, arguments in self.casts]
 
@@ -88,9 +90,8 @@ def _trace_once(host: Host, module: torch.nn.Module, args: Any, kwargs: Any) -> 
     tracer = Tracer(host, module, args, kwargs)
     try:
         return tracer.exact(), not tracer.recorder.reordered_attention
-    except Uncapturable as refusal:
-        reason = tracer.recorder.refusal or str(refusal)
-        return Refusal(Guard(tracer.reads), flags.current(), reason, tracer.lacked_weights), True
+    except Uncapturable as ending:
+        return Refusal(Guard(tracer.reads), flags.current(), tracer.recorder.refusal or ending.reason), True
     finally:
         tracer.release()
 
@@ -127,13 +128,12 @@ class Tracer:
         self.host = host
         self.reads = Reads(module, args, kwargs)
         self.cast_reads = Reads([])
-        self.lacked_weights = False
         self.casts: list[tuple[int, dict[str, Any]]] = []
         forbidden = [function.__code__ for function in host.untraceable()]
         self.recorder = Recorder(host, self.reads, forbidden, generic, vary_integers)
-        self.mirror = Mirror(self.reads, self.recorder, call_roots=(ARGS, KWARGS))
-        self.mirror.record_cast = self._record_cast
-        self.cast_mirror = Mirror(self.cast_reads, self.recorder)
+        self.proxies = ProxyFactory(self.reads, self.recorder, call_roots=(ARGS, KWARGS))
+        self.proxies.record_cast = self._record_cast
+        self.cast_proxies = ProxyFactory(self.cast_reads, self.recorder)
 
     def exact(self) -> Trace:
         results, outputs = self.run()
@@ -146,7 +146,7 @@ class Tracer:
             if source.literal is not None:
                 slots.append(len(guard.reads) + len(cast_guard.reads) + len(literals))
                 literals.append(source.literal)
-            elif source.book is self.reads:
+            elif source.reads is self.reads:
                 slots.append(guard.slots[source.read])
             else:
                 slots.append(len(guard.reads) + cast_guard.slots[source.read])
@@ -176,13 +176,13 @@ class Tracer:
     def run(self, describing: bool = True) -> tuple[Results, list[Any]]:
         recorder = self.recorder
         if flags.global_hooks():
-            recorder.refuse("it calls foreign code (a hook on every module)")
+            recorder.refuse("it calls foreign code (a hook on every module)", Code.FOREIGN_CODE)
         with lock:
             try:
                 with substituted(self.host.substitutes(self._record_cast)), recorder.recording():
                     returned = self._call()
                 with torch.inference_mode():
-                    described = describe(self.mirror, returned if describing else None)
+                    described = describe(self.proxies, returned if describing else None)
             except Exception as error:
                 if self.host.is_cancel(error):
                     raise
@@ -193,33 +193,33 @@ class Tracer:
             if changed or recorder.refusal:
                 recorder.refuse("it changes global state")
             recorder.watcher.guard_namespaces()
-            self.mirror.guard_tensor_attributes()
+            self.proxies.guard_tensor_attributes()
         return described
 
     def release(self) -> None:
-        """Stand-ins form cycles, which would keep the call's tensors and cast weights until the collector runs."""
+        """Proxies form cycles, which would keep the call's tensors and cast weights until the collector runs."""
         self.cast_reads.values[0].clear()
         self.cast_reads.values.clear()
         self.reads.values.clear()
 
     def _call(self) -> Any:
         # The instance's own `forward` is Kiln's at this point.
-        forward = self.mirror.class_member(type(self.reads.values[MODULE]), "forward")
-        return forward(self.mirror.standin(MODULE), *self.mirror.standin(ARGS), **self.mirror.standin(KWARGS))
+        forward = self.proxies.class_member(type(self.reads.values[MODULE]), "forward")
+        return forward(self.proxies.proxy(MODULE), *self.proxies.proxy(ARGS), **self.proxies.proxy(KWARGS))
 
     def _record_cast(self, layer: Any, arguments: dict[str, Any]) -> tuple[Any, ...]:
-        index = self.mirror.origin(layer)
+        index = self.proxies.origin(layer)
         if index is None:
             self.recorder.refuse("it casts the weights of a layer that is not part of the block")
         if (index, arguments) in self.casts:
             # A layer that the block calls twice gets its weights once.
             position = self.casts.index((index, arguments))
-            return tuple(self.cast_mirror.standin(self.cast_reads.read(0, "item", position)))
+            return tuple(self.cast_proxies.proxy(self.cast_reads.read(0, "item", position)))
         # Only the real cast can tell what form the weights arrive in. Nothing is computed with them.
         try:
             with self.recorder.paused(), self.host.gather([Cast(self.reads.values[index], arguments)]) as gathered:
                 self.cast_reads.values[0].append(gathered[0])
-                weights = self.cast_mirror.standin(self.cast_reads.read(0, "item", len(self.casts)))
+                weights = self.cast_proxies.proxy(self.cast_reads.read(0, "item", len(self.casts)))
         except Exception as error:
             # Here, because a layer may catch the error and go another way, which the graph would then always go.
             self._refuse_if_passing(error)
@@ -228,14 +228,15 @@ class Tracer:
         return tuple(weights)
 
     def _refuse_if_passing(self, error: Exception) -> None:
-        if isinstance(error, GatherError) or self.host.is_out_of_memory(error):
-            self.lacked_weights = True
-            self.recorder.refuse(str(error) if isinstance(error, GatherError) else OUT_OF_MEMORY)
+        if isinstance(error, GatherError):
+            self.recorder.refuse(str(error), Code.HOST_FAILED)
+        if is_out_of_memory(error):
+            self.recorder.refuse("memory ran out while its weights were gathered", Code.OUT_OF_MEMORY)
 
     def _program(self, outputs: list[Any], settle: Callable[[Operand], Operand]) -> Program:
         recorder = self.recorder
         if not recorder.inputs or not (outputs or recorder.written):
-            recorder.refuse(NOTHING_TO_COMPUTE)
+            recorder.refuse("it computes nothing", Code.NOTHING_TO_COMPUTE)
         program = Program(
             inputs=settle(tuple(type_of(source.tensor) for source in recorder.inputs)),
             ops=settle(tuple(recorder.ops)),
@@ -244,7 +245,7 @@ class Tracer:
             weights=tuple(index for index, source in enumerate(recorder.inputs) if source.is_weight),
             flags=(),
         )
-        return int8.marked(program._replace(flags=flags.for_compiler(program.device)))
+        return program._replace(flags=flags.for_compiler(program.device))
 
 
 def type_of(tensor: torch.Tensor) -> InputType:

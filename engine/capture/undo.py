@@ -1,4 +1,4 @@
-"""Takes back what a trace wrote to state outside the block, so that no stand-in is left where the host finds it."""
+"""Takes back what a trace wrote to state outside the block, so that no proxy is left where the host finds it."""
 
 import types
 from collections.abc import Set

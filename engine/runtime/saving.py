@@ -8,13 +8,11 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from .. import machine
 from ..errors import GraphFileError
-from ..program import digest
+from ..ir.program import digest
 from ..store import graph_file
 from ..store.graph_file import Part
-from . import graphs
-from .model import state_of
+from .engine import Engine
 
 _ADDED_LATER = re.compile(r"lora_|_scale$|_ip\.|encoder_hid_proj|\.to_(added_)?q?kv\.")
 
@@ -27,18 +25,18 @@ def architecture(root: nn.Module) -> str:
     return digest(type(root).__name__, sorted(tuple(tensor.shape) for tensor in matrices))
 
 
-def save(path: Path, models: Mapping[str, nn.Module]) -> int:
+def save(engine: Engine, path: Path, models: Mapping[str, nn.Module]) -> int:
     """Writes the graphs that have served these models and returns their number. With none, it writes nothing."""
     parts: dict[str, Part] = {}
     payloads: dict[str, bytes] = {}
     for role, root in models.items():
-        state = state_of(root)
-        used = dict(state.used) | {job.name: job.program.device for jobs in state.awaited.values() for job in jobs}
-        found = {name: graphs.payload(name, state.saved) for name in used if not graphs.failure(name)}
-        kept = {name: payload for name, payload in found.items() if payload}
+        state = engine.state_of(root)
+        used = dict(state.used) | {job.name: job.backend for jobs in state.awaited.values() for job in jobs}
+        found = {name: engine.graphs.payload(backend, name, state.saved) for name, backend in used.items()}
+        kept = {name: payload for name, payload in found.items() if payload and not engine.graphs.failure(name)}
         if kept:
             hashes = {name: hashlib.sha256(payload).hexdigest() for name, payload in kept.items()}
-            facts = machine.describe(used[next(reversed(kept))])
+            facts = used[next(reversed(kept))].facts
             parts[role] = Part(type(root).__name__, architecture(root), facts, hashes)
             payloads |= kept
     if payloads:
@@ -46,7 +44,7 @@ def save(path: Path, models: Mapping[str, nn.Module]) -> int:
     return len(payloads)
 
 
-def load(path: Path, root: nn.Module, device: torch.device | None) -> dict[str, bytes]:
+def load(engine: Engine, path: Path, root: nn.Module, device: torch.device | None) -> dict[str, bytes]:
     """The file's graphs for this model. Raises GraphFileError, with the cause, if it has none that can run here.
 
     With no device given, the part's own kind of device is assumed.
@@ -61,16 +59,15 @@ def load(path: Path, root: nn.Module, device: torch.device | None) -> dict[str, 
         )
     payloads: dict[str, bytes] = {}
     for part in matching:
-        target = device or _device_for(part)
-        here = {"device": target.type} if machine.unsupported(target) else machine.describe(target)
-        for fact, value in here.items():
+        backend = engine.backend(device or _device_for(part))
+        for fact, value in backend.facts.items():
             if part.machine.get(fact) != value:
                 raise GraphFileError(f"it was made for {fact} {part.machine.get(fact)}, and this is {fact} {value}.")
         payloads |= graph_file.read_graphs(path, part)
     # Saving again, perhaps with more sizes, keeps what the file had.
-    state = state_of(root)
+    state = engine.state_of(root)
     state.saved |= payloads
-    state.used |= dict.fromkeys(payloads, target)
+    state.used |= dict.fromkeys(payloads, backend)
     return payloads
 
 

@@ -13,18 +13,15 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from .. import machine, stats
+from ..backends.base import Backend
+from ..backends.graph import Binding
+from ..capture.host import Host
 from ..capture.trace import ARGS, KWARGS, MODULE, Trace, lock, substituted
-from ..cpu import pool
-from ..cpu.strips import InStrips
-from ..errors import CompileError
-from ..host import Host
-from ..program import Program, digest
-from ..store import cache
-from . import call
-from .distance import FLOAT32_NOISE, noise_floor, relative_error
-from .graphs import Binding
-from .memory import trim_heap
+from ..diagnostics.stats import Stats
+from ..errors import WrongResultError
+from ..ir.distance import FLOAT32_NOISE, noise_floor, relative_error
+from ..ir.program import Program, digest
+from . import launch
 
 _NOISE_MULTIPLE = 2.0
 # A large residual hides faults in the branches added to it, so a new graph is also tried on a small one.
@@ -39,19 +36,21 @@ class HostError(Exception):
     """The host's own block raised, which is for the host to report. The cause is its error."""
 
 
-def verify(host: Host, trace: Trace, binding: Binding, values: list[Any], weight_mode: str) -> Outputs | None:
-    """Raises CompileError if the graph is wrong. A pass is remembered in the cache, for this machine.
+def verify(
+    host: Host, backend: Backend, stats: Stats, trace: Trace, binding: Binding, values: list[Any], weight_mode: str
+) -> Outputs | None:
+    """Raises WrongResultError if the graph is wrong. A pass is remembered in the cache, for this machine.
 
     Returns the graph's outputs for this very call if it still has them, so that they need not be computed again.
     """
-    program = trace.program
-    graph_mark = digest("verified", binding.graph.checksum, machine.identity(program.device))
+    program, cache = trace.program, backend.cache
+    graph_mark = digest("verified", binding.graph.checksum, backend.identity)
     size_mark = digest(graph_mark, program.key(), weight_mode)
     if size_mark in binding.graph.passed or cache.read(size_mark) is not None:
         return None
     stats.count("verifications")
     host.allow_repeats(trace.casts_for(values))
-    check = _Check(host, trace, binding, values)
+    check = _Check(host, backend, trace, binding, values)
     is_new = not binding.graph.passed and cache.read(graph_mark) is None
     residuals = {shape for shape, *_ in trace.output_types} | {program.inputs[i][0] for i in program.written}
     if is_new and any(tensor.shape in residuals and _hides_faults(tensor) for tensor in check.inputs.values()):
@@ -65,17 +64,17 @@ def verify(host: Host, trace: Trace, binding: Binding, values: list[Any], weight
 
 
 class _Check:
-    def __init__(self, host: Host, trace: Trace, binding: Binding, values: list[Any]) -> None:
+    def __init__(self, host: Host, backend: Backend, trace: Trace, binding: Binding, values: list[Any]) -> None:
         self._host, self._trace, self._binding, self._values = host, trace, binding, values
         self.inputs = {slot: values[slot] for slot in (trace.input_slots[index] for index in trace.activations)}
-        self._written = trace.written
+        self._backend, self._written = backend, trace.written
 
     def compare(self, change: Change) -> Outputs | None:
         """The outputs are let go if the block has to run once more, which needs their room."""
         expected = [tensor.cpu() for tensor in self._eager(change)]
         outputs, actual = self._compiled(change)
         if [(t.shape, t.dtype) for t in actual] != [(t.shape, t.dtype) for t in expected]:
-            raise CompileError("its graph gave a wrong result (other tensors than the block's) and was dropped.")
+            raise WrongResultError("its graph gave a wrong result (other tensors than the block's) and was dropped.")
         errors = list(map(relative_error, actual, expected))
         floors = [noise_floor(tensor.dtype) for tensor in expected]
         if all(error <= floor for error, floor in zip(errors, floors, strict=True)):
@@ -87,7 +86,7 @@ class _Check:
         for error, floor, noise in zip(errors, floors, noises, strict=True):
             allowed = max(floor, _NOISE_MULTIPLE * noise if math.isfinite(noise) else 0)
             if not error <= allowed:
-                raise CompileError(
+                raise WrongResultError(
                     f"its graph gave a wrong result (off by {error:.2g} where rounding explains {allowed:.2g}) "
                     "and was dropped. Please report this, with the model and the device."
                 )
@@ -96,18 +95,12 @@ class _Check:
     def _eager(self, change: Change) -> list[torch.Tensor]:
         values = self._copied(change)
         module = values[MODULE]
-        # The host's block takes its memory from elsewhere, so what the pool and the heap keep would add to the peak.
-        on_cpu = self._trace.device.type == "cpu"
-        if on_cpu:
-            pool.release()
-            trim_heap()
-        substitutes = self._host.frugal_substitutes()
-        convolves = on_cpu and any(name == "aten.conv2d.default" for name, *_ in self._trace.program.ops)
+        substitutes = self._host.low_memory_substitutes()
         try:
             with (
                 lock if substitutes else nullcontext(),
                 substituted(substitutes),
-                InStrips() if convolves else nullcontext(),
+                self._backend.reference_scope(self._trace.program),
             ):
                 returned = type(module).forward(module, *values[ARGS], **values[KWARGS])
         except Exception as error:
@@ -117,8 +110,10 @@ class _Check:
 
     def _compiled(self, change: Change) -> tuple[Outputs, list[torch.Tensor]]:
         values = self._copied(change)
-        outputs = call.compute(self._host, self._trace, values, self._binding.graph.kernel, self._binding.sizes)
-        return outputs, self._effects(call.deliver(self._trace, values, outputs), values)
+        outputs = launch.compute(
+            self._host, self._backend, self._trace, values, self._binding.graph.kernel, self._binding.sizes
+        )
+        return outputs, self._effects(launch.deliver(self._trace, values, outputs), values)
 
     def _effects(self, returned: Any, values: list[Any]) -> list[torch.Tensor]:
         """Every tensor that the call returned, wrote into or stored in an argument."""

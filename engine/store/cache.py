@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from .. import machine, settings
-from ..stats import log
+from .. import settings
+from ..diagnostics.stats import log
 from . import signing
 from .files import PARTIAL_SUFFIX, write_atomically
 
@@ -20,15 +20,6 @@ _warned: set[Path] = set()
 _sizes: dict[Path, int] = {}
 
 
-def _suffix() -> str:
-    # Installs with other passes or another key share the folder without overwriting each other.
-    return f"-{machine.passes_version()}{signing.key_id()[:4]}.kiln"
-
-
-def _path(name: str) -> Path:
-    return settings.cache_dir() / (name + _suffix())
-
-
 def _files() -> list[os.DirEntry[str]]:
     try:
         with os.scandir(settings.cache_dir()) as entries:
@@ -37,51 +28,61 @@ def _files() -> list[os.DirEntry[str]]:
         return []
 
 
-def read(name: str) -> bytes | None:
-    try:
-        path = _path(name)
-        data = path.read_bytes()
-    except (OSError, signing.SigningKeyError):
-        return None
-    signature, payload = data[: signing.SIGNATURE_BYTES], data[signing.SIGNATURE_BYTES :]
-    if not signing.is_signed(signature, path.name.encode(), payload):
-        return None
-    with suppress(OSError):
-        os.utime(path)
-    return payload
+class Cache:
+    """The entries that code with one fingerprint has made."""
 
+    def __init__(self, fingerprint: str) -> None:
+        self._fingerprint = fingerprint
 
-def write(name: str, payload: bytes) -> None:
-    try:
-        path = _path(name)
-        write_atomically(path, signing.sign(path.name.encode(), payload) + payload, durable=False)
-    except (OSError, signing.SigningKeyError) as error:
-        if settings.cache_dir() not in _warned:
-            _warned.add(settings.cache_dir())
-            log.warning(
-                "Kiln cannot write its cache (%s), so it will compile again after a restart. "
-                "Free some space, or set KILN_CACHE_DIR to a writable folder.",
-                error,
-            )
-        return
-    limit = settings.cache_bytes()
-    _sizes[path.parent] = _sizes.get(path.parent, limit) + signing.SIGNATURE_BYTES + len(payload)
-    if payload or _sizes[path.parent] > limit:
-        _evict(limit)
+    def _suffix(self) -> str:
+        # Installs with other passes or another key share the folder without overwriting each other.
+        return f"-{self._fingerprint}{signing.key_id()[:4]}.kiln"
 
+    def _path(self, name: str) -> Path:
+        return settings.cache_dir() / (name + self._suffix())
 
-def names(prefix: str) -> list[str]:
-    try:
-        suffix = _suffix()
-    except signing.SigningKeyError:
-        return []
-    found = (entry.name for entry in _files())
-    return sorted(name.removesuffix(suffix) for name in found if name.startswith(prefix) and name.endswith(suffix))
+    def read(self, name: str) -> bytes | None:
+        try:
+            path = self._path(name)
+            data = path.read_bytes()
+        except (OSError, signing.SigningKeyError):
+            return None
+        signature, payload = data[: signing.SIGNATURE_BYTES], data[signing.SIGNATURE_BYTES :]
+        if not signing.is_signed(signature, path.name.encode(), payload):
+            return None
+        with suppress(OSError):
+            os.utime(path)
+        return payload
 
+    def write(self, name: str, payload: bytes) -> None:
+        try:
+            path = self._path(name)
+            write_atomically(path, signing.sign(path.name.encode(), payload) + payload, durable=False)
+        except (OSError, signing.SigningKeyError) as error:
+            if settings.cache_dir() not in _warned:
+                _warned.add(settings.cache_dir())
+                log.warning(
+                    "Kiln cannot write its cache (%s), so it will compile again after a restart. "
+                    "Free some space, or set KILN_CACHE_DIR to a writable folder.",
+                    error,
+                )
+            return
+        limit = settings.cache_bytes()
+        _sizes[path.parent] = _sizes.get(path.parent, limit) + signing.SIGNATURE_BYTES + len(payload)
+        if payload or _sizes[path.parent] > limit:
+            _evict(limit)
 
-def remove(name: str) -> None:
-    with suppress(OSError, signing.SigningKeyError):
-        _path(name).unlink()
+    def names(self, prefix: str) -> list[str]:
+        try:
+            suffix = self._suffix()
+        except signing.SigningKeyError:
+            return []
+        found = (entry.name for entry in _files())
+        return sorted(name.removesuffix(suffix) for name in found if name.startswith(prefix) and name.endswith(suffix))
+
+    def remove(self, name: str) -> None:
+        with suppress(OSError, signing.SigningKeyError):
+            self._path(name).unlink()
 
 
 def _by_age() -> list[tuple[float, int, str]]:

@@ -63,11 +63,11 @@ class Scopes:
 
 
 def sample_in_scopes():
-    from kiln.engine.comfy import scopes
-    from kiln.engine.runtime import verify
+    from kiln.engine.hosts.comfy import scopes
+    from kiln.engine.store.cache import Cache
 
     # An empty entry of the cache says that a graph has been verified.
-    verify.cache.read = lambda name, read=verify.cache.read: read(name) or None
+    Cache.read = lambda self, name, read=Cache.read: read(self, name) or None
     with on_card.loaded("ltx2", torch.float16, share=0.5, lora=True) as case:
         expected, bound = on_card.reference(case, steps=8)
         host = Scopes(case.model.model.diffusion_model)

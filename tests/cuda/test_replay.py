@@ -12,8 +12,9 @@ from devkit.meter import relative_error
 from devkit.models import on_card, with_lora
 from devkit.models.checks import assert_matches, compiled
 from devkit.toys import Residual, Stack, counted, noise, seeded
+from kiln.engine.backends.cuda import replay
 from kiln.engine.errors import CompileError
-from kiln.engine.runtime import graphs, memory, replay
+from kiln.engine.runtime.engine import DEFAULT
 
 
 @pytest.fixture
@@ -53,7 +54,7 @@ def check(model, fast, calls, rows=4):
 
 
 def staged_bytes():
-    return sum(replay.sizes().values())
+    return sum(size for name, size in DEFAULT.pool_sizes().items() if name != "cpu")
 
 
 def test_each_block_has_its_own_capture_and_results_are_never_overwritten(tally):
@@ -90,8 +91,10 @@ def test_weights_that_never_stay_put_are_not_captured(tally):
 def test_a_graph_that_is_dropped_is_replayed_no_more(tally):
     model, fast = pair()
     check(model, fast, calls=6)
-    for graph in list(graphs._loaded.values()):
-        graphs.drop(graph, CompileError("it was wrong at another size"))
+    for graph in list(DEFAULT.graphs._loaded.values()):
+        DEFAULT.graphs.drop(
+            DEFAULT.backend(torch.device("cuda", 0)), graph, CompileError("it was wrong at another size")
+        )
     replays, x = tally["replays"], noise(4, 64)
     with counted() as rise:
         assert relative_error(fast(x), model(x)) < 1e-5
@@ -124,7 +127,7 @@ def test_freeing_empties_the_pool(tally):
     check(model, fast, calls=3, rows=4096)
     held = staged_bytes()
     assert kiln.status()["pool"]["bytes"] >= held >= 2 * 4096 * 64 * 4
-    assert memory.empty_pool() >= held
+    assert DEFAULT.empty_pool() >= held
     assert staged_bytes() == 0
     check(model, fast, calls=3)
 

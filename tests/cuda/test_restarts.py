@@ -17,9 +17,9 @@ from devkit.meter import loaded_graphs, relative_error
 from devkit.models import on_card
 from devkit.models.checks import assert_matches, compiled
 from devkit.paths import ROOT
-from devkit.toys import Residual, Stack, counted, noise, seeded
-from kiln.engine.compiler import worker
-from kiln.engine.store import cache
+from devkit.toys import DEVICE, Residual, Stack, counted, noise, seeded
+from kiln.engine.build import worker
+from kiln.engine.runtime.engine import DEFAULT
 
 # Where Windows' portable build keeps Kiln's cache, and where it has its temporary folder.
 WINDOWS_CACHE = r"C:\Users\a user with a long name\Documents\AI\ComfyUI_windows_portable\ComfyUI\user\__kiln\cache"
@@ -107,7 +107,7 @@ def test_the_fastest_launch_setting_wins_and_is_remembered(empty_cache):
         kiln.free_cache()
         assert launched() == programs[-1]
         (graph,) = loaded_graphs()
-        cache.remove(graph.kernel._mark)
+        DEFAULT.backend(DEVICE).cache.remove(graph.kernel._mark)
         del graph
         kiln.free_cache()
     assert programs[0] < programs[1]
@@ -119,7 +119,7 @@ def test_a_stored_graph_that_does_not_load_is_built_again_once(sizes, empty_cach
     ((name, payload),) = [(graph.name, graph.payload) for graph in loaded_graphs()]
     kind, code, *rest = pickle.loads(payload)
     kernels = {key: (*fields[:3], [b"no cubin"] * len(fields[3])) for key, fields in code["kernels"].items()}
-    cache.write(name, pickle.dumps((kind, code | {"kernels": kernels}, *rest)))
+    DEFAULT.backend(DEVICE).cache.write(name, pickle.dumps((kind, code | {"kernels": kernels}, *rest)))
     for compiles in (1, 0):
         kiln.free_cache()
         assert run_columns(sizes=sizes)["compiles"] == compiles

@@ -12,8 +12,10 @@ import kiln
 from devkit.meter import loaded_graphs, relative_error
 from devkit.models import on_card
 from devkit.models.checks import assert_matches, compiled, counting
-from kiln.engine.runtime import rehearsal, shelves, verify
-from kiln.engine.runtime.run import Run
+from kiln.engine.build import look_ahead
+from kiln.engine.runtime.dispatch import Dispatcher
+from kiln.engine.runtime.engine import DEFAULT
+from kiln.engine.store.cache import Cache
 
 BOTH = pytest.mark.parametrize("dynamic", [True, False], ids=["dynamic", "static"])
 
@@ -61,12 +63,12 @@ def test_the_look_ahead_reaches_the_end_of_a_model_whose_weights_are_cast(family
     class Stop(BaseException):
         pass
 
-    def look_and_stop(self, look_ahead=rehearsal.Rehearsal.look_ahead):
-        raise Stop(look_ahead(self))
+    def look_and_stop(self, run=look_ahead.LookAhead.run):
+        raise Stop(run(self))
 
     asked = []
-    monkeypatch.setattr(rehearsal.Rehearsal, "look_ahead", look_and_stop)
-    monkeypatch.setattr(rehearsal.Resolver, "request", lambda self, block, *_: asked.append(block))
+    monkeypatch.setattr(look_ahead.LookAhead, "run", look_and_stop)
+    monkeypatch.setattr(look_ahead.Resolver, "request", lambda self, block, *_: asked.append(block))
     with on_card.loaded(family, torch.float16, dynamic=dynamic, share=0, lora=True) as case:
         expected = case.sample()
         with pytest.raises(Stop, match="True"):
@@ -80,7 +82,7 @@ def test_the_look_ahead_reaches_the_end_of_a_model_whose_weights_are_cast(family
 def without_marks(monkeypatch):
     """An empty entry of the cache says that a graph has been verified."""
     kiln.free_cache()
-    monkeypatch.setattr(verify.cache, "read", lambda name, read=verify.cache.read: read(name) or None)
+    monkeypatch.setattr(Cache, "read", lambda self, name, read=Cache.read: read(self, name) or None)
 
 
 @pytest.mark.slow
@@ -116,7 +118,7 @@ class Faults:
         for holder, names in HOST_CALLS.items():
             for name in names.split():
                 monkeypatch.setattr(f"{holder}.{name}", self._failing(name, pkgutil.resolve_name(f"{holder}.{name}")))
-        monkeypatch.setattr(Run, "call", self._counting(Run.call))
+        monkeypatch.setattr(Dispatcher, "call", self._counting(Dispatcher.call))
 
     def _counting(self, function):
         def call(*args):
@@ -151,7 +153,7 @@ def test_an_exception_in_any_call_into_the_host_leaves_nothing_behind(family, dy
 
         def attempt(is_cold, chosen=None, error=ValueError):
             if is_cold:
-                shelves.clear()
+                DEFAULT.traces.clear()
                 for graph in graphs:
                     graph.passed.clear()
             # The resident layers come over again, and get their LoRA in this run.

@@ -9,10 +9,12 @@ import kiln
 from devkit.compiler import until
 from devkit.meter import relative_error
 from devkit.toys import DEVICE, Residual, Stack, noise, seeded
-from kiln.engine.host import Host
+from kiln.engine.capture.host import Host
 from kiln.engine.options import Options
-from kiln.engine.runtime.model import Setup
+from kiln.engine.runtime.engine import Setup
 from kiln.engine.runtime.run import Run
+
+pytestmark = pytest.mark.interpreted
 
 
 class Branching(torch.nn.Module):

@@ -11,8 +11,10 @@ import torch
 import kiln
 from devkit.meter import loaded_graphs, relative_error
 from devkit.toys import DEVICE, Residual, Stack, counted, last_reason, noise, seeded
-from kiln.engine import flags
-from kiln.engine.runtime import shelves
+from kiln.engine.ir import flags
+from kiln.engine.runtime.engine import DEFAULT
+
+pytestmark = pytest.mark.interpreted
 
 
 class Writes(Residual):
@@ -58,7 +60,7 @@ def test_the_result_that_was_verified_serves_the_call(writes, tmp_path, monkeypa
     # As if it had passed at other sizes only.
     monkeypatch.setenv("KILN_CACHE_DIR", str(tmp_path))
     graph.passed = {"another size"}
-    for trace in (trace for shelf in shelves.every() for trace in shelf.traces()):
+    for trace in (trace for cache in DEFAULT.traces.every() for trace in cache.traces()):
         for binding in trace.bindings.values():
             binding.verified.clear()
     theirs, mine = arguments(), arguments()
@@ -95,11 +97,10 @@ def failing(graph, error, times):
 
 @pytest.mark.parametrize(("times", "graph_calls"), [(1, 1), (2, 0)])
 def test_out_of_memory_is_retried_once_and_then_left_to_the_host(writes, times, graph_calls, monkeypatch):
-    from kiln.engine.runtime import memory
 
     module, compiled = writes
     emptied = []
-    monkeypatch.setattr(memory, "empty_pool", lambda *args: emptied.append(True) or 0)
+    monkeypatch.setattr(DEFAULT, "empty_pool", lambda *args: emptied.append(True) or 0)
     failing(*loaded_graphs(), torch.OutOfMemoryError("out of memory"), times)
     theirs, mine = arguments(), arguments()
     with counted() as rise:
@@ -156,6 +157,7 @@ def test_a_graph_that_raises_costs_speed_only(writes):
     assert "bad kernel" in last_reason()
 
 
+@pytest.mark.interpreted(False)
 def test_nothing_is_left_behind(tmp_path, monkeypatch):
     monkeypatch.setenv("KILN_CACHE_DIR", str(tmp_path))
     kiln.free_cache()
@@ -176,6 +178,7 @@ def test_nothing_is_left_behind(tmp_path, monkeypatch):
     assert not any(reference() is not None for reference in references), "loaded graphs keep no model alive"
 
 
+@pytest.mark.interpreted(False)
 def test_threads_share_models_and_graphs():
     models = [seeded(Stack(Residual(), Residual()), seed) for seed in range(2)]
     compiled = [kiln.compile_module(copy.deepcopy(model)) for model in models]
@@ -192,20 +195,20 @@ def test_threads_share_models_and_graphs():
 
 
 def test_the_dry_run_asks_for_every_graph_at_once(tmp_path, monkeypatch):
-    from kiln.engine.runtime.rehearsal import Rehearsal
+    from kiln.engine.build.look_ahead import LookAhead
 
     class ReturnsATurnedView(Residual):
         def forward(self, x):
             return super().forward(x.contiguous()).t()
 
-    look_ahead, asked = Rehearsal.look_ahead, []
+    look_ahead, asked = LookAhead.run, []
 
-    def noting(rehearsal):
-        whole = look_ahead(rehearsal)
-        asked.append((whole, len(rehearsal._resolver.jobs | rehearsal._resolver.found)))
+    def noting(self):
+        whole = look_ahead(self)
+        asked.append((whole, len(self._resolver.jobs | self._resolver.found)))
         return whole
 
-    monkeypatch.setattr(Rehearsal, "look_ahead", noting)
+    monkeypatch.setattr(LookAhead, "run", noting)
     monkeypatch.setenv("KILN_CACHE_DIR", str(tmp_path))
     model, x = seeded(Stack(*(ReturnsATurnedView() for _ in range(3)))), noise(64, 64)
     kiln.free_cache()
@@ -216,6 +219,7 @@ def test_the_dry_run_asks_for_every_graph_at_once(tmp_path, monkeypatch):
     assert asked == [(True, 2)]
 
 
+@pytest.mark.interpreted(False)
 def test_autocast_gives_autocasts_result():
     model, x = seeded(Residual()), noise(4, 64)
     with counted() as rise, torch.autocast(DEVICE.type, torch.bfloat16):

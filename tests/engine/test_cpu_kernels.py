@@ -15,25 +15,30 @@ from torch import nn
 import kiln
 from devkit.meter import relative_error
 from devkit.toys import DEVICE, counted, noise, seeded
-from kiln.engine.cpu import tuning
+from kiln.engine.backends.cpu import tuning
+from kiln.engine.runtime.engine import DEFAULT
 
 pytestmark = pytest.mark.skipif(DEVICE.type != "cpu" or sys.platform == "win32", reason="for a CPU outside Windows")
 
 PRECISIONS = (torch.float32, torch.bfloat16, torch.float16)
 
 
+def choices_in(folder):
+    return tuning.Choices(folder, DEFAULT.backend(torch.device("cpu")))
+
+
 @pytest.fixture(scope="module")
 def native():
-    from kiln.engine.cpu import passes
+    from kiln.engine.backends.cpu import rules
 
-    return passes.native_kernels
+    return rules.native_kernels
 
 
 @pytest.fixture(params=[torch.float32, torch.bfloat16], ids=str)
 def attention_type(request):
-    from kiln.engine.cpu import passes
+    from kiln.engine.backends.cpu import rules
 
-    if request.param == torch.bfloat16 and not passes.has_bfloat16_vectors():
+    if request.param == torch.bfloat16 and not rules.has_bfloat16_vectors():
         pytest.skip("this processor computes bfloat16 attention another way")
     return request.param
 
@@ -150,7 +155,7 @@ def test_graphs_follow_the_remembered_choices(tmp_path, monkeypatch, dtype, line
         f"linear {dtype} 256x64x64": linear,
         f"attention {dtype} 1024x1024x40": "onednn",
     }
-    path = tuning.Choices(tmp_path).path
+    path = choices_in(tmp_path).path
     path.write_text(json.dumps(choices))
     module, x = seeded(AllKernels()).to(dtype), noise(1, 16, 33, 33).to(dtype)
     with counted() as rise:
@@ -164,7 +169,7 @@ def test_graphs_follow_the_remembered_choices(tmp_path, monkeypatch, dtype, line
 
 
 def test_tuning_gives_native_code_float32_whatever_the_default_type(tmp_path, monkeypatch):
-    from kiln.engine.cpu import passes
+    from kiln.engine.backends.cpu import rules
 
     given = {}
 
@@ -177,9 +182,14 @@ def test_tuning_gives_native_code_float32_whatever_the_default_type(tmp_path, mo
         return "torch"
 
     monkeypatch.setenv("KILN_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(passes, "native_kernels", noting)
+    monkeypatch.setattr(rules, "native_kernels", noting)
     monkeypatch.setattr(tuning, "_measure", measure)
-    rewrites, x, weight, image = passes.Passes(False), noise(256, 256), noise(64, 64, 3, 3), noise(1, 64, 32, 32)
+    rewrites, x, weight, image = (
+        rules.Rules(choices_in(tmp_path), False),
+        noise(256, 256),
+        noise(64, 64, 3, 3),
+        noise(1, 64, 32, 32),
+    )
     torch.set_default_dtype(torch.bfloat16)
     try:
         rewrites.linear(x, x)
@@ -196,10 +206,10 @@ def test_the_faster_kernel_is_measured_once_and_a_missing_one_is_passed_over(tmp
         raise RuntimeError("not on this processor")
 
     candidates = {"torch": lambda: sum(range(200_000)), "missing": missing, "quick": lambda: None}
-    assert tuning.Choices(tmp_path).fastest("sum", lambda: candidates) == "quick"
-    assert tuning.Choices(tmp_path).fastest("sum", missing) == "quick"
-    tuning.Choices(tmp_path).path.write_bytes(b"\0\0")
-    assert tuning.Choices(tmp_path).fastest("sum", lambda: candidates) == "quick"
+    assert choices_in(tmp_path).fastest("sum", lambda: candidates) == "quick"
+    assert choices_in(tmp_path).fastest("sum", missing) == "quick"
+    choices_in(tmp_path).path.write_bytes(b"\0\0")
+    assert choices_in(tmp_path).fastest("sum", lambda: candidates) == "quick"
 
 
 @pytest.mark.parametrize(("share", "choice"), [(0.8, "other"), (1.2, "torch")])
@@ -213,7 +223,7 @@ def test_one_fast_moment_of_the_machine_does_not_decide(tmp_path, monkeypatch, s
 
     monkeypatch.setattr(tuning, "_time", time)
     candidates = {"torch": lambda: "torch", "other": lambda: "other"}
-    assert tuning.Choices(tmp_path).fastest("sum", lambda: candidates) == choice
+    assert choices_in(tmp_path).fastest("sum", lambda: candidates) == choice
 
 
 @pytest.mark.parametrize(
@@ -228,5 +238,5 @@ def test_one_fast_moment_of_the_machine_does_not_decide(tmp_path, monkeypatch, s
 def test_close_missing_and_hopeless_kernels(tmp_path, monkeypatch, costs, choice, timings_of_torch):
     timed = []
     monkeypatch.setattr(tuning, "_time", lambda name: timed.append(name) or costs[name])
-    assert tuning.Choices(tmp_path).fastest("sum", lambda: {name: name for name in costs}) == choice
+    assert choices_in(tmp_path).fastest("sum", lambda: {name: name for name in costs}) == choice
     assert timed.count("torch") == timings_of_torch

@@ -9,8 +9,8 @@ import torch
 import kiln
 from devkit.meter import relative_error
 from devkit.toys import DEVICE, Residual, counted, noise, seeded
-from kiln.engine.cpu import pool
-from kiln.engine.runtime import memory
+from kiln.engine.backends.cpu import pool
+from kiln.engine.runtime.engine import DEFAULT
 
 pytestmark = pytest.mark.skipif(DEVICE.type != "cpu" or sys.platform != "linux", reason="measures Linux's memory")
 
@@ -26,7 +26,7 @@ def model():
     model = kiln.compile_module(seeded(Residual()), options={"sizes": "any-size"})
     with torch.no_grad():
         model(noise(2**17, 64))
-    memory.empty_pool()
+    DEFAULT.empty_pool()
     return model
 
 
@@ -50,7 +50,7 @@ def test_a_later_step_faults_no_memory_in_and_freeing_gives_it_back(model):
         assert process.memory_info().rss < resident + 8 * MIB
         del result
         held = pool_bytes()
-        assert memory.empty_pool() == held >= 32 * MIB
+        assert DEFAULT.empty_pool() == held >= 32 * MIB
     assert (rise["graph_calls"], rise["pool_frees"]) == (2, 1)
     assert pool_bytes() == 0
     assert process.memory_info().rss < resident - 0.9 * held
@@ -90,13 +90,10 @@ def test_idle_pages_make_way_for_a_large_tensor_of_the_hosts(model):
 
 
 def test_gaps_too_small_for_a_large_tensor_are_given_up(model):
-    served = pool.enter()
-    try:
+    with pool.Serving():
         first, second = (torch.ones(64 * MIB, dtype=torch.uint8) for _ in range(2))
         del first
         assert pool_bytes() == 64 * MIB
         third = torch.ones(96 * MIB, dtype=torch.uint8)
-    finally:
-        pool.leave(served)
     assert pool_bytes() == 0
     assert second.all() and third.all()

@@ -1,63 +1,18 @@
-"""What a CPU does another way: small graphs in one native call, fp8 by table, and verifying in strips."""
+"""What a CPU does another way: fp8 by table, and verifying in strips."""
 
-import copy
 import random
 import sys
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 import kiln
-from devkit.meter import loaded_graphs, relative_error
+from devkit.meter import relative_error
 from devkit.toys import DEVICE, Residual, counted, noise, seeded
-from kiln.engine.cpu import direct, strips, widen
+from kiln.engine.backends.cpu import strips, widen
 
 pytestmark = pytest.mark.skipif(DEVICE.type != "cpu" or sys.platform == "win32", reason="for a CPU outside Windows")
-
-
-class Mixed(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.convolutions = nn.ModuleDict(
-            {
-                "same": nn.Conv2d(3, 8, 3, padding=1),
-                "strided": nn.Conv2d(8, 8, (3, 2), stride=(2, 1), padding=(1, 0), bias=False),
-                "point": nn.Conv2d(8, 16, 1, stride=2),
-            }
-        )
-
-    def forward(self, x, total):
-        for convolution in self.convolutions.values():
-            x = convolution(x).tanh()
-        heads = x.flatten(2).unflatten(1, (2, 8)).transpose(2, 3).contiguous()
-        merged = F.scaled_dot_product_attention(heads, heads, heads).transpose(1, 2).reshape(len(x), -1, 16)
-        total += merged.sum(1)
-        return merged, x[:, 3:] * 2
-
-
-class Sorts(Residual):
-    def forward(self, x, total):
-        return super().forward(x).sort().values + total
-
-
-@pytest.mark.parametrize(
-    ("kind", "shape", "is_direct"), [(Mixed, (2, 3, 9, 7), True), (Sorts, (2, 64), False)], ids=["native", "torch"]
-)
-def test_a_small_graph_is_one_native_call_unless_it_needs_torch(kind, shape, is_direct):
-    kiln.free_cache()
-    module = seeded(kind())
-    compiled = kiln.compile_module(copy.deepcopy(module), options={"sizes": "per-resolution"})
-    with counted() as rise:
-        for seed in range(2):
-            # At an offset into their memory.
-            x = noise(2, *shape, seed=seed)[1]
-            mine, theirs = (noise(2, 2, 16 if is_direct else 64)[1] for _ in range(2))
-            torch.testing.assert_close((compiled(x, mine), mine), (module(x, theirs), theirs))
-    assert (rise["graph_calls"], rise["eager_calls"]) == (2, 0)
-    (graph,) = loaded_graphs()
-    assert (direct.NAME.encode() in graph.payload) == is_direct
 
 
 @torch.library.custom_op("kiln_test::dequantise", mutates_args=())

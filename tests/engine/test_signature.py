@@ -13,11 +13,13 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 import kiln
 from devkit.meter import relative_error
 from devkit.toys import Residual, Stack, counted, noise, seeded
-from kiln.engine.capture import fakes
+from kiln.engine.backends.base import Backend
+from kiln.engine.capture.host import Host
 from kiln.engine.capture.trace import Refusal, Trace, trace
-from kiln.engine.compiler.rebuild import Rebuilt
-from kiln.engine.host import Host
-from kiln.engine.runtime import call
+from kiln.engine.ir import execute, fakes
+from kiln.engine.runtime import launch
+
+pytestmark = pytest.mark.interpreted
 
 
 class Settings:
@@ -80,8 +82,8 @@ def generated_pair(seed):
 
 
 def interpret(traced, values):
-    graph = Rebuilt(traced.program, {}).graph
-    return call.deliver(traced, values, call.compute(Host(), traced, values, lambda inputs: graph(*inputs), []))
+    kernel = functools.partial(execute.run, traced.program)
+    return launch.deliver(traced, values, launch.compute(Host(), Backend(traced.device), traced, values, kernel, []))
 
 
 @pytest.mark.parametrize("seed", range(3 * len(STEPS)))
@@ -101,6 +103,7 @@ def test_blocks_that_differ_in_what_they_read_never_share_a_trace(seed):
 
 
 @pytest.mark.parametrize("seed", [3, 11])
+@pytest.mark.interpreted(False)
 def test_generated_blocks_each_get_their_own_compiled_graph(seed):
     x = noise(4, 64)
     keys = []
@@ -265,7 +268,7 @@ def test_what_a_graph_cannot_repeat_is_refused_even_if_the_block_swallows_errors
     before = copy.deepcopy(module.state_dict())
     traced = trace(Host(), module, (noise(4, 64), {"patch": torch.sin}), {})
     assert isinstance(traced, Refusal)
-    assert words in traced.reason
+    assert words in traced.reason.text
     assert not CALLS
     assert not hasattr(module, "last")
     torch.testing.assert_close(module.state_dict(), before, rtol=0, atol=0)

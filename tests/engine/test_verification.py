@@ -7,8 +7,10 @@ from torch import nn
 import kiln
 from devkit.meter import relative_error
 from devkit.toys import counted, last_reason, noise, seeded
-from kiln.engine.compiler import inductor
-from kiln.engine.runtime import distance
+from kiln.engine.ir import distance
+from kiln.engine.runtime.engine import DEFAULT
+
+pytestmark = pytest.mark.interpreted
 
 
 class Rotary(nn.Module):
@@ -45,7 +47,8 @@ def test_faults_under_a_large_residual_are_caught(own_cache, monkeypatch, dtype)
         (noise(1, 32, 64) * (300 if dtype == torch.bfloat16 else 1e5)).to(dtype),
         noise(32, 64, seed=1).to(dtype),
     )
-    load = inductor.load
+    backend = DEFAULT.backend(x.device)
+    load = backend.load
     with torch.no_grad():
         expected = block(x, angles)
         assert relative_error(block(x, torch.zeros_like(angles)), expected) < max(torch.finfo(dtype).eps / 2, 2e-5)
@@ -53,7 +56,7 @@ def test_faults_under_a_large_residual_are_caught(own_cache, monkeypatch, dtype)
     for fault in (without_rotation, with_one_nan) if dtype == torch.float32 else (without_rotation,):
         kiln.free_cache()
         with monkeypatch.context() as patch, counted() as rise:
-            patch.setattr(inductor, "load", lambda artifact, fault=fault: fault(load(artifact)))
+            patch.setattr(backend, "load", lambda artifact, fault=fault: fault(load(artifact)))
             assert torch.equal(kiln.compile_module(block)(x, angles), expected)
         assert (rise["graph_calls"], rise["fallbacks"]) == (0, 1)
         assert "wrong result" in last_reason()

@@ -9,6 +9,8 @@ from devkit.models.flops import flops_outside_graphs
 from devkit.models.weights import noise, seeded_weights
 from devkit.pack import seeded_image
 
+pytestmark = pytest.mark.interpreted
+
 
 def check_part(part, use, record):
     """The compiled part matches, and the one that it was made from goes on as if nothing had happened."""
@@ -130,3 +132,10 @@ def test_chained_controlnets_keep_their_start_and_end(host):
     twice = compiled(first)
     expected = controlled(case, (first, 0, 0.6), (first, 0.3, 1))
     check(twice, twice)
+
+
+@pytest.mark.slow
+@pytest.mark.interpreted(False)
+def test_a_vae_and_a_text_encoder_match_in_compiled_code(host, record_property):
+    test_a_compiled_vae_matches_and_leaves_the_original_alone(host, "decode", record_property)
+    test_a_compiled_text_encoder_matches_and_leaves_the_original_alone(host, "clip", record_property)

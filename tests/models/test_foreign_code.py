@@ -11,6 +11,8 @@ from devkit.models import load_case
 from devkit.models.checks import TOLERANCE, assert_differs, assert_matches, compiled, counting
 from devkit.models.flops import flops_outside_graphs
 
+pytestmark = pytest.mark.interpreted
+
 PACK = Path(__file__).with_name("attention_pack")
 
 
@@ -75,7 +77,7 @@ def test_verification_runs_the_default_attention_in_small_chunks_and_puts_it_bac
 
     from devkit.lab import copy_of_cache
     from kiln import free_cache
-    from kiln.engine.comfy import attention as kilns
+    from kiln.engine.hosts.comfy import attention as kilns
 
     case, chunked, chunks = load_case("flux"), attention.efficient_dot_product_attention, []
     expected, model = case.sample(), compiled(case.model)
@@ -103,7 +105,7 @@ def test_upcast_attention_is_kept_when_the_user_asks_for_it(host, monkeypatch):
     import comfy.ops
 
     from kiln.engine.capture.trace import trace
-    from kiln.engine.comfy.host import HOST
+    from kiln.engine.hosts.comfy.host import HOST
 
     layer = attention.CrossAttention(32, heads=2, dim_head=16, dtype=torch.float16, operations=comfy.ops.manual_cast)
     x = torch.ones(1, 8, 32, dtype=torch.float16)

@@ -12,8 +12,8 @@ import pytest
 import torch
 from torch import nn
 
+from kiln.engine.capture.host import Host
 from kiln.engine.capture.trace import Refusal, Trace, trace
-from kiln.engine.host import Host
 
 X = torch.ones(2, 4)
 
@@ -121,7 +121,7 @@ def test_what_cannot_be_guarded_is_refused(forward, words):
     module = block(forward)
     module.weight.scale = 3
     found = traced(module)
-    assert isinstance(found, Refusal) and words in found.reason
+    assert isinstance(found, Refusal) and words in found.reason.text
 
 
 def test_a_dictionary_with_its_own_lookup_is_refused():
@@ -166,7 +166,7 @@ def test_a_trace_leaves_no_fake_tensor_behind():
     for forward in (in_a_closure, on_its_class, on_its_type, on_a_module, in_a_default):
         module = block(forward)
         found = traced(module)
-        assert isinstance(found, Refusal) and "global state" in found.reason, forward.__name__
+        assert isinstance(found, Refusal) and "global state" in found.reason.text, forward.__name__
         assert not any(hasattr(holder, "last") for holder in (PACK, type(module), *type(module).__subclasses__()))
     assert last is None and in_a_default.__defaults__ == ([],)
 

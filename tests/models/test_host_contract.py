@@ -16,8 +16,10 @@ from devkit.models import load_case, with_lora
 from devkit.models.card import Card
 from devkit.models.checks import assert_matches, compiled, counting
 from devkit.paths import ROOT
-from kiln.engine.comfy import contract
 from kiln.engine.errors import KilnError
+from kiln.engine.hosts.comfy import contract
+
+pytestmark = pytest.mark.interpreted
 
 HOST_PACKAGES = ("comfy", "comfy_api", "folder_paths", "server")
 
@@ -109,7 +111,7 @@ def test_a_newer_host_runs_with_the_clean_up_that_takes_the_block(dynamic, monke
     ],
 )
 def test_what_needs_a_changed_function_is_left_to_the_host(dynamic, monkeypatch, name, changed):
-    from kiln.engine.comfy import display
+    from kiln.engine.runtime.engine import DEFAULT
 
     (case, expected), resident = dynamic, load_case("flux")
     fast = compiled(case.model, on_failure="fall back")
@@ -119,7 +121,7 @@ def test_what_needs_a_changed_function_is_left_to_the_host(dynamic, monkeypatch,
         with counting() as done:
             assert torch.equal(case.sample(fast), expected)
         assert not done.graph_calls and not done.traces
-        assert name in display.recent[-1] and "ComfyUI 7.1.0" in display.recent[-1]
+        assert name in DEFAULT.stats.runs[-1] and "ComfyUI 7.1.0" in DEFAULT.stats.runs[-1]
         with pytest.raises(KilnError, match=name):
             case.sample(compiled(case.model, on_failure="stop"))
         if "prefetch" in name:
@@ -130,14 +132,14 @@ def test_what_needs_a_changed_function_is_left_to_the_host(dynamic, monkeypatch,
 def test_a_change_to_a_side_feature_leaves_the_graphs_running(host, monkeypatch):
     import comfy.model_management as management
 
-    from kiln.engine.comfy import display
+    from kiln.engine.runtime.engine import DEFAULT
 
     monkeypatch.setattr(
         management, "module_size", lambda device=None, module=None, size=management.module_size: size(device)
     )
     case = load_case("flux")
     assert_matches(lambda: case.sample(compiled(case.model)), case.sample())
-    assert "comfy.model_management.module_size" in display.recent[-1]
+    assert "comfy.model_management.module_size" in DEFAULT.stats.runs[-1]
 
 
 @pytest.mark.slow

@@ -9,8 +9,9 @@ import torch
 import kiln
 from devkit.models.checks import assert_matches, counting
 from devkit.models.weights import noise
-from kiln.engine.cpu import int8
-from kiln.engine.cpu.tuning import Choices
+from kiln.engine.backends.cpu import int8
+from kiln.engine.backends.cpu.tuning import Choices
+from kiln.engine.runtime.engine import DEFAULT
 
 INNER, OUTER = 256, 72
 FORMS = {
@@ -41,9 +42,9 @@ def int8_layer(dtype=torch.float32, scales=(), bias=True, **settings):
 
 
 def through_kiln(module, x, **options):
-    from kiln.engine.comfy.host import HOST
+    from kiln.engine.hosts.comfy.host import HOST
     from kiln.engine.options import Options
-    from kiln.engine.runtime.model import Setup
+    from kiln.engine.runtime.engine import Setup
     from kiln.engine.runtime.run import Run
 
     with Run(HOST, module, Setup(Options(**options))).step(str(x.shape), x.device):
@@ -72,7 +73,7 @@ def test_a_cpu_computes_the_layer_inside_the_graph(form):
 def test_either_product_gives_eagers_result(tmp_path, monkeypatch, choice):
     monkeypatch.setenv("KILN_CACHE_DIR", str(tmp_path))
     kiln.free_cache()
-    Choices(tmp_path).path.write_text(json.dumps({"linear int8": choice}))
+    Choices(tmp_path, DEFAULT.backend(torch.device("cpu"))).path.write_text(json.dumps({"linear int8": choice}))
     layer, x = int8_layer(**FORMS["a scale for each row, no bias"]), rows(9)
     assert_matches(lambda: through_kiln(layer, x), layer(x))
     stored = b"".join(file.read_bytes() for file in tmp_path.glob("*.kiln"))

@@ -11,6 +11,8 @@ from devkit.models.checks import assert_differs, assert_matches, compiled, run_n
 from devkit.models.weights import noise
 from devkit.paths import MODELS
 
+pytestmark = pytest.mark.interpreted
+
 
 def node(name, **inputs):
     return lambda model, family: run_node(name, model=model, **inputs)
@@ -230,6 +232,7 @@ def test_a_change_takes_effect_before_and_after_compile_model_and_goes_again(hos
 @pytest.mark.parametrize(
     "loader", ["LoraLoaderModelOnly", pytest.param("LoraLoaderBypassModelOnly", marks=pytest.mark.slow)]
 )
+@pytest.mark.interpreted(False)
 def test_another_lora_or_strength_compiles_nothing(host, loader):
     case = load_case("flux")
     model = compiled(case.model)

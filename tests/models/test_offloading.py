@@ -9,8 +9,10 @@ import kiln
 from devkit.models import load_case, with_lora
 from devkit.models.card import CARD, Card
 from devkit.models.checks import assert_differs, assert_matches, compiled
+from kiln.engine.capture.host import Cast
 from kiln.engine.capture.trace import Signature
-from kiln.engine.host import Cast
+
+pytestmark = pytest.mark.interpreted
 
 
 @pytest.fixture
@@ -104,7 +106,7 @@ def test_the_host_is_asked_for_room_for_one_blocks_weights(card, monkeypatch):
 def test_gathered_weights_never_lie_in_a_buffer_that_the_host_has_reused(card, dynamic):
     import comfy.ops
 
-    from kiln.engine.comfy import weights
+    from kiln.engine.hosts.comfy import weights
 
     network = torch.nn.Sequential(*(comfy.ops.manual_cast.Linear(128, 128) for _ in range(6)))
     for number, layer in enumerate(network):
@@ -153,7 +155,7 @@ def test_dynamic_vram_needs_no_full_guard_in_later_steps(card, monkeypatch):
 def test_kilns_transfers_spare_the_block_that_the_host_has_prefetched(card, monkeypatch):
     import comfy.ops
 
-    from kiln.engine.comfy import weights
+    from kiln.engine.hosts.comfy import weights
 
     prefetch = pytest.importorskip("comfy.model_prefetch")
     monkeypatch.setattr(prefetch, "PREFETCH_QUEUES", [])

@@ -12,10 +12,10 @@ from devkit.host import OLDEST, HostError, find_host
 from devkit.meter import relative_error
 from devkit.models.checks import TOLERANCE, assert_differs
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.interpreted, pytest.mark.slow]
 
 MAIN_TESTS = [
-    "test_families.py::test_a_family_matches_eager_with_its_flops_in_graphs[sd15]",
+    "test_families.py::test_a_family_matches_eager_with_its_flops_in_graphs[sd15_inpaint]",
     "test_quantised_weights.py::test_quantised_weights_run_in_graphs_with_and_without_a_lora[flux_fp8_scaled]",
     "test_offloading.py::test_manual_cast_stays_on_and_a_block_holds_its_weights_only_for_its_call",
     "test_offloading.py::test_a_partial_load_stays_compiled_and_applies_its_lora_once[flux]",
@@ -49,6 +49,7 @@ def test_the_main_tests_pass_on_the_oldest_host(oldest):
     assert result.returncode == 0 and "skipped" not in result.stdout, result.stdout[-6000:]
 
 
+@pytest.mark.interpreted(False)
 def test_the_pack_loads_and_compiles_in_a_server_of_the_oldest_host(oldest, start_server):
     server = start_server(host=oldest)
 

@@ -9,7 +9,7 @@ from torch import nn
 
 import kiln
 from devkit.meter import TOLERANCE, counting, relative_error, warnings_in
-from kiln.engine.runtime import graphs
+from kiln.engine.runtime.engine import DEFAULT
 
 INPUT = torch.linspace(-1, 1, 21).view(3, 7)
 
@@ -60,7 +60,7 @@ def test_nothing_is_kept_alive():
     module = build()
     assert check(module)["graph_calls"] == 1
     kiln.free_cache()
-    assert graphs.count() == 0
+    assert DEFAULT.graphs.count() == 0
     assert check(module)["graph_calls"] == 1
     reference = weakref.ref(module)
     del module

@@ -9,8 +9,8 @@ import torch
 import kiln
 from devkit import pipelines
 from devkit.meter import warnings_in
-from kiln.engine.attach import attachment_of
-from kiln.engine.diffusers import parts
+from kiln.engine.hosts.attach import attachment_of
+from kiln.engine.hosts.diffusers import parts
 from kiln.engine.options import Options
 
 

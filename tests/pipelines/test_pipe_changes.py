@@ -10,6 +10,8 @@ from devkit import pipelines
 from devkit.meter import TOLERANCE, assert_same, counting, relative_error, warnings_in
 from devkit.pipelines import generate
 
+pytestmark = pytest.mark.interpreted
+
 
 @pytest.fixture
 def twins():

@@ -7,7 +7,9 @@ import pytest
 import kiln
 from devkit import pipelines
 from devkit.meter import assert_same, warnings_in
-from kiln.engine.attach import attachment_of
+from kiln.engine.hosts.attach import attachment_of
+
+pytestmark = pytest.mark.interpreted
 
 
 def build():

@@ -17,7 +17,7 @@ from devkit.meter import TOLERANCE, assert_same, counting, live_tensor_bytes, re
 from devkit.paths import ROOT
 from devkit.pipelines import generate
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.interpreted, pytest.mark.slow]
 
 
 def test_svd_behind_a_web_server():
@@ -70,6 +70,7 @@ _TUNING_FAULTS = {
 
 
 @pytest.mark.parametrize("fault", _TUNING_FAULTS)
+@pytest.mark.interpreted(False)
 def test_inpainting_survives_running_out_of_memory_while_tuning(fault, tmp_path, monkeypatch, caplog):
     eager = pipelines.build("inpaint")
     pipe = kiln.compile_pipe(pipelines.build("inpaint"))
@@ -94,6 +95,7 @@ def test_inpainting_survives_running_out_of_memory_while_tuning(fault, tmp_path,
         kiln.free_cache()
 
 
+@pytest.mark.interpreted(False)
 def test_the_report_names_time_spent_outside_graphs():
     kiln.free_cache()
     pipe = kiln.compile_pipe(pipelines.build("inpaint"))
@@ -125,6 +127,7 @@ print(json.dumps(kiln.status()["counters"] | {"comfy": "comfy" in sys.modules}))
 """
 
 
+@pytest.mark.interpreted(False)
 def test_sdxl_lightning_over_sixteen_sizes(tmp_path):
     scope = {}
     exec(_LIGHTNING, scope)
@@ -158,6 +161,7 @@ def test_sdxl_lightning_over_sixteen_sizes(tmp_path):
     assert counters["compiles"] == 0 and not counters["comfy"]
 
 
+@pytest.mark.interpreted(False)
 def test_controlnet_inpainting_copies_no_weight_and_gives_the_pool_back():
     pipe, eager = (pipelines.build("sdxl_controlnet_inpaint") for _ in range(2))
     kiln.free_cache()

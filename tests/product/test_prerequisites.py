@@ -11,7 +11,8 @@ import torch
 from devkit import prompts
 from devkit.events import progress_texts
 from devkit.paths import ROOT
-from kiln.engine import doctor, machine, prerequisites
+from kiln.engine.diagnostics import doctor, prerequisites
+from kiln.engine.runtime.engine import DEFAULT
 
 
 def test_doctor_passes_here(capsys):
@@ -54,7 +55,7 @@ def test_a_device_without_inductor_runs_eagerly():
         model = kiln.compile_module(torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 3)))
         assert model(torch.zeros(2, 4)).shape == (2, 3)
     assert "cannot compile for meta devices" in kiln.status()["fallbacks"][-1]["reason"]
-    assert prerequisites.problems("mps") == [machine.unsupported(torch.device("mps"))]
+    assert prerequisites.problems("mps") == [DEFAULT.backend(torch.device("mps")).unsupported()]
 
 
 @pytest.mark.parametrize("version", ["2.11.0", "2.11.0a0+git1f2e", "2.11.0.dev20260101+cu128", "2.100.1", "3.0"])

@@ -5,8 +5,6 @@ import re
 import pytest
 
 from devkit import prompts
-from devkit.paths import ROOT
-from kiln.engine.report import REMEDIES, remedy
 
 
 def text_of(server, prompt, node):
@@ -41,17 +39,7 @@ def test_report_names_a_fallback_and_its_remedy():
         block[0].register_forward_hook(lambda module, inputs, output: output + 1)
     with torch.no_grad():
         kiln.compile_module(model)(torch.zeros(2, 4))
-    assert re.search(r"foreign code \(a hook on .*\)\. The patch works .* Remove it", kiln.report())
-
-
-def test_a_reason_that_holds_its_remedy_gets_no_second_one():
-    assert remedy("No C++ compiler was found. Install g++") == ""
-
-
-@pytest.mark.parametrize("words", REMEDIES)
-def test_each_remedy_answers_words_that_the_engine_still_uses(words):
-    sources = (path for path in (ROOT / "engine").rglob("*.py") if path.name != "report.py")
-    assert any(words in path.read_text(encoding="utf-8") for path in sources)
+    assert re.search(r"foreign code \(a hook on .*\)\..* The patch works .* Remove it", kiln.report())
 
 
 @pytest.mark.parametrize("chain", [[], [prompts.compile_model()]], ids=["plain", "compiled"])

@@ -6,23 +6,30 @@ import psutil
 import pytest
 
 from devkit import prompts
-from devkit.lab import flux, fresh
+from devkit.lab import Lab, flux, fresh
 
 
 def wan(**sizes):
     return prompts.sampling("wan", prompts.compile_model(), seed=fresh(), **sizes)
 
 
+@pytest.fixture
+def new_lab(tmp_path):
+    """With an empty cache, and no size seen."""
+    with Lab(tmp_path / "server", env={"KILN_CACHE_DIR": str(tmp_path / "cache")}) as running:
+        yield running
+
+
 @pytest.mark.slow
-def test_sixteen_resolutions_wait_for_the_compiler_three_times_at_most(lab):
-    waits = []
+def test_sixteen_resolutions_wait_for_the_compiler_three_times_at_most(new_lab):
+    lab, waits = new_lab, []
     for height, width in itertools.product((64, 72, 104, 128), (64, 96, 88, 120)):
         prompt = prompts.sampling("sdxl", prompts.compile_model(), seed=fresh(), steps=1, size=(width, height))
         outcome = lab.compiled(prompt)
         if outcome.rose["compiles"]:
             waits.append((width, height, outcome.rose["compiles"]))
     print("waits:", waits)
-    assert len(waits) <= 3
+    assert 2 <= len(waits) <= 3 and not lab.counters()["disk_loads"]
     loaded = [graph for graph in lab.status()["graphs"] if graph["model"] == "UNetModel"]
     assert any(graph["generic"] for graph in loaded if graph["resolution"] == "120x128")
     assert len({graph["resolution"] for graph in loaded}) == 8, "only the latest resolutions stay loaded"

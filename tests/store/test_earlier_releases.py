@@ -13,17 +13,21 @@ from devkit.paths import ROOT
 
 # The last commit of each release that wrote graph files in a way of its own, with tuning choices that make its graphs
 # call every kernel that it had.
-RELEASES = {
-    "14cb6e6": {
-        **{f"convolution {side}x{side}x16x64": "winograd" for side in (8, 32)},
-        **{f"linear torch.float32 {rows}x64x64": "onednn" for rows in (16, 256)},
-        **{f"attention torch.float32 {tokens}x{tokens}x40": "onednn" for tokens in (64, 512)},
-    },
+_CHOICES = {
+    **{f"convolution {side}x{side}x16x64": "winograd" for side in (8, 32)},
+    **{f"linear torch.float32 {rows}x64x64": "onednn" for rows in (16, 256)},
+    **{f"attention torch.float32 {tokens}x{tokens}x40": "onednn" for tokens in (64, 512)},
 }
+_OWN_KERNELS = {key: choice.replace("onednn", "matmul") for key, choice in _CHOICES.items()}
+RELEASES = {"14cb6e6": _CHOICES, "f59ca35": _OWN_KERNELS | {"linear int8": "matmul"}}
 # The script's blocks, and what their saved graphs call.
 CALLS = {
-    "Block": [b"kernels.winograd(", b"kernels.linear(", b"kernels.attention("],
-    "Quantised": [b"comfy_kitchen.int8_linear.default("],
+    ("14cb6e6", "Block"): [b"kernels.winograd(", b"kernels.linear(", b"kernels.attention("],
+    ("14cb6e6", "Quantised"): [b"comfy_kitchen.int8_linear.default("],
+    ("f59ca35", "Block"): [b"kernels.winograd(", b"kernels.matmul("],
+    ("f59ca35", "Quantised"): [b"kernels.matmul("],
+    # Its smallest graph is one native call.
+    ("f59ca35", "Small"): [b"kiln_direct"],
 }
 
 # Runs under both releases, from the root of each.
@@ -33,7 +37,6 @@ from pathlib import Path
 from devkit.paths import import_kiln
 kiln = import_kiln()
 from devkit.toys import seeded, noise
-from kiln.engine.cpu.tuning import Choices
 
 class Block(torch.nn.Module):
     def __init__(self):
@@ -54,11 +57,21 @@ class Quantised(torch.nn.Module):
     def forward(self, x):
         return torch.ops.comfy_kitchen.int8_linear(x.flatten(2).mT.contiguous(), self.weight, self.scale, None, 0)
 
+class Small(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.point = torch.nn.Conv2d(16, 8, 1)
+
+    def forward(self, x):
+        return self.point(x).tanh() * 2
+
 class Pipeline:
     pass
 
 action, block, folder, choices = sys.argv[1:]
-Choices(Path(folder, action)).path.write_text(choices)
+if action == "save":
+    from kiln.engine.cpu.tuning import Choices
+    Choices(Path(folder, action)).path.write_text(choices)
 pipe = Pipeline()
 pipe.unet = seeded(globals()[block]())
 kiln.compile_pipe(pipe, options={"on_failure": "stop"})
@@ -82,8 +95,7 @@ def run(root, action, block, folder, choices):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("commit", RELEASES)
-@pytest.mark.parametrize("block", CALLS)
+@pytest.mark.parametrize(("commit", "block"), CALLS)
 def test_saved_graphs_give_the_same_bits(commit, block, tmp_path):
     archive = tmp_path / "release.zip"
     if not shutil.which("git") or subprocess.call(["git", "archive", "-o", archive, commit], cwd=ROOT):
@@ -91,7 +103,7 @@ def test_saved_graphs_give_the_same_bits(commit, block, tmp_path):
     shutil.unpack_archive(archive, tmp_path / "release")
     saving, expected = run(tmp_path / "release", "save", block, tmp_path, RELEASES[commit])
     stored = (tmp_path / "graphs" / "unet.kiln.safetensors").read_bytes()
-    assert all(call in stored for call in CALLS[block])
+    assert not [call for call in CALLS[commit, block] if call not in stored]
     loading, actual = run(ROOT, "load", block, tmp_path, {})
     assert (loading["compiles"], loading["graph_calls"], loading["disk_loads"]) == (0, 3, saving["compiles"])
     assert all(map(torch.equal, actual, expected))

@@ -12,12 +12,9 @@ import torch
 from torch import nn
 
 from devkit.compiler import until, workers_of
-from kiln.engine import machine, stats
-from kiln.engine.compiler import jobs
-from kiln.engine.host import Host
+from kiln.engine.capture.host import Host
 from kiln.engine.options import Options
-from kiln.engine.runtime import graphs, memory, shelves
-from kiln.engine.runtime.model import Setup
+from kiln.engine.runtime.engine import DEFAULT, Setup
 from kiln.engine.runtime.run import Run
 
 
@@ -46,7 +43,7 @@ class PadsOddLengths(Scale):
 
 def sample(module, length=16, steps=1, host=None, **options):
     """One run, checked against eager. Returns how far each counter rose."""
-    before = Counter(stats.counters())
+    before = Counter(DEFAULT.stats.counters())
     run = Run(host or Host(), module, Setup(Options(**{"sizes": "per-resolution"} | options)))
     x = torch.randn(length, 4, generator=torch.Generator().manual_seed(length))
     with torch.inference_mode():
@@ -54,28 +51,28 @@ def sample(module, length=16, steps=1, host=None, **options):
             with run.step(str(length), x.device):
                 result = module(x)
             torch.testing.assert_close(result, module(x))
-    return Counter(stats.counters()) - before
+    return Counter(DEFAULT.stats.counters()) - before
 
 
 def compiles(module, length=16, **options):
     rose = sample(module, length, **options)
-    assert rose["graph_calls"] and not rose["fallbacks"], stats.fallbacks()[-1:]
+    assert rose["graph_calls"] and not rose["fallbacks"], DEFAULT.stats.fallbacks()[-1:]
     return rose["compiles"]
 
 
 def unload():
     """As after a restart, but the worker stays, since starting one takes longer than these tests."""
-    shelves.clear()
-    graphs.forget_failures()
+    DEFAULT.traces.clear()
+    DEFAULT.graphs.forget_failures()
     gc.collect()
-    assert graphs.count() == 0
+    assert DEFAULT.graphs.count() == 0
 
 
 @pytest.fixture(scope="module", autouse=True)
 def nothing_held():
-    memory.free()
+    DEFAULT.free()
     yield
-    memory.free()
+    DEFAULT.free()
 
 
 @pytest.fixture(autouse=True)
@@ -119,8 +116,8 @@ def test_another_torch_or_device_misses(monkeypatch, fact):
     module = Scale()
     compiles(module)
     unload()
-    changed = machine.describe(torch.device("cpu")) | {fact: "another"}
-    monkeypatch.setattr(machine, "describe", lambda device: changed)
+    backend = DEFAULT.backend(torch.device("cpu"))
+    monkeypatch.setattr(backend, "facts", backend.facts | {fact: "another"})
     rose = sample(module)
     assert rose["graph_calls"] and rose["compiles"] == 1 and not rose["disk_loads"]
 
@@ -151,12 +148,12 @@ def test_a_read_only_cache_is_read(folder, monkeypatch):
 def test_free_collects_graphs_and_ends_the_worker():
     module = Scale()
     compiles(module)
-    watched = [weakref.ref(graph) for graph in graphs._loaded.values()]
+    watched = [weakref.ref(graph) for graph in DEFAULT.graphs._loaded.values()]
     workers, model = workers_of(), weakref.ref(module)
     del module
     gc.collect()
     assert model() is None and watched and workers
-    assert memory.free()["graphs"] == len(watched)
+    assert DEFAULT.free()["graphs"] == len(watched)
     assert not any(graph() for graph in watched) and not any(worker.is_running() for worker in workers)
     assert not [thread for thread in threading.enumerate() if thread.name == "kiln-compile"]
 
@@ -175,16 +172,16 @@ def test_an_idle_worker_ends(monkeypatch):
 
 
 def test_a_graph_that_never_finishes_is_tried_twice_and_not_on_each_step(monkeypatch):
-    memory.free()
+    DEFAULT.free()
     # No worker can even start in this time.
     monkeypatch.setenv("KILN_COMPILE_TIMEOUT", "0.05")
     started = []
-    monkeypatch.setattr("kiln.engine.compiler.worker.tempfile.mkdtemp", noting_folders(started))
+    monkeypatch.setattr("kiln.engine.build.worker.tempfile.mkdtemp", noting_folders(started))
     module = Scale()
     for tries in (1, 2, 2):
         rose = sample(module, steps=3)
         assert rose["eager_calls"] == 3 and rose["fallbacks"] == 1 and len(started) == tries
-        assert "KILN_COMPILE_TIMEOUT" in stats.fallbacks()[-1]["reason"]
+        assert "KILN_COMPILE_TIMEOUT" in DEFAULT.stats.fallbacks()[-1]["reason"]
     until(lambda: not workers_of() and not any(map(os.path.exists, started)), 30)
 
 
@@ -195,11 +192,11 @@ def noting_folders(folders):
 
 
 def test_a_worker_that_cannot_start_says_why(monkeypatch, tmp_path):
-    memory.free()
+    DEFAULT.free()
     (tmp_path / "torch.py").write_text("raise ImportError('a broken install')")
     monkeypatch.syspath_prepend(tmp_path)
     assert sample(Scale())["eager_calls"] == 1
-    assert "ImportError: a broken install" in stats.fallbacks()[-1]["reason"]
+    assert "ImportError: a broken install" in DEFAULT.stats.fallbacks()[-1]["reason"]
 
 
 class Tower(nn.Module):
@@ -232,8 +229,8 @@ def test_cancel_is_heeded_before_and_between_traces(asked):
             if next(answers) == asked:
                 raise KeyboardInterrupt
 
-    memory.free()  # a worker that is up already might finish the graph first
-    before = stats.counters()["compiles"]
+    DEFAULT.free()  # a worker that is up already might finish the graph first
+    before = DEFAULT.stats.counters()["compiles"]
     with pytest.raises(KeyboardInterrupt):
         sample(Tower(), host=Cancelling(), sizes="any-size")
-    assert stats.counters()["compiles"] == before and not jobs.pending()
+    assert DEFAULT.stats.counters()["compiles"] == before and not DEFAULT.jobs.pending()

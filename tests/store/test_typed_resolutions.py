@@ -3,7 +3,7 @@
 import pytest
 
 from kiln.engine.errors import KilnError
-from kiln.engine.resolutions import parse
+from kiln.engine.hosts.comfy.resolutions import parse
 
 
 @pytest.mark.parametrize(

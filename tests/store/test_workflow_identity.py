@@ -4,7 +4,7 @@ import copy
 
 import pytest
 
-from kiln.engine.comfy import workflow
+from kiln.engine.hosts.comfy import workflow
 
 PROMPT = {
     "1": {"class_type": "Loader", "inputs": {"file": "a.safetensors"}},

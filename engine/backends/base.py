@@ -1,0 +1,142 @@
+"""What a back end is. The defaults suit one that keeps no memory and runs its work at once."""
+
+import functools
+import pickle
+import platform
+import time
+from collections.abc import Callable, Set
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from ..capture.host import Host
+from ..capture.trace import Trace
+from ..ir import dump
+from ..ir.program import Program, digest
+from ..ir.sizes import Expr
+from ..passes.base import Pass
+from ..store.cache import Cache
+from ..store.sources import source_hash
+from .graph import Artifact, Binding, Kernel
+
+_AS_USUAL = nullcontext()
+
+
+class Backend:
+    # Its name in `settings.BACKENDS`.
+    kind = "inductor"
+    # Whether a linear or convolution layer gains by itself, with nothing to fuse.
+    serves_single_layers = False
+    builds_in_worker = True
+    # Whether a worker holds memory on the device, which the host can neither see nor reclaim.
+    worker_uses_device = False
+    can_replay = False
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def is_for(self, device: torch.device) -> bool:
+        indices = {self.device.index, device.index}
+        return device.type == self.device.type and (len(indices) == 1 or None in indices)
+
+    def unsupported(self) -> str | None:
+        """Why it cannot serve its device, whatever is installed."""
+        return None
+
+    def missing_toolchain(self) -> str | None:
+        """What to install before it can build."""
+        return None
+
+    def device_facts(self) -> dict[str, str]:
+        raise NotImplementedError
+
+    @functools.cached_property
+    def facts(self) -> dict[str, str]:
+        """Part of each graph's name: graphs move between machines whose facts are equal. They appear in messages."""
+        return {"torch": str(torch.__version__), "system": platform.system()} | self.device_facts()
+
+    @functools.cached_property
+    def identity(self) -> str:
+        """Finer than `facts`: a graph that passed on one model of card has not passed on another."""
+        return digest(self.facts, self.device_name())
+
+    def device_name(self) -> str:
+        return ""
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Of all that shapes the built code and is not in a graph's name."""
+        return digest(source_hash(type(self)), *(each.fingerprint for each in self.passes(False)))[:6]
+
+    @functools.cached_property
+    def cache(self) -> Cache:
+        return Cache(self.fingerprint)
+
+    def keyed(self, program: Program) -> Program:
+        """With flags for anything outside Kiln that its graph will stand in for, so that the name covers it."""
+        return program
+
+    def has_slow_precision(self, program: Program) -> bool:
+        """Whether the program's types leave a compiler little to gain."""
+        return False
+
+    def passes(self, autotune: bool) -> list[Pass]:
+        return []
+
+    def compile(self, program: Program, autotune: bool, dump_dir: Path | None = None) -> bytes:
+        lowered = program
+        for number, each in enumerate(self.passes(autotune), 1):
+            before, lowered = lowered, each(lowered)
+            if dump_dir:
+                name = f"{program.key()}-pass-{number}-{type(each).__name__}"
+                dump.write(dump_dir, name, "# Before", dump.text(before), "# After", dump.text(lowered))
+        with torch.inference_mode(False), torch.no_grad():
+            kind, code, assumptions = self.build(lowered, autotune)
+        guards = list(dict.fromkeys((*lowered.assumptions, *assumptions)))
+        return pickle.dumps(tuple(Artifact(kind, code, tuple(program) if program.symbols else None, guards)))
+
+    def build(self, program: Program, autotune: bool) -> tuple[str, Any, list[Expr]]:
+        """An artifact's kind and code, and what it assumes about the program's symbols."""
+        raise NotImplementedError
+
+    def load(self, artifact: Artifact) -> Kernel:
+        raise NotImplementedError
+
+    def launch_scope(self, cast_dtypes: Set[torch.dtype]) -> AbstractContextManager[Any]:
+        """Around gathering a block's weights, which have these types, and running its graph."""
+        return _AS_USUAL
+
+    def reference_scope(self, program: Program) -> AbstractContextManager[Any]:
+        """Around the host's own block while a graph is verified, to keep that from setting the peak of memory."""
+        return _AS_USUAL
+
+    def replayed(self, host: Host, module: torch.nn.Module, trace: Trace, binding: Binding) -> Kernel:
+        """The binding's kernel for `reduce-overhead`."""
+        return binding.graph.kernel
+
+    def is_capturing(self) -> bool:
+        """Whether the host is recording work on the device, which rules out waiting for any."""
+        return False
+
+    def pool_sizes(self) -> dict[str, int]:
+        return {}
+
+    def release(self) -> int:
+        """Empties the pool, and returns the bytes freed. Safe at any moment, also in the middle of a step."""
+        return 0
+
+    def timestamp(self) -> Any:
+        """A point in the device's work, taken without waiting for it."""
+        return time.perf_counter()
+
+    def elapsed(self, stamps: list[Any]) -> list[float]:
+        """From the first to each, in any unit."""
+        return [stamp - stamps[0] for stamp in stamps]
+
+    def memory_reader(self) -> Callable[[], int]:
+        """Gives the bytes in use on the device, by anyone."""
+        process = psutil.Process()
+        return lambda: int(process.memory_info().rss)

@@ -1,0 +1,79 @@
+"""The CPU's back end: Inductor's C++ and Kiln's tuned kernels, with activations in a pool."""
+
+from collections.abc import Iterator, Set
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+
+from ... import settings
+from ...diagnostics import prerequisites
+from ...diagnostics.peak_memory import trim_heap
+from ...ir.program import Program
+from ...ir.sizes import Expr
+from ...passes.base import Pass
+from ...passes.heads import MergedHeads
+from ..base import Backend
+from ..graph import Artifact, Kernel
+from . import int8, native, pool, widen
+from .facts import processor
+from .strips import InStrips
+from .tuning import Choices
+
+
+class TunedKernels(Pass):
+    """Sends linear layers, attention and convolutions to the fastest kernel that this machine has for them."""
+
+    def __init__(self, backend: Backend, autotune: bool) -> None:
+        self._backend, self._autotune = backend, autotune
+
+    def __call__(self, program: Program) -> Program:
+        from .rules import Rules
+
+        return Rules(Choices(settings.cache_dir(), self._backend), self._autotune).apply(program)
+
+
+class CpuBackend(Backend):
+    serves_single_layers = True
+
+    def missing_toolchain(self) -> str | None:
+        return prerequisites.missing_toolchain("cpu")
+
+    def device_facts(self) -> dict[str, str]:
+        return {"device": f"cpu {processor()}"}
+
+    def keyed(self, program: Program) -> Program:
+        return int8.marked(program)
+
+    def passes(self, autotune: bool) -> list[Pass]:
+        return [TunedKernels(self, autotune), MergedHeads()]
+
+    def build(self, program: Program, autotune: bool) -> tuple[str, Any, list[Expr]]:
+        from .build import build
+
+        return "native", *build(program)
+
+    def load(self, artifact: Artifact) -> Kernel:
+        return native.load(artifact.code, {})
+
+    def launch_scope(self, cast_dtypes: Set[torch.dtype]) -> AbstractContextManager[Any]:
+        # Casts share the pool's pages. From the C heap they would leave it larger after every block.
+        return _widening() if widen.exists() and not widen.DTYPES.isdisjoint(cast_dtypes) else pool.Serving()
+
+    def reference_scope(self, program: Program) -> AbstractContextManager[Any]:
+        # The host's block takes its memory from elsewhere, so what the pool and the heap keep would add to the peak.
+        pool.release()
+        trim_heap()
+        return InStrips() if any(name == "aten.conv2d.default" for name, *_ in program.ops) else nullcontext()
+
+    def pool_sizes(self) -> dict[str, int]:
+        return {"cpu": pool.size()}
+
+    def release(self) -> int:
+        return pool.release()
+
+
+@contextmanager
+def _widening() -> Iterator[None]:
+    with pool.Serving(), widen.ByTable():
+        yield

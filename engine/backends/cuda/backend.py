@@ -1,0 +1,95 @@
+"""The GPUs' back end: Inductor's Triton kernels. It also serves ROCm and, without replay, Intel's XPU."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ...capture.host import Host
+from ...capture.trace import Trace
+from ...diagnostics import prerequisites
+from ...ir.program import Program
+from ...ir.sizes import Expr
+from ...passes.base import Pass
+from ...passes.heads import MergedHeads
+from ..base import Backend
+from ..graph import Artifact, Binding, Kernel
+from .load import TritonGraph, load_torchs_artifact
+from .replay import Replayer
+
+
+class CudaBackend(Backend):
+    worker_uses_device = True
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self.can_replay = device.type == "cuda"
+        self._replayer = Replayer(device)
+        self._torch: Any = getattr(torch, device.type, None)
+
+    def unsupported(self) -> str | None:
+        return prerequisites.unsupported_device(self.device)
+
+    def missing_toolchain(self) -> str | None:
+        return prerequisites.missing_toolchain(self.device.type)
+
+    def device_facts(self) -> dict[str, str]:
+        if self.unsupported():
+            return {"device": self.device.type}
+        properties = self._torch.get_device_properties(self.device)
+        if self.device.type == "cuda":
+            model = properties.gcnArchName if torch.version.hip else f"capability {properties.major}.{properties.minor}"
+        else:
+            model = properties.name
+        triton, python = str(prerequisites.triton_version()), "{}.{}".format(*sys.version_info)
+        return {"device": f"{self.device.type} {model}", "Triton": triton, "Python": python}
+
+    def device_name(self) -> str:
+        return str(self._torch.get_device_name(self.device))
+
+    def has_slow_precision(self, program: Program) -> bool:
+        return all(kind[2] == torch.float32 for kind in program.inputs if kind[2].is_floating_point)
+
+    def passes(self, autotune: bool) -> list[Pass]:
+        return [MergedHeads()]
+
+    def build(self, program: Program, autotune: bool) -> tuple[str, Any, list[Expr]]:
+        from .build import build
+
+        return "triton", *build(program, autotune)
+
+    def load(self, artifact: Artifact) -> Kernel:
+        with torch.inference_mode(False):
+            return (
+                TritonGraph(self, artifact.code) if artifact.kind == "triton" else load_torchs_artifact(artifact.code)
+            )
+
+    def replayed(self, host: Host, module: torch.nn.Module, trace: Trace, binding: Binding) -> Kernel:
+        if not (self.can_replay and trace.is_on_one_device):
+            return binding.graph.kernel
+        return lambda arguments: self._replayer.run(host, module, trace, binding, arguments)
+
+    def is_capturing(self) -> bool:
+        return self.can_replay and torch.cuda.is_current_stream_capturing()
+
+    def pool_sizes(self) -> dict[str, int]:
+        return {f"{self.device} graphs": size} if (size := self._replayer.size()) else {}
+
+    def release(self) -> int:
+        return self._replayer.release()
+
+    def timestamp(self) -> Any:
+        event = self._torch.Event(enable_timing=True)
+        event.record(self._torch.current_stream(self.device))
+        return event
+
+    def elapsed(self, stamps: list[Any]) -> list[float]:
+        stamps[-1].synchronize()
+        return list(map(stamps[0].elapsed_time, stamps))
+
+    def memory_reader(self) -> Callable[[], int]:
+        if self.unsupported():
+            return super().memory_reader()
+        # All that the driver has handed out, since dynamic VRAM and graph pools lie outside torch's count.
+        return lambda: int((info := self._torch.mem_get_info(self.device))[1] - info[0])

@@ -1,0 +1,116 @@
+"""Loads a GPU graph from its own bytes, with no compiler and none of Inductor's folders."""
+
+import hashlib
+import json
+import pickle
+import sys
+import tempfile
+import threading
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from ...ir.program import digest
+from ..base import Backend
+from ..cpu import native
+from ..graph import Kernel
+
+# Inductor promises its kernels that every input starts at such a multiple.
+_ALIGNMENT = 16
+
+
+class StoredKernel(NamedTuple):
+    """Kept as a tuple. Its layout is part of the graph file's format."""
+
+    name: str
+    source: str
+    # Inductor's object for the kernel, with one built variant for each launch setting that it would try.
+    pickled: bytes
+    binaries: list[bytes | None]
+
+
+class TritonGraph:
+    """Inductor times a kernel's launch settings at its first launch. The winners are kept for this kind of card."""
+
+    def __init__(self, backend: Backend, code: dict[str, Any]) -> None:
+        stored = {name: StoredKernel(*fields) for name, fields in code["kernels"].items()}
+        content = hashlib.sha256(b"".join(kernel.pickled for kernel in stored.values())).hexdigest()
+        self._cache, self._mark = backend.cache, digest("launch settings", content, backend.identity)
+        winners = json.loads(self._cache.read(self._mark) or "{}")
+        with tempfile.TemporaryDirectory(prefix="kiln-") as folder:
+            kernels = {name: _loaded(kernel, winners.get(name), Path(folder)) for name, kernel in stored.items()}
+        self._untuned = {name: kernel for name, kernel in kernels.items() if len(kernel.launchers) > 1}
+        self._tuning = threading.Lock()
+        self._call, self._sizes = native.load(code, kernels), code["sizes"]
+
+    @property
+    def needs_tuning(self) -> bool:
+        return bool(self._untuned)
+
+    def __call__(self, inputs: list[Any]) -> Any:
+        for index in range(self._sizes, len(inputs)):
+            if inputs[index].data_ptr() % _ALIGNMENT:
+                inputs[index] = _moved(inputs[index])
+        return self._tune(inputs) if self._untuned else self._call(inputs)
+
+    def _tune(self, inputs: list[Any]) -> Any:
+        # Tuning unloads the settings that lose, which another thread must not be launching.
+        with self._tuning:
+            outputs = self._call(inputs)
+            if untuned := self._untuned:
+                winners = {name: str(kernel.launchers[0].config) for name, kernel in untuned.items()}
+                self._cache.write(self._mark, json.dumps(winners).encode())
+                self._untuned = {}
+            return outputs
+
+
+def _loaded(stored: StoredKernel, winner: str | None, folder: Path) -> Any:
+    def from_source() -> Any:
+        from torch._inductor.codecache import PyCodeCache
+
+        return getattr(PyCodeCache.load(stored.source), stored.name)
+
+    kernel = pickle.loads(stored.pickled)
+    kernel.restore_after_unpickle(None)
+    kernel._reload_kernel = from_source
+    variants = list(zip(kernel.compile_results, stored.binaries, strict=True))
+    variants = [pair for pair in variants if str(pair[0].config) == winner][:1] or variants
+    for number, (result, binary) in enumerate(variants):
+        if binary is not None:
+            path = folder / f"{stored.name}-{number}"
+            path.write_bytes(binary)
+            result.kernel.cubin_path = str(path)
+    kernel.compile_results = [result for result, _ in variants]
+    kernel._make_launchers()
+    return kernel
+
+
+def _moved(tensor: torch.Tensor) -> torch.Tensor:
+    """The same layout in new memory, which is aligned."""
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.as_strided((span,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
+
+
+def load_torchs_artifact(code: bytes) -> Kernel:
+    """Torch's own artifact, which files from earlier releases hold for a GPU."""
+    from torch._inductor import CompiledArtifact, config
+    from torch._inductor.codecache import PyCodeCache
+
+    before = set(map(id, PyCodeCache.modules))
+    with tempfile.TemporaryDirectory() as folder, config.patch(compile_threads=1):
+        path = Path(folder) / "artifact"
+        path.write_bytes(code)
+        compiled = CompiledArtifact.load(path=str(path), format="binary")
+    modules = [module for module in PyCodeCache.modules if id(module) not in before]
+    # From here on the graph alone holds its modules, so dropping it frees them.
+    for module in modules:
+        PyCodeCache.modules.remove(module)
+        PyCodeCache.modules_no_attr.pop(module.__file__, None)
+        PyCodeCache.linemaps.pop(module.__file__, None)
+        sys.modules.pop(module.__name__, None)
+
+    def kernel(inputs: list[Any], held: list[Any] = modules) -> Any:
+        return compiled(*inputs)
+
+    return kernel

@@ -1,0 +1,208 @@
+"""`mode: reduce-overhead`: raw CUDA graphs, which unlike Inductor's can be replayed by any thread.
+
+All captures on a device share one memory pool and one staging buffer. A capture reads its activations from the staging
+buffer and ends by copying its results there, so nothing in the pool is alive between replays. They can therefore run in
+any order, and the memory grows to the largest block's need. Weights are read where they lie: a capture is replayed
+only when the weights gathered for this very call have the addresses that it recorded.
+"""
+
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ...capture.host import Host
+from ...capture.trace import Trace
+from ...diagnostics.stats import log
+from ...errors import first_line
+from ...ir.distance import noise_floor, relative_error
+from ..graph import Binding
+
+_ALIGNMENT = 512
+# Weights that are streamed or cast keep moving. After this many captures in quick succession a block makes no more.
+_MAX_SHORT_CAPTURES = 3
+_SHORT_CAPTURE_REPLAYS = 2
+
+
+class CudaRecorder:
+    """All that touches CUDA."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._pool = torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream(device)
+        self._finished = torch.cuda.Event()
+        # The allocator retires a pool with its last graph, after which no capture may name it.
+        self._keeper: torch.cuda.CUDAGraph | None = None
+        self.bytes = 0
+
+    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        graph = torch.cuda.CUDAGraph()
+        current = torch.cuda.current_stream(self._device)
+        self._stream.wait_stream(current)
+        try:
+            with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+                # Libraries set up their handles and workspaces for a stream on first use, which a capture forbids.
+                work()
+                self._stream.synchronize()
+                reserved = torch.cuda.memory_reserved(self._device)
+                graph.capture_begin(self._pool, capture_error_mode="thread_local")
+                try:
+                    work()
+                finally:
+                    graph.capture_end()
+                # Under CUDA's own allocator a graph gets its memory at its first launch.
+                graph.replay()
+                self.bytes += max(torch.cuda.memory_reserved(self._device) - reserved, 0)
+        finally:
+            current.wait_stream(self._stream)
+        self._keeper = self._keeper or graph
+        return graph.replay
+
+    def begin(self) -> None:
+        # The last user of the staging buffer may have been on another stream.
+        torch.cuda.current_stream(self._device).wait_event(self._finished)
+
+    def end(self) -> None:
+        self._finished.record(torch.cuda.current_stream(self._device))
+
+    def close(self) -> None:
+        torch.cuda.synchronize(self._device)
+        self._keeper = None
+        torch.cuda.empty_cache()
+
+
+@dataclass
+class _Capture:
+    addresses: list[int]
+    wasted: int = 0
+    replays: int = 0
+    replay: Callable[[], None] | None = None
+    inputs: Sequence[torch.Tensor] = ()
+    outputs: Sequence[torch.Tensor] = ()
+
+    def wasted_after_move(self) -> int:
+        return 0 if self.replays >= _SHORT_CAPTURE_REPLAYS else self.wasted + (self.replay is not None)
+
+
+class _DevicePool:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.recorder = CudaRecorder(device)
+        self.staging = torch.empty(0, dtype=torch.uint8, device=device)
+        self.captures: weakref.WeakKeyDictionary[Binding, weakref.WeakKeyDictionary[Any, _Capture]]
+        self.captures = weakref.WeakKeyDictionary()
+
+    def size(self) -> int:
+        return self.staging.numel() + int(self.recorder.bytes)
+
+    def run(self, host: Host, module: Any, trace: Trace, binding: Binding, arguments: list[Any]) -> Any:
+        inputs = arguments[len(binding.sizes) :]
+        addresses = [inputs[index].data_ptr() for index in trace.program.weights]
+        by_block = self.captures.setdefault(binding, weakref.WeakKeyDictionary())
+        capture = by_block.get(module)
+        if capture is None or capture.addresses != addresses:
+            # The first call at these addresses is an ordinary one: only weights that stay put are worth a capture.
+            by_block[module] = _Capture(addresses, capture.wasted_after_move() if capture else 0)
+            return binding.graph.kernel(arguments)
+        if capture.wasted >= _MAX_SHORT_CAPTURES or torch.cuda.is_current_stream_capturing():
+            return binding.graph.kernel(arguments)
+        if capture.replay:
+            capture.replays += 1
+            return self._replay(trace, capture, inputs)
+        expected = binding.graph.kernel(list(arguments))
+        try:
+            with host.outside_scopes():
+                self._capture(trace, binding, capture, inputs, expected)
+                # The recorder's warm-up has left the right results there, which would pass for a replay's.
+                self.staging.fill_(255)
+                if not all(map(_agree, self._replay(trace, capture, inputs), expected)):
+                    raise RuntimeError("the replay gave another result")
+        except Exception as error:
+            log.warning("Kiln runs %s without CUDA graph replay: %s", binding.block, first_line(error))
+            capture.replay, capture.wasted = None, _MAX_SHORT_CAPTURES
+        return expected
+
+    def _capture(self, trace: Trace, binding: Binding, capture: _Capture, inputs: list[Any], outputs: Any) -> None:
+        staged = self._stage([*(inputs[index] for index in trace.activations), *outputs])
+        capture.inputs, capture.outputs = staged[: len(trace.activations)], staged[len(trace.activations) :]
+        static = list(inputs)
+        for index, buffer in zip(trace.activations, capture.inputs, strict=True):
+            _copy(buffer, inputs[index])
+            static[index] = buffer
+        kernel, sizes, results = binding.graph.kernel, binding.sizes, capture.outputs
+
+        def work() -> None:
+            for buffer, output in zip(results, kernel([*sizes, *static]), strict=True):
+                _copy(buffer, output)
+
+        capture.replay = self.recorder.capture(work)
+
+    def _replay(self, trace: Trace, capture: _Capture, inputs: list[Any]) -> list[torch.Tensor]:
+        assert capture.replay
+        self.recorder.begin()
+        for buffer, index in zip(capture.inputs, trace.activations, strict=True):
+            _copy(buffer, inputs[index])
+        capture.replay()
+        outputs = [buffer.clone() for buffer in capture.outputs]
+        self.recorder.end()
+        return outputs
+
+    def _stage(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Views of the staging buffer, laid out as `tensors` are."""
+        lengths = [_span(tensor) * tensor.element_size() for tensor in tensors]
+        padded = [-(-length // _ALIGNMENT) * _ALIGNMENT for length in lengths]
+        self.recorder.begin()
+        # Ordinary tensors, so that threads in and out of inference mode can both write to them.
+        with torch.inference_mode(False):
+            if sum(padded) > self.staging.numel():
+                for by_block in self.captures.values():
+                    for capture in by_block.values():
+                        capture.replay, capture.inputs, capture.outputs = None, (), ()
+                self.staging = self.staging.new_empty(sum(padded))
+            pieces = self.staging[: sum(padded)].split(padded)
+            return [p.view(t.dtype).as_strided(t.shape, t.stride()) for p, t in zip(pieces, tensors, strict=True)]
+
+
+def _span(tensor: torch.Tensor) -> int:
+    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def _copy(buffer: torch.Tensor, tensor: torch.Tensor) -> None:
+    if 0 in buffer.stride():
+        first = tuple(slice(0, 1) if stride == 0 else slice(None) for stride in buffer.stride())
+        buffer, tensor = buffer[first], tensor[first]
+    buffer.copy_(tensor)
+
+
+def _agree(replayed: torch.Tensor, launched: torch.Tensor) -> bool:
+    return relative_error(replayed, launched) <= noise_floor(launched.dtype)
+
+
+class Replayer:
+    """One device's captures. The pool is made for the first, and goes with them."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._lock = device, threading.RLock()
+        self._pool: _DevicePool | None = None
+
+    def run(self, host: Host, module: Any, trace: Trace, binding: Binding, arguments: list[Any]) -> Any:
+        with self._lock:
+            self._pool = self._pool or _DevicePool(self._device)
+            return self._pool.run(host, module, trace, binding, arguments)
+
+    def size(self) -> int:
+        pool = self._pool
+        return pool.size() if pool else 0
+
+    def release(self) -> int:
+        with self._lock:
+            if self._pool is None:
+                return 0
+            freed, recorder = self._pool.size(), self._pool.recorder
+            self._pool = None
+            recorder.close()
+            return freed

@@ -1,0 +1,68 @@
+"""A graph as it is stored, as it is loaded, and as it serves one trace."""
+
+import hashlib
+import pickle
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ..errors import CompileError
+from ..ir import sizes
+from ..ir.program import Program
+
+# Takes the values of the program's symbols and then its tensors, in a list that it may empty.
+Kernel = Callable[[list[Any]], Any]
+
+
+class Artifact(NamedTuple):
+    """What the cache and graph files hold, pickled as a tuple. Its layout is part of the graph file's format."""
+
+    kind: str
+    code: Any
+    # For a shape-generic graph: its program, and the conditions on its symbols under which the code is right.
+    program: tuple[Any, ...] | None
+    guards: list[sizes.Expr]
+
+    @classmethod
+    def unpack(cls, payload: bytes) -> "Artifact":
+        """The payload's signature must have been checked."""
+        return cls(*pickle.loads(payload))
+
+    def sizes_for(self, exact: Program) -> list[int] | None:
+        """The values to pass for the symbols, or None if this graph does not serve that program."""
+        generic = Program(*self.program) if self.program else None
+        if generic is None:
+            return []
+        values = generic.sizes_for(exact)
+        try:
+            if values is None or not all(sizes.evaluate(guard, values) for guard in self.guards):
+                return None
+        except ArithmeticError:
+            return None
+        return [values[name] for name, _ in generic.symbols]
+
+
+class Graph:
+    def __init__(self, name: str, payload: bytes, artifact: Artifact, kernel: Kernel) -> None:
+        self.name = name
+        self.payload = payload
+        self.artifact = artifact._replace(code=None)
+        self.kernel = kernel
+        self.checksum = hashlib.sha256(payload).hexdigest()
+        self.failure: CompileError | None = None
+        # The sizes and weight modes at which it has been verified.
+        self.passed: set[str] = set()
+
+    @property
+    def needs_tuning(self) -> bool:
+        """Whether its next launch times kernels, which takes memory and waits for the device."""
+        return bool(getattr(self.kernel, "needs_tuning", False))
+
+
+@dataclass(eq=False)
+class Binding:
+    graph: Graph
+    sizes: list[int]
+    block: str
+    calls: int = 0
+    verified: set[str] = field(default_factory=set)

@@ -1,0 +1,42 @@
+"""The seam around Inductor: a program goes in, and the code that Inductor would build comes out."""
+
+from typing import Any
+
+import torch
+from torch._inductor import standalone_compile
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from ..ir import execute, fakes
+from ..ir.program import Program
+from . import wrapper
+
+_CONFIG = {
+    "benchmark_harness": False,
+    "fx_graph_cache": False,
+    "triton.cudagraphs": False,
+    # Tuning while compiling would allocate full-size tensors on a card that the host has filled.
+    "triton.autotune_at_compile_time": False,
+    "shape_padding": False,
+    # Any more would start a pool of processes that outlives the work.
+    "compile_threads": 1,
+}
+
+
+class FxGraph(execute.FakeInputs):
+    """A program as an FX graph that writes into none of its inputs, which are its symbols' values and its tensors."""
+
+    def __init__(self, program: Program) -> None:
+        super().__init__(program)
+        self.inputs = [*self.symbols.values(), *self.tensors]
+        with self.mode, fakes.computing(bool(self.symbols)):
+            self.graph: torch.fx.GraphModule = make_fx(lambda *inputs: execute.run(program, inputs))(*self.inputs)
+
+    def lower(self, config: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+        """Inductor's code and its constants. `assumptions` then has Inductor's own too."""
+        options = {"config_patches": _CONFIG | config}
+        with torch._guards.tracing(torch._guards.TracingContext(self.mode)):
+            return wrapper.generate(
+                lambda: standalone_compile(
+                    self.graph, self.inputs, dynamic_shapes="from_tracing_context", options=options
+                )
+            )

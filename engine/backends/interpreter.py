@@ -1,0 +1,33 @@
+"""Runs a program as it was recorded, operator by operator. It gains nothing: the others are tested against it."""
+
+import functools
+from typing import Any
+
+from ..ir import execute
+from ..ir.program import Program
+from ..ir.sizes import Expr
+from .base import Backend
+from .graph import Artifact, Kernel
+
+
+class Interpreter(Backend):
+    kind = "interpreter"
+    builds_in_worker = False
+
+    def __init__(self, compiling: Backend) -> None:
+        """It serves the blocks that this device's own back end would."""
+        super().__init__(compiling.device)
+        self.serves_single_layers = compiling.serves_single_layers
+        self._compiling = compiling
+
+    def unsupported(self) -> str | None:
+        return self._compiling.unsupported()
+
+    def device_facts(self) -> dict[str, str]:
+        return {"device": f"{self.device.type} interpreted"}
+
+    def build(self, program: Program, autotune: bool) -> tuple[str, Any, list[Expr]]:
+        return "program", tuple(program), []
+
+    def load(self, artifact: Artifact) -> Kernel:
+        return functools.partial(execute.run, Program(*artifact.code))

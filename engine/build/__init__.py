@@ -1,0 +1,1 @@
+"""Decides which graphs to build, and builds them in worker processes."""

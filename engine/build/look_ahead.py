@@ -1,0 +1,97 @@
+"""Walks the whole model on fake tensors when the first graph is missing, to learn which others will be.
+
+That lets graphs compile side by side and gives the progress message its total. It runs no foreign code and changes
+nothing. Wherever it cannot go on it stops, and the remaining graphs are compiled as the real call reaches them.
+"""
+
+import types
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..capture import trace as capture
+from ..capture.blocks import BlockFinder
+from ..capture.dry_run import dry_run
+from ..capture.host import Host
+from ..capture.trace import Trace
+from ..diagnostics.reasons import LeftToHost
+from ..errors import CompileError
+from .resolver import Resolver
+
+
+class LookAhead:
+    def __init__(self, host: Host, resolver: Resolver, blocks: BlockFinder) -> None:
+        self._host, self._resolver, self._blocks = host, resolver, blocks
+        self._root: nn.Module | None = None
+        self._outermost: tuple[nn.Module, tuple[Any, ...], dict[str, Any]] | None = None
+        self._single_layers = self._done = False
+
+    @contextmanager
+    def watching(
+        self, root: nn.Module, entry_points: "list[weakref.ref[nn.Module]]", single_layers: bool
+    ) -> Iterator[None]:
+        """Notes the arguments of the outermost call: the root's, or its encoder's or decoder's."""
+        watched = {}
+        for reference in entry_points:
+            if (module := reference()) is not None and "forward" not in vars(module):
+                vars(module)["forward"] = watched[module] = self._watcher(module)
+        self._root, self._single_layers = root, single_layers
+        try:
+            yield
+        finally:
+            self._root = self._outermost = None
+            for module, watcher in watched.items():
+                if vars(module).get("forward") is watcher:
+                    del vars(module)["forward"]
+
+    def _watcher(self, module: nn.Module) -> Any:
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            if self._outermost is not None:
+                return type(module).forward(module, *args, **kwargs)
+            # Lists are copied because the real call will have advanced the counters in them.
+            self._outermost = (module, tuple(map(_before, args)), {k: _before(v) for k, v in kwargs.items()})
+            self._done = False
+            try:
+                return type(module).forward(module, *args, **kwargs)
+            finally:
+                self._outermost = None
+
+        forward.__wrapped__ = types.MethodType(type(module).forward, module)  # type: ignore[attr-defined]
+        return forward
+
+    def run(self) -> bool:
+        """Returns whether it has just asked for the graph of every block."""
+        if self._outermost is None or self._root is None or self._done:
+            return False
+        self._done = True
+        listed = [
+            block for block in self._blocks.inside(self._root) if self._single_layers or not block.is_single_layer
+        ]
+        paths = {id(block.module()): block.path for block in listed}
+        known: dict[Any, Trace] = {}
+
+        def visit(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Trace, list[Any]] | None:
+            self._host.check_cancel()
+            tensors = (value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
+            key = (type(module), *((t.shape, t.stride(), t.dtype) for t in (*tensors, *module.parameters())))
+            trace = known.get(key) or capture.trace(self._host, module, args, kwargs)
+            if not isinstance(trace, Trace):
+                return None
+            if key not in known:
+                known[key] = trace
+                with suppress(CompileError, LeftToHost):
+                    self._resolver.request(
+                        paths[id(module)],
+                        trace.program,
+                        lambda: capture.trace_generic(self._host, module, args, kwargs, trace.program),
+                    )
+            return trace, trace.guard.values(module, args, kwargs)
+
+        return dry_run(self._host, *self._outermost, set(paths), visit)
+
+
+def _before(value: Any) -> Any:
+    return list(value) if type(value) is list else value

@@ -1,0 +1,163 @@
+"""The server's handle on one worker process."""
+
+import os
+import pickle
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from .. import settings
+from ..backends.base import Backend
+from ..diagnostics.stats import log
+from ..errors import CompileError, WorkerLostError
+from ..ir.program import Program
+
+
+class WorkerMemoryError(CompileError):
+    """The worker lived, but could not get the memory to compile."""
+
+
+def _temporary_folder() -> str:
+    """Inductor puts its paths on the compiler's command line unquoted, so a space or a quote in them breaks it."""
+    usual = tempfile.gettempdir()
+    windows = (os.environ.get(name, "") for name in ("PUBLIC", "ProgramData"))
+    for folder in (usual, *(windows if sys.platform == "win32" else ("/tmp", "/var/tmp"))):
+        if re.fullmatch(r"[\w./\\:~+@=-]+", folder, re.ASCII) and os.access(folder, os.W_OK):
+            return folder
+    return usual
+
+
+def _operator_modules(program: Program) -> list[str]:
+    """Those that register its custom operators."""
+    from torch._library.custom_ops import OPDEFS
+
+    names = {"::".join(name.split(".")[:2]) for name, _, _ in program.ops}
+    return sorted({OPDEFS[name]._init_fn.__module__ for name in names if name in OPDEFS})
+
+
+class Worker:
+    def __init__(self, low_priority: bool) -> None:
+        self.low_priority = low_priority
+        self._killed = False
+        self._scratch = Path(tempfile.mkdtemp(prefix="kiln-", dir=_temporary_folder()))
+        self._log = self._scratch / "worker.log"
+        environment = os.environ | {
+            "PYTHONUTF8": "1",
+            "TMPDIR": str(self._scratch.parent),
+            "KILN_KEY_FILE": str(settings.key_file()),
+            # Inductor's files go with the worker, and it trusts none that it did not write.
+            "TORCHINDUCTOR_CACHE_DIR": str(self._scratch),
+            "TRITON_CACHE_DIR": str(self._scratch / "triton"),
+            # A pool of compile processes would start by importing the worker's own main module again.
+            "TORCHINDUCTOR_COMPILE_THREADS": "1",
+        }
+        if not shutil.which("openssl"):
+            # Inductor hashes its precompiled header with that program, and fails every build without it.
+            environment["TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS"] = "0"
+        with self._log.open("wb") as output:
+            self._process = subprocess.Popen(
+                [sys.executable, str(Path(__file__).with_name("worker_main.py"))],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=output,
+                env=environment,
+                start_new_session=True,
+            )
+        if low_priority:
+            with suppress(psutil.Error):
+                psutil.Process(self._process.pid).nice(getattr(psutil, "IDLE_PRIORITY_CLASS", 19))
+            with suppress(OSError):
+                # Desktop Linux shares the processor among sessions first, and the worker is one of its own.
+                Path(f"/proc/{self._process.pid}/autogroup").write_text("19", encoding="ascii")
+        with suppress(OSError):
+            # If memory runs out, Linux is to end the worker and not the server.
+            Path(f"/proc/{self._process.pid}/oom_score_adj").write_text("1000", encoding="ascii")
+        with suppress(OSError):
+            # Paths travel as bytes, because the worker is in UTF-8 mode whatever the server's locale.
+            self._send([os.fsencode(os.path.abspath(entry)) for entry in sys.path])
+
+    @property
+    def alive(self) -> bool:
+        # A process takes a moment to end after it is killed.
+        return not self._killed and self._process.poll() is None
+
+    def _send(self, message: Any) -> None:
+        assert self._process.stdin
+        pickle.dump(message, self._process.stdin)
+        self._process.stdin.flush()
+
+    def build(self, backend: Backend, program: Program, autotune: bool) -> bytes:
+        assert self._process.stdout
+        limit = settings.compile_timeout()
+        overdue = threading.Event()
+
+        def give_up() -> None:
+            overdue.set()
+            self.kill()
+
+        watchdog = threading.Timer(limit, give_up)
+        watchdog.daemon = True
+        watchdog.start()
+        try:
+            folders = [folder and os.fsencode(folder) for folder in (settings.cache_dir(), settings.dump_dir())]
+            self._send((backend.kind, tuple(program), autotune, _operator_modules(program), *folders))
+            outcome, result, details = pickle.load(self._process.stdout)
+        except (OSError, EOFError, pickle.UnpicklingError):
+            self.kill()
+            if overdue.is_set():
+                raise WorkerLostError(
+                    f"the compiler did not finish in {limit:g} s. Raise KILN_COMPILE_TIMEOUT if it needs longer."
+                ) from None
+            raise WorkerLostError(self._cause_of_end()) from None
+        finally:
+            watchdog.cancel()
+        if outcome == "built":
+            return bytes(result)
+        log.debug("Kiln could not compile a graph:\n%s", details)
+        raise (WorkerMemoryError if outcome == "no memory" else CompileError)(f"the compiler failed ({result})")
+
+    def _cause_of_end(self) -> str:
+        code, said = self._process.wait(), ""
+        with suppress(OSError):
+            said = self._log.read_text(encoding="utf-8", errors="replace")[-4000:].strip()
+        log.debug("Kiln's worker said:\n%s", said)
+        if code == 1 and "Traceback" in said:
+            return f"the compiler's process ended ({said.splitlines()[-1][:300]}). After an update, restart."
+        return f"the compiler's process ended (exit code {code}), perhaps for lack of memory."
+
+    def kill(self) -> None:
+        """Safe from any thread. A `build` in progress then raises."""
+        self._killed = True
+        # Until the process is waited for, its number cannot go to another.
+        if self._process.returncode is not None:
+            return
+        if sys.platform != "win32":
+            # The group also holds the compilers of a worker that something else has killed.
+            with suppress(OSError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            return
+        children = []
+        with suppress(psutil.Error):
+            children = psutil.Process(self._process.pid).children(recursive=True)
+        self._process.kill()
+        for child in children:
+            with suppress(psutil.Error):
+                child.kill()
+
+    def close(self) -> None:
+        self.kill()
+        self._process.wait()
+        for pipe in (self._process.stdin, self._process.stdout):
+            with suppress(OSError):
+                assert pipe
+                pipe.close()
+        shutil.rmtree(self._scratch, ignore_errors=True)

@@ -1,0 +1,93 @@
+"""What the engine asks of the program that runs the model. These defaults suit plain torch modules."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+
+
+class Cast(NamedTuple):
+    """One request by a layer for its weights, as the host's cast path takes it."""
+
+    layer: Any
+    arguments: dict[str, Any]
+
+
+class Substitute(NamedTuple):
+    """For the length of a trace or a check, `holder.name` is `function` on that thread."""
+
+    holder: Any
+    name: str
+    function: Callable[..., Any]
+
+
+# Called with a layer's proxy and the arguments of a cast; returns proxies for what `Host.gather` will give.
+RecordCast = Callable[[Any, dict[str, Any]], tuple[Any, ...]]
+
+
+class Host:
+    # As `reasons.py` knows it.
+    name = "torch"
+
+    def unsupported(self, root: torch.nn.Module, device: torch.device) -> str | None:
+        """Why this model has to be left to the host altogether. Asked before a run touches anything."""
+        return None
+
+    def outside_scopes(self) -> AbstractContextManager[bool]:
+        """For Kiln's own work in the middle of a block call, where a host may plan or watch each allocation.
+
+        Gives whether the host does. What is allocated inside must then not be handed to it.
+        """
+        return nullcontext(False)
+
+    def recover(self, module: torch.nn.Module) -> None:
+        """The host's code has raised inside this module. Takes away what it left half done."""
+
+    def check_cancel(self) -> None:
+        """Raises if the user has cancelled."""
+
+    def is_cancel(self, error: BaseException) -> bool:
+        return False
+
+    def substitutes(self, record_cast: RecordCast) -> list[Substitute]:
+        return []
+
+    def low_memory_substitutes(self) -> list[Substitute]:
+        """For verifying: the host's own arithmetic in smaller pieces, so that the check does not set the peak."""
+        return []
+
+    def untraceable(self) -> list[Callable[..., Any]]:
+        """Functions that must not run on fake tensors, even if a block reaches them past their substitutes."""
+        return []
+
+    def can_unwrap(self, tensor: torch.Tensor) -> bool:
+        """Whether a tensor subclass is fully described by `__tensor_flatten__`."""
+        return False
+
+    def open_operator(self, operator: Any, args: Sequence[Any]) -> Callable[..., Any] | None:
+        """A custom operator's equivalent in plain torch operators, where fusing those is faster."""
+        return None
+
+    def are_idle(self, hooks: dict[int, Callable[..., Any]]) -> bool:
+        """Whether a module's hooks would do nothing in the call at hand. This is asked again on every call."""
+        return False
+
+    def keeps_writing_to(self, layer: Any) -> bool:
+        """Whether the host sets attributes of this object at every call. Its reads are then repeated, not watched."""
+        return False
+
+    def holds_strengths(self, layer: Any, name: Any) -> bool:
+        """Whether the floats in a layer's dict of this name are inputs, which `gather` gives for `{"key": key}`."""
+        return False
+
+    def gather(self, casts: Sequence[Cast]) -> AbstractContextManager[list[tuple[Any, ...]]]:
+        """The weights for each cast, all valid together until the context ends. Raises GatherError."""
+        raise NotImplementedError("this host records no casts")
+
+    def allow_repeats(self, casts: Sequence[Cast]) -> None:
+        """The host's own block is about to run an extra time, which must not use up what was staged for this call."""
+
+    def weight_mode(self, casts: Sequence[Cast]) -> str:
+        """A graph is verified again whenever its weights reach it in a way with a new name."""
+        return "resident"

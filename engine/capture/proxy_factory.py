@@ -1,0 +1,248 @@
+"""Gives the trace a proxy for each real value, on demand, and notes what it reads of them.
+
+The real module and arguments are never touched, so another thread can go on using them.
+"""
+
+import functools
+import inspect
+import types
+from collections import OrderedDict
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any, NoReturn
+
+import torch
+
+from ..errors import Code
+from .plain import is_named_function, is_plain, is_stateless_function
+from .proxies import Foreign, ForeignCallable, TrackedDict, object_proxy
+from .reads import HEAP_TYPE, MISSING, Reads
+from .recorder import Recorder
+
+_MODULE_TABLES = ("_parameters", "_modules", "_buffers")
+_LOOKUPS = ("__getitem__", "__contains__", "get")
+
+
+class ProxyFactory:
+    def __init__(self, reads: Reads, recorder: Recorder, call_roots: tuple[int, ...] = ()) -> None:
+        self.reads = reads
+        self.recorder = recorder
+        self.dicts: dict[int, TrackedDict] = {}
+        self.lists: dict[int, tuple[list[Any], list[Any]]] = {}
+        # Calls to run in place of some modules, by the id of the real module.
+        self.intercepted: dict[int, Callable[..., Any]] = {}
+        self.record_cast: Callable[[Any, dict[str, Any]], tuple[Any, ...]] | None = None
+        self._call_roots = call_roots
+        self._made: dict[int, Any] = {}
+        self._first_read: dict[int, int] = {}
+        self._origins: dict[int, int] = {}
+        self._tensors: list[int] = []
+
+    def refuse(self, text: str, code: Code = Code.UNTRACEABLE, culprit: Any = None) -> NoReturn:
+        self.recorder.refuse(text, code, culprit)
+
+    def origin(self, proxy: Any) -> int | None:
+        """The read that a proxy came from."""
+        return self._origins.get(id(proxy))
+
+    def from_call(self, index: int) -> bool:
+        """Whether a value came with the arguments, as against belonging to the module."""
+        while (parent := self.reads.steps[index].parent) is not None:
+            index = parent
+        return index in self._call_roots
+
+    def proxy(self, index: int) -> Any:
+        if index not in self._made:
+            self._made[index] = self._make(index, self.reads.values[index])
+        return self._made[index]
+
+    def _make(self, index: int, value: Any) -> Any:
+        from_call = self.from_call(index)
+        if is_plain(value) or self._is_own_function(index, value, from_call):
+            self.reads.expect(index, value)
+            self.recorder.watcher.note(value)
+            return self.recorder.vary(value) if from_call and not self._is_option(index) else value
+        first = self._first_read.setdefault(id(value), index)
+        if first != index:
+            self.reads.expect_same(first, index)
+            return self.proxy(first)
+        if from_call and isinstance(value, torch.Tensor | list | dict):
+            self.reads.expect_distinct(index)
+        proxy = self._make_compound(index, value, from_call)
+        self._origins[id(proxy)] = index
+        self.reads.wanted.add(index)
+        return proxy
+
+    def _is_own_function(self, index: int, value: Any, from_call: bool) -> bool:
+        """Text encoders hand each layer its attention function. What comes in an options dict is a patch."""
+        if from_call:
+            return is_named_function(value) and not self._is_option(index)
+        return is_stateless_function(value)
+
+    def _make_compound(self, index: int, value: Any, from_call: bool) -> Any:
+        kind = type(value)
+        if isinstance(value, torch.Tensor):
+            return self._tensor(index, value, from_call)
+        if isinstance(value, dict):
+            if any(isinstance(getattr(kind, name), types.FunctionType) for name in _LOOKUPS):
+                return self._foreign(index)
+            self.dicts[index] = TrackedDict(self, index, kind)
+            return self.dicts[index]
+        if kind is list:
+            items = self._items(index)
+            self.lists[index] = (items, list(items))
+            return items
+        if kind is tuple or (isinstance(value, tuple) and hasattr(kind, "_fields")):
+            return tuple.__new__(kind, self._items(index))
+        if kind in (set, frozenset) and all(map(is_plain, value)):
+            self.reads.expect(index, kind(value))
+            return frozenset(value)
+        if from_call and callable(value):
+            return self._foreign(index)
+        if kind is types.MethodType:
+            return types.MethodType(self._field(index, "__func__"), self._field(index, "__self__"))
+        if kind is functools.partial:
+            function, args, keywords = (self._field(index, name) for name in ("func", "args", "keywords"))
+            return functools.partial(function, *args, **keywords)
+        if kind is types.SimpleNamespace:
+            return types.SimpleNamespace(**self._field(index, "__dict__"))
+        if all(base.__flags__ & HEAP_TYPE for base in kind.__mro__[:-1]):
+            try:
+                # Making the proxy's class runs `__init_subclass__`, which is not the block's own code.
+                with self.recorder.paused():
+                    proxy = object_proxy(self, kind)
+            except TypeError:
+                return self._foreign(index)
+            self.recorder.watcher.note_proxy(type(proxy))
+            return proxy
+        return self._foreign(index)
+
+    def _is_option(self, index: int) -> bool:
+        """Whether a value lies in a dict other than the call's keywords."""
+        while (read := self.reads.steps[index]).parent is not None:
+            if read.kind == "key" and read.parent not in self._call_roots:
+                return True
+            index = read.parent
+        return False
+
+    def _field(self, index: int, name: str) -> Any:
+        return self.proxy(self.reads.read(index, "attr", name))
+
+    def _items(self, index: int) -> list[Any]:
+        # C code reads lists and tuples without a trace, so all their items count as read.
+        length = self._plain(self.reads.read(index, "len"))
+        return [self.proxy(self.reads.read(index, "item", position)) for position in range(length)]
+
+    def _plain(self, index: int) -> Any:
+        self.reads.expect(index, self.reads.values[index])
+        return self.reads.values[index]
+
+    def _foreign(self, index: int) -> Foreign:
+        value = self.reads.values[index]
+
+        def refuse() -> NoReturn:
+            what = "calls foreign code" if callable(value) else f"uses a {type(value).__name__}"
+            code = Code.FOREIGN_CODE if callable(value) else Code.UNTRACEABLE
+            self.refuse(f"it {what} ({self.reads.path(index)})", code, value)
+
+        return (ForeignCallable if callable(value) else Foreign)(type(value), refuse)
+
+    def _tensor(self, index: int, value: Any, from_call: bool) -> Any:
+        if type(value) in (torch.Tensor, torch.nn.Parameter) or self.recorder.is_from_dry_run(value):
+            self._tensors.append(index)
+            return self.recorder.placeholder(self.reads, index, is_weight=not from_call)
+        if not self.recorder.host.can_unwrap(value):
+            text = f"{self.reads.path(index)} is a {type(value).__name__}, which only its owner can run"
+            self.refuse(text, Code.FOREIGN_WEIGHTS, value)
+        self.reads.expect_tensor(index)
+        parts = self.reads.read(index, "parts")
+        names, context = self._plain(self.reads.read(parts, "item", 0))
+        inner = {name: self.proxy(self.reads.read(parts, "item", 1 + i)) for i, name in enumerate(names)}
+        with self.recorder.paused():
+            return type(value).__tensor_unflatten__(inner, context, value.shape, value.stride())
+
+    def guard_tensor_attributes(self) -> None:
+        """Packs hang attributes on tensors. A fake has none, so code that asks for one has taken the wrong path."""
+        probed = frozenset(self.recorder.watcher.probed)
+        # In a dry run the real values are fakes too, with attributes of torch's own.
+        real = [index for index in self._tensors if not self.recorder.is_from_dry_run(self.reads.values[index])]
+        if not probed:
+            return
+        self.reads.expect_attributes(real, probed)
+        for index in real:
+            if found := probed.intersection(vars(self.reads.values[index])):
+                self.refuse(f"it reads {min(found)}, an attribute that was added to {self.reads.path(index)}")
+
+    def entry(self, index: int, key: Any) -> Any:
+        read = self._entry_read(index, key)
+        layer, _, name = self.reads.steps[index]
+        if type(self.reads.values[read]) is float and self.record_cast and layer is not None:
+            if self.recorder.host.holds_strengths(self.reads.values[layer], name):
+                return self.record_cast(self.proxy(layer), {"key": key})[0]
+        return self.proxy(read)
+
+    def has_entry(self, index: int, key: Any) -> bool:
+        return self.reads.values[self._entry_read(index, key)] is not MISSING
+
+    def _entry_read(self, index: int, key: Any) -> int:
+        if not is_plain(key):
+            self.refuse(f"it looks up an object in {self.reads.path(index)}")
+        return self.reads.read(index, "key", key)
+
+    def keys(self, index: int) -> tuple[Any, ...]:
+        keys = self.reads.read(index, "keys")
+        if not is_plain(self.reads.values[keys]):
+            self.refuse(f"{self.reads.path(index)} has objects for keys")
+        return tuple(self._plain(keys))
+
+    def attribute(self, proxy: Any, name: str) -> Any:
+        index = self.origin(proxy)
+        if index is None:
+            self.refuse("it reads an attribute of a copied dictionary")
+        real = self.reads.values[index]
+        own = getattr(real, "__dict__", {})
+        if isinstance(real, torch.nn.Module):
+            if name == "_compiled_call_impl":
+                return None
+            if name == "_call_impl":
+                return self._module_call(proxy, index)
+            table = next((table for table in _MODULE_TABLES if name in own[table]), None)
+            if table and name not in own and not hasattr(type(real), name):
+                return self.entry(self.reads.read(index, "attr", table), name)
+        member = inspect.getattr_static(type(real), name, None)
+        if isinstance(member, property) or (isinstance(member, types.FunctionType) and name not in own):
+            self.class_member(type(real), name)
+            if hasattr(real, "__dict__"):
+                self.reads.read(self.reads.read(index, "attr", "__dict__"), "key", name)
+            return member.__get__(proxy)
+        # The real object may compute the value and keep it, as a cached property does, so it must see no fakes.
+        with nullcontext() if name in own else self.recorder.paused():
+            read = self.reads.read(index, "attr", name)
+        value = self.proxy(read)
+        if value is MISSING:
+            raise AttributeError(f"{type(real).__name__!r} object has no attribute {name!r}")
+        return value
+
+    def class_member(self, kind: type, name: str) -> Any:
+        """A method or property. It is the class's own code, so what it closes over is guarded and not refused."""
+        member = self._plain(self.reads.read(self.reads.fixed(kind), "attr", name))
+        self.recorder.watcher.note(member.fget if isinstance(member, property) else member)
+        return member
+
+    def _module_call(self, proxy: Any, index: int) -> Any:
+        real = self.reads.values[index]
+        if self.intercepted:
+            # In a dry run Kiln's own `forward` is on the blocks and their containers, and hooks are passed over.
+            return functools.partial(self.intercepted.get(id(real), type(real).forward), proxy)
+        for name in ("_forward_pre_hooks", "_forward_hooks"):
+            hooks = self.reads.read(index, "attr", name)
+            if not self.reads.values[hooks]:
+                self.reads.expect(hooks, OrderedDict())
+                continue
+            with self.recorder.paused():
+                idle = self._plain(self.reads.read(hooks, "test", self.recorder.host.are_idle))
+            if not idle:
+                self._plain(self.reads.read(hooks, "len"))
+                first = next(iter(self.reads.values[hooks].values()))
+                self.refuse(f"it calls foreign code (a hook on {self.reads.path(index)})", Code.FOREIGN_CODE, first)
+        return proxy.forward

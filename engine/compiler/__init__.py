@@ -1,1 +1,0 @@
-"""Turns programs into machine code, in a worker process."""

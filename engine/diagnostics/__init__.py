@@ -1,0 +1,1 @@
+"""What Kiln tells its user: reasons, counts, the report and the doctor."""

@@ -1,0 +1,64 @@
+"""Why the host runs a block, and what the user can do about it."""
+
+import functools
+import re
+import types
+from typing import Any, NamedTuple
+
+from ..errors import Code
+
+_AS_USUAL = "The result is the host's own."
+# For any host, and then where a host has a better one. A reason whose text holds its remedy has none here.
+_REMEDIES = {
+    Code.FOREIGN_CODE: "The patch works and the rest stays compiled. Remove it to compile this block too.",
+    Code.REPLACED_FORWARD: "The patch works. Remove it to compile this block too.",
+    Code.FOREIGN_WEIGHTS: "Load unquantised weights to compile this block.",
+    Code.NATIVE_CODE: "If that is an attention kernel, use torch's own to compile this block.",
+    Code.OUT_OF_MEMORY: "Lower the resolution or the batch size.",
+    Code.CHANGING: "Look for a setting that varies at each step.",
+    Code.COMPILER: "Free the cache to try again. The debug log has the details.",
+    Code.WRONG_RESULT: "The image is right, because the host ran the block.",
+    Code.TOOLCHAIN: "",
+    Code.UNSUPPORTED: "",
+}
+_HOSTS_REMEDIES = {
+    "ComfyUI": {
+        Code.FOREIGN_WEIGHTS: "Load fp8, int8 or unquantised weights with a stock loader to compile this block.",
+        Code.NATIVE_CODE: "Start the host with its default or PyTorch attention to compile this block.",
+        Code.UNTRACEABLE_CALL: "Start the host without its split or quad attention flag to compile this block.",
+        Code.CHANGING: "Look for a node that varies a setting at each step.",
+    }
+}
+_NO_PACKS = ("builtins", "__main__", "torch", "comfy", "comfy_extras", "diffusers", "transformers")
+
+
+class Reason(NamedTuple):
+    code: Code
+    text: str
+    # The node pack or library that brought the cause, where that is known.
+    pack: str | None = None
+
+    def remedy(self, host: str) -> str:
+        return (_REMEDIES | _HOSTS_REMEDIES.get(host, {})).get(self.code, _AS_USUAL)
+
+
+CHANGING = Reason(Code.CHANGING, "something that it reads changes from call to call")
+
+
+class LeftToHost(Exception):  # noqa: N818
+    """Not a failure: the host runs this call. With no reason there is nothing to report."""
+
+    def __init__(self, reason: Reason | None, try_children: bool = False) -> None:
+        super().__init__(reason and reason.text)
+        self.reason, self.try_children = reason, try_children
+
+
+def pack_of(culprit: Any) -> str | None:
+    """For a function, an object or a module's name."""
+    while isinstance(culprit, functools.partial | types.MethodType):
+        culprit = culprit.func if isinstance(culprit, functools.partial) else culprit.__func__
+    owner = culprit if isinstance(culprit, types.FunctionType | types.BuiltinFunctionType) else type(culprit)
+    package = (culprit if isinstance(culprit, str) else str(owner.__module__)).partition(".")[0]
+    # ComfyUI imports a pack under its folder's path, with each dot spelled out.
+    *folders, name = re.split(r"[/\\]", package)
+    return None if not set(_NO_PACKS).isdisjoint([*folders[-1:], name]) else name.replace("_x_", ".")

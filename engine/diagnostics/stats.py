@@ -1,0 +1,40 @@
+"""An engine's counters, and its latest fallbacks and runs."""
+
+import logging
+import threading
+from collections import deque
+
+from .reasons import Reason
+
+log = logging.getLogger("kiln")
+
+_COUNTERS = "traces compiles disk_loads graph_calls eager_calls fallbacks pool_frees verifications tunings"
+
+
+class Stats:
+    def __init__(self) -> None:
+        self.runs: deque[str] = deque(maxlen=8)
+        self._lock = threading.Lock()
+        self._counters = dict.fromkeys(_COUNTERS.split(), 0)
+        self._fallbacks: deque[dict[str, str | None]] = deque(maxlen=64)
+
+    def count(self, name: str, amount: int = 1) -> None:
+        with self._lock:
+            self._counters[name] += amount
+
+    def counters(self) -> dict[str, int]:
+        with self._lock:
+            return dict(self._counters)
+
+    def record_fallback(self, block: str, reason: Reason, host: str) -> None:
+        entry = {"block": block, "reason": reason.text, "code": reason.code.name.lower(), "pack": reason.pack}
+        entry["remedy"] = reason.remedy(host)
+        with self._lock:
+            self._counters["fallbacks"] += 1
+            if entry in self._fallbacks:
+                self._fallbacks.remove(entry)
+            self._fallbacks.append(entry)
+
+    def fallbacks(self) -> list[dict[str, str | None]]:
+        with self._lock:
+            return list(self._fallbacks)

@@ -1,0 +1,46 @@
+"""What one run did, in a line or two."""
+
+from dataclasses import dataclass, field
+
+from .reasons import Reason
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+@dataclass
+class Summary:
+    graph_calls: int = 0
+    eager_calls: int = 0
+    compiled: int = 0
+    loaded: int = 0
+    compile_seconds: float = 0.0
+    in_background: int = 0
+    # For each reason, the blocks that the host ran because of it.
+    fallbacks: dict[Reason, set[str]] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def __str__(self) -> str:
+        parts = []
+        if self.compiled:
+            parts.append(f"compiled {plural(self.compiled, 'graph')} in {self.compile_seconds:.0f} s")
+        if self.loaded:
+            parts.append(f"loaded {plural(self.loaded, 'graph')} from disk")
+        if self.in_background:
+            parts.append(f"compiling {plural(self.in_background, 'graph')} in the background")
+        parts.append(f"graphs ran {self.graph_calls} of {plural(self.graph_calls + self.eager_calls, 'block call')}")
+        text = ", ".join(parts)
+        sentences = [text[0].upper() + text[1:] + "."]
+        if self.fallbacks:
+            reason, blocks = next(iter(self.fallbacks.items()))
+            others = len(set().union(*self.fallbacks.values())) - 1
+            subject = min(blocks) + (f" and {plural(others, 'other block')}" if others else "")
+            sentences.append(
+                f"{'Partly eager' if self.graph_calls else 'Eager'} ({subject}): {reason.text.rstrip('.')}."
+            )
+        return " ".join(sentences + self.notes)

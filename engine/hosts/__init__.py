@@ -1,0 +1,1 @@
+"""The adapters, which alone import a host."""

@@ -1,0 +1,148 @@
+"""Keeps Kiln on a torch module for good, for hosts that have no wrapper of their own to hang it on."""
+
+import weakref
+from collections.abc import Iterable
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+
+from ..capture.host import Host
+from ..errors import KilnError
+from ..options import Options
+from ..runtime.engine import DEFAULT, Engine, Setup
+from ..runtime.run import Run
+from ..runtime.traces import TraceCache
+from .console import Console
+
+_SLOT = "_compiled_call_impl"
+_MAX_RUNS_PER_RESOLUTION = 16
+
+
+class Observer(Protocol):
+    def before_call(self, attachment: "Attachment") -> None: ...
+
+
+class Attachment:
+    """Runs one model's calls under Kiln. It refers to the model weakly, and to no graph."""
+
+    def __init__(self, root: nn.Module, host: Host, options: Options, console: Console, engine: Engine) -> None:
+        self.observers: weakref.WeakSet[Observer] = weakref.WeakSet()
+        self._root, self._host, self._state = weakref.ref(root), host, engine.state_of(root)
+        self._engine = engine
+        self._in_call = False
+        # Kept by trace cache, so that what a run remembers, such as a failure, goes when the cache is freed.
+        self._runs: weakref.WeakKeyDictionary[TraceCache, dict[Any, Run]] = weakref.WeakKeyDictionary()
+        self.configure(options, console)
+
+    def configure(self, options: Options, console: Console) -> None:
+        # The model's own table of saved graphs, so that a file may be loaded before or after this.
+        self.setup, self._console = Setup(options, self._state.saved, self._engine), console
+        self.end_runs()
+
+    def end_runs(self) -> None:
+        """Until this is called, calls with equal shapes are the steps of one run, which may compile only so much."""
+        self._runs = weakref.WeakKeyDictionary()
+
+    def call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        root, tensors = self._root(), _tensors((*args, *kwargs.values()))
+        if root is None or not tensors:
+            return module._call_impl(*args, **kwargs)
+        with self._engine.step(), self._state.lock:
+            if self._in_call:
+                return module._call_impl(*args, **kwargs)
+            self._in_call = True
+            try:
+                for observer in list(self.observers):
+                    observer.before_call(self)
+                return self._step(root, tensors, module, args, kwargs)
+            except BaseException:
+                # A run raises each failure once, and `on_failure: stop` has to hold for the next call too.
+                self.end_runs()
+                raise
+            finally:
+                self._in_call = False
+
+    def _step(self, root: nn.Module, tensors: list[torch.Tensor], module: nn.Module, args: Any, kwargs: Any) -> Any:
+        name, sample = type(root).__name__, max(tensors, key=torch.Tensor.dim)
+        resolution = "x".join(map(str, sample.shape[1:] or sample.shape))
+        runs = self._runs.setdefault(self._engine.traces.get(name, resolution), {})
+        kind = (sample.dtype, sample.device, *(tensor.shape for tensor in tensors))
+        if kind not in runs:
+            if uses_torch_compile(root):
+                self._console.say(f"Kiln leaves {name} alone, because it now goes through torch.compile.")
+                return module._call_impl(*args, **kwargs)
+            if len(runs) >= _MAX_RUNS_PER_RESOLUTION:
+                del runs[next(iter(runs))]
+            runs[kind] = Run(self._host, root, self.setup, self._console.progress)
+        run, console = runs[kind], self._console
+        with console.compiling(name), run.step(resolution, sample.device):
+            result = module._call_impl(*args, **kwargs)
+        console.tell(name, run.summary)
+        return result
+
+
+class _Entry:
+    """Takes the place that `Module.compile` uses, so hooks, `forward`, pickling and copying are not disturbed."""
+
+    def __init__(self, module: nn.Module, attachment: Attachment) -> None:
+        self._module, self.attachment = weakref.ref(module), attachment
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        module: Any = self._module()
+        if torch.compiler.is_compiling() or torch.is_grad_enabled() or torch.jit.is_tracing():
+            return module._call_impl(*args, **kwargs)
+        return self.attachment.call(module, args, kwargs)
+
+    def __bool__(self) -> bool:
+        # PEFT takes a true value for torch.compile's, and then refuses to prepare adapters for swapping.
+        return False
+
+
+def _tensors(values: Iterable[Any]) -> list[torch.Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple | dict):
+            items = value.values() if isinstance(value, dict) else value
+            found += [item for item in items if isinstance(item, torch.Tensor)]
+    return [tensor for tensor in found if not tensor.is_nested]
+
+
+def uses_torch_compile(root: nn.Module) -> bool:
+    return any(vars(module).get(_SLOT) or "_orig_mod" in module._modules for module in root.modules())
+
+
+def check(root: nn.Module, name: str) -> None:
+    if uses_torch_compile(root):
+        raise KilnError(f"{name} already goes through torch.compile. Use either that or Kiln on it, not both.")
+
+
+def attach(
+    root: nn.Module, host: Host, options: Options | None, console: Console, engine: Engine = DEFAULT
+) -> Attachment:
+    """With no options, a module that is attached already keeps its own."""
+    attachment = attachment_of(root)
+    if attachment is None:
+        attachment = Attachment(root, host, options or Options(), console, engine)
+        vars(root)[_SLOT] = _Entry(root, attachment)
+    elif options is not None:
+        attachment.configure(options, console)
+    # Methods such as a VAE's `decode` pass by the root's `__call__`, and reach its parts directly.
+    for part in engine.blocks.entry_points(root):
+        vars(part).setdefault(_SLOT, _Entry(part, attachment))
+    return attachment
+
+
+def attachment_of(root: nn.Module) -> Attachment | None:
+    entry = vars(root).get(_SLOT)
+    return entry.attachment if isinstance(entry, _Entry) and entry.attachment._root() is root else None
+
+
+def detach(root: nn.Module) -> None:
+    attachment = attachment_of(root)
+    for module in root.modules():
+        entry = vars(module).get(_SLOT)
+        if isinstance(entry, _Entry) and entry.attachment is attachment:
+            del vars(module)[_SLOT]

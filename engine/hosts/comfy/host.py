@@ -1,0 +1,89 @@
+"""ComfyUI as the engine sees it."""
+
+import importlib
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import comfy.memory_management
+import comfy.model_management
+import comfy.ops
+import comfy.quant_ops
+import torch
+
+from ...capture.host import Cast, Host, RecordCast, Substitute
+from ...capture.plain import unwrapped
+from . import attention, contract, scopes, transfers, weights
+
+# comfy_kitchen's operators that are only elementwise arithmetic, which Inductor fuses with their neighbours.
+_OPENED = frozenset(
+    f"{stem}{split}{one}" for stem in ("apply_rope", "rms_rope") for split in ("", "_split_half") for one in ("", "1")
+)
+
+
+def _nothing(*args: Any, **kwargs: Any) -> None:
+    return None
+
+
+class ComfyHost(Host):
+    name = "ComfyUI"
+
+    def unsupported(self, root: torch.nn.Module, device: torch.device) -> str | None:
+        if problem := contract.problem(contract.BLOCKS):
+            return problem
+        # A VAE's layers are handed to dynamic VRAM only after its run has begun.
+        may_stream = not comfy.model_management.is_device_cpu(device) and comfy.memory_management.aimdo_enabled
+        problem = contract.problem(contract.DYNAMIC_VRAM)
+        return problem if problem and (may_stream or any(map(weights.is_dynamic, root.modules()))) else None
+
+    def outside_scopes(self) -> AbstractContextManager[bool]:
+        return scopes.outside()
+
+    def recover(self, module: torch.nn.Module) -> None:
+        transfers.abandon(list(filter(weights.is_dynamic, module.modules())))
+
+    def check_cancel(self) -> None:
+        comfy.model_management.throw_exception_if_processing_interrupted()
+
+    def is_cancel(self, error: BaseException) -> bool:
+        return isinstance(error, comfy.model_management.InterruptProcessingException)
+
+    def substitutes(self, record_cast: RecordCast) -> list[Substitute]:
+        return [
+            Substitute(comfy.ops, "cast_bias_weight", weights.recorded_cast(record_cast)),
+            Substitute(comfy.ops, "uncast_bias_weight", _nothing),
+            Substitute(comfy.ops, "run_every_op", _nothing),
+            *attention.substitutes(),
+            *transfers.substitutes(),
+        ]
+
+    def low_memory_substitutes(self) -> list[Substitute]:
+        return attention.in_small_chunks()
+
+    def untraceable(self) -> list[Callable[..., Any]]:
+        prefetch = [comfy.ops.cast_modules_with_vbar] if transfers.available() else []
+        return [unwrapped(comfy.ops.cast_bias_weight), comfy.model_management.get_free_memory, *prefetch]
+
+    def can_unwrap(self, tensor: torch.Tensor) -> bool:
+        return type(tensor) is comfy.quant_ops.QuantizedTensor and hasattr(tensor, "__tensor_flatten__")
+
+    def open_operator(self, operator: Any, args: Sequence[Any]) -> Callable[..., Any] | None:
+        name = operator.overloadpacket.__name__
+        if operator.namespace != "comfy_kitchen" or name not in _OPENED:
+            return None
+        return getattr(importlib.import_module("comfy_kitchen.backends.eager"), name, None)
+
+    def keeps_writing_to(self, layer: Any) -> bool:
+        return weights.is_dynamic(layer)
+
+    def gather(self, casts: Sequence[Cast]) -> AbstractContextManager[list[tuple[Any, ...]]]:
+        return weights.gather(casts)
+
+    def allow_repeats(self, casts: Sequence[Cast]) -> None:
+        transfers.allow_repeats(cast.layer for cast in casts)
+
+    def weight_mode(self, casts: Sequence[Cast]) -> str:
+        return weights.mode(casts)
+
+
+HOST = ComfyHost()

@@ -1,0 +1,96 @@
+"""Frees memory when a prompt starts that is another workflow than the last."""
+
+import os
+from collections.abc import Iterable
+from typing import Any
+
+import folder_paths
+
+from ...diagnostics.stats import log
+from . import contract, workflow
+
+_MODEL_SUFFIXES = (".gguf", ".onnx", ".engine")
+
+# The nodes of the prompt that is running, or that ran last.
+running: workflow.Prompt = {}
+_last: str | None = None
+_used_kiln = False
+
+
+def _is_model_file(value: str) -> bool:
+    if not value.lower().endswith((*folder_paths.supported_pt_extensions, *_MODEL_SUFFIXES)):
+        return False
+    # A text prompt may end like a file name.
+    folders = (folder for paths, _ in folder_paths.folder_names_and_paths.values() for folder in paths)
+    return any(os.path.isfile(os.path.join(folder, value)) for folder in folders)
+
+
+def prompt_starts(prompt: workflow.Prompt, outputs: Iterable[str]) -> None:
+    global running, _last, _used_kiln
+    running = workflow.nodes_that_run(prompt, outputs)
+    has_kiln = any(str(node.get("class_type")).startswith("Kiln") for node in running.values())
+    if not (has_kiln or _used_kiln):
+        return
+    from ...runtime.engine import DEFAULT
+    from . import room, scopes
+
+    current = workflow.identity(running, _is_model_file)
+    if not has_kiln:
+        DEFAULT.free()
+        room.unwatch()
+        scopes.unwatch()
+    elif current != _last:
+        DEFAULT.empty_pool()
+    _last, _used_kiln = current, has_kiln
+
+
+def _notify(item: Any) -> None:
+    try:
+        prompt_starts(item[2], item[4])
+    except Exception:
+        log.exception("Kiln could not tell whether the workflow has changed")
+
+
+async def install(server: Any) -> None:
+    if problem := contract.problem(contract.PROMPTS):
+        log.warning("Kiln: %s", problem)
+        return
+    from comfy_api.latest import ComfyAPI
+
+    queue = server.prompt_queue
+    if not hasattr(ComfyAPI(), "caching"):
+        _wrap_queue(queue)
+        return
+    from comfy_api.latest._caching import CacheProvider
+
+    class PromptListener(CacheProvider):  # type: ignore[misc]
+        """Caches nothing. This is the host's one public notice that a prompt is starting."""
+
+        async def on_lookup(self, context: Any) -> None:
+            return None
+
+        async def on_store(self, context: Any, value: Any) -> None:
+            return None
+
+        def should_cache(self, context: Any, value: Any = None) -> bool:
+            return False
+
+        def on_prompt_start(self, prompt_id: str) -> None:
+            for item in queue.get_current_queue_volatile()[0]:
+                if item[1] == prompt_id:
+                    _notify(item)
+
+    await ComfyAPI().caching.register_provider(PromptListener())
+
+
+def _wrap_queue(queue: Any) -> None:
+    """Older hosts give no notice, but their executor takes a prompt from the queue just before it runs it."""
+    take = queue.get
+
+    def get(*args: Any, **kwargs: Any) -> Any:
+        taken = take(*args, **kwargs)
+        if taken is not None:
+            _notify(taken[0])
+        return taken
+
+    queue.get = get

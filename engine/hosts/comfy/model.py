@@ -1,0 +1,90 @@
+"""Puts Kiln on a ModelPatcher. It adds three wrappers and leaves nothing on the model, which clones share."""
+
+from typing import Any
+
+import torch
+from comfy.patcher_extension import WrappersMP
+
+from ...errors import KilnError
+from ...runtime.engine import Setup
+from ...runtime.run import Run
+from . import block_room, room, scopes
+from .display import Display
+from .host import HOST
+
+_KEY = "kiln"
+
+
+class ModelWrapper:
+    def __init__(self, setup: Setup, display: Display) -> None:
+        self.setup = setup
+        self.display = display
+        # One run for each model while a sampler is at work: with several GPUs there is a copy on each.
+        self._runs: dict[torch.nn.Module, Run] | None = None
+
+    def sample(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._runs is not None:
+            return executor(*args, **kwargs)
+        self._runs = {}
+        try:
+            return executor(*args, **kwargs)
+        finally:
+            runs, self._runs = self._runs, None
+            for root, run in runs.items():
+                self.display.finish(type(root).__name__, run)
+
+    def apply_model(self, executor: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        model = executor.class_obj
+        if any(getattr(wrapper, "__name__", "") == "apply_torch_compile_wrapper" for wrapper in executor.wrappers):
+            raise KilnError("This model goes through both Kiln and TorchCompileModel. Remove one of the two nodes.")
+        root, runs = model.diffusion_model, {} if self._runs is None else self._runs
+        kind = None
+        if root not in runs:
+            room.watch()
+            scopes.watch()
+            # A run is told its kind once.
+            kind = _kind((x, *args, *kwargs.values()))
+            runs.setdefault(root, Run(HOST, root, self.setup, self.display.progress))
+        with runs[root].step(resolution_of(x.shape, pixels_per_latent(model)), x.device, kind):
+            return executor(x, *args, **kwargs)
+
+
+def _kind(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Calls with other shapes, options or patches are likely to need other graphs."""
+    shapes = [value.shape for value in arguments if isinstance(value, torch.Tensor)]
+    tables = [value for value in arguments if isinstance(value, dict)]
+    tables += [inner for table in tables for inner in table.values() if isinstance(inner, dict)]
+    return (*shapes, *map(frozenset, tables))
+
+
+def pixels_per_latent(model: Any) -> int:
+    return int(getattr(model.latent_format, "spacial_downscale_ratio", 8))
+
+
+def resolution_of(shape: torch.Size, scale: int) -> str:
+    """Width by height in pixels, and latent frames for a video. Audio and packed latents give their length."""
+    if len(shape) < 4:
+        return f"length {shape[-1]}"
+    frames = f", {shape[2]} latent frames" if len(shape) == 5 and shape[2] > 1 else ""
+    return f"{shape[-1] * scale}x{shape[-2] * scale}{frames}"
+
+
+def patch(patcher: Any, setup: Setup, display: Display) -> Any:
+    """Patches in place, replacing an earlier Kiln patch, and returns the patcher."""
+    wrapper = ModelWrapper(setup, display)
+    unpatch(patcher)
+    patcher.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, _KEY, wrapper.sample)
+    patcher.add_wrapper_with_key(WrappersMP.PREPARE_SAMPLING, _KEY, block_room.prepare_sampling)
+    patcher.add_wrapper_with_key(WrappersMP.APPLY_MODEL, _KEY, wrapper.apply_model)
+    return patcher
+
+
+def unpatch(patcher: Any) -> Any:
+    for kind in (WrappersMP.OUTER_SAMPLE, WrappersMP.PREPARE_SAMPLING, WrappersMP.APPLY_MODEL):
+        patcher.remove_wrappers_with_key(kind, _KEY)
+    return patcher
+
+
+def wrapper_of(patcher: Any) -> ModelWrapper | None:
+    found = patcher.get_wrappers(WrappersMP.APPLY_MODEL, _KEY)
+    return found[-1].__self__ if found else None

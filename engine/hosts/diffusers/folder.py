@@ -1,0 +1,74 @@
+"""Saves a pipeline's graphs to a folder, one graph file for each part, and loads them."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from ...diagnostics.stats import log
+from ...errors import GraphFileError
+from ...runtime import saving
+from ...runtime.engine import DEFAULT
+from . import parts
+from .pipeline import PipeT, compile_pipe, plan_of
+
+# Not plain `.safetensors`: the folder may hold weights too, under the names of the parts.
+_SUFFIX = ".kiln.safetensors"
+
+
+def save_pipe(
+    pipe: Any, dir: str | os.PathLike[str] = "cached_pipe", *, ignores: Iterable[str] = (), overwrite: bool = True
+) -> None:
+    """Writes the graphs that have served the pipeline so far. Without `overwrite`, a part that has a file keeps it."""
+    parts.check_pipeline(pipe)
+    ignored, folder = parts.read_ignores(pipe, ignores), Path(dir).expanduser()
+    written = kept = 0
+    for name, module in parts.find(pipe).items():
+        if parts.is_ignored(name, ignored):
+            continue
+        path = folder / (name + _SUFFIX)
+        if overwrite or not path.exists():
+            written += saving.save(DEFAULT, path, {name: module})
+        else:
+            kept += 1
+    if not written and not kept:
+        log.warning(
+            "Kiln has nothing to save yet: graphs are built when a compiled pipeline first runs. "
+            "Call compile_pipe, run the pipeline once, then call save_pipe."
+        )
+
+
+def load_pipe(pipe: PipeT, dir: str | os.PathLike[str] = "cached_pipe", *, ignores: Iterable[str] = ()) -> PipeT:
+    """Gives the pipeline the folder's graphs, and compiles it if it was not. Returns the same pipeline.
+
+    What cannot be loaded is logged and later compiled as usual. With `on_failure: stop` it raises.
+    """
+    parts.check_pipeline(pipe)
+    ignored, folder = parts.read_ignores(pipe, ignores), Path(dir).expanduser()
+    plan = plan_of(pipe) or plan_of(compile_pipe(pipe, ignores=ignored))
+    assert plan is not None
+    wanted = {name: module for name, module in plan.follow().items() if not parts.is_ignored(name, ignored)}
+    paths = {name: path for name in wanted if (path := folder / (name + _SUFFIX)).exists()}
+    problems = [] if paths or not wanted else [_why_nothing(folder, wanted)]
+    for name, path in paths.items():
+        try:
+            # No device is named, because the pipeline may be moved or offloaded after this.
+            plan.saved[name] = plan.saved.get(name, {}) | saving.load(DEFAULT, path, wanted[name], None)
+        except GraphFileError as error:
+            problems.append(f"Kiln cannot use {path}: {error}")
+    if problems and plan.options and plan.options.on_failure == "stop":
+        raise GraphFileError(" ".join(problems))
+    if problems:
+        log.warning("%s What is missing is compiled on first use, and save_pipe then writes it.", " ".join(problems))
+    return pipe
+
+
+def _why_nothing(folder: Path, names: Iterable[str]) -> str:
+    if not folder.exists():
+        return f"Kiln loaded no graphs, because the folder {folder} does not exist."
+    if not folder.is_dir():
+        return f"Kiln loaded no graphs, because {folder} is a file. Name the folder that save_pipe wrote."
+    # OneDiff names each file after its part, with no ending.
+    if any((folder / name).is_file() for name in (*names, *parts.USUAL)):
+        return f"Kiln loaded no graphs, because {folder} was written by OneDiff, whose graphs only OneDiff can run."
+    return f"Kiln loaded no graphs, because {folder} holds none for this pipeline's parts."

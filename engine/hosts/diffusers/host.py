@@ -1,0 +1,57 @@
+"""What the engine needs to know about the libraries under diffusers: PEFT and transformers."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...capture.host import Cast, Host
+
+_RECORDING_HOOK = ("transformers.utils.output_capturing", "output_capturing_hook")
+
+
+def _records_nothing(hook: Any) -> bool:
+    """Once asked for hidden states, transformers leaves hooks for all kinds of output, which act only on request."""
+    if (getattr(hook, "__module__", None), getattr(hook, "__name__", None)) != _RECORDING_HOOK:
+        return False
+    try:
+        kind = hook.__closure__[hook.__code__.co_freevars.index("key")].cell_contents
+        return kind not in (hook.__globals__["_active_collector"].get() or ())
+    except (AttributeError, LookupError, TypeError, ValueError):
+        return False
+
+
+class DiffusersHost(Host):
+    name = "diffusers"
+
+    def __init__(self) -> None:
+        # Kept between calls, because making one on a GPU is a copy, and a CUDA graph needs its address to stay.
+        self._strengths: weakref.WeakKeyDictionary[nn.Module, dict[str, tuple[float, torch.Tensor]]]
+        self._strengths = weakref.WeakKeyDictionary()
+
+    def are_idle(self, hooks: dict[int, Callable[..., Any]]) -> bool:
+        return all(map(_records_nothing, hooks.values()))
+
+    def holds_strengths(self, layer: Any, name: Any) -> bool:
+        # As an input of the graph, a LoRA's strength can change without a compile.
+        return name == "scaling" and isinstance(layer, nn.Module) and "lora_A" in layer._modules
+
+    def gather(self, casts: Sequence[Cast]) -> AbstractContextManager[list[tuple[Any, ...]]]:
+        return nullcontext([(self._strength(layer, arguments["key"]),) for layer, arguments in casts])
+
+    def _strength(self, layer: Any, adapter: str) -> torch.Tensor:
+        value = layer.scaling[adapter]
+        weight = layer.lora_A[adapter].weight if adapter in layer.lora_A else layer.lora_embedding_A[adapter]
+        dtype = torch.promote_types(weight.dtype, torch.float32)
+        known = self._strengths.setdefault(layer, {})
+        old, tensor = known.get(adapter, (None, weight))
+        if old != value or tensor.device != weight.device or tensor.dtype != dtype:
+            tensor = torch.full((), value, dtype=dtype, device=weight.device)
+            known[adapter] = value, tensor
+        return tensor
+
+
+HOST = DiffusersHost()

@@ -1,0 +1,99 @@
+"""Runs a program operator by operator, on real tensors or on fakes."""
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from . import fakes, sizes
+from .program import ATTENTION_BACKENDS, Operand, Program
+
+# Takes an op's position, name, arguments and keywords.
+Apply = Callable[[int, str, list[Any], dict[str, Any]], Any]
+
+
+def call(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    namespace, packet, overload = name.split(".")
+    operator, kwargs = getattr(getattr(getattr(torch.ops, namespace), packet), overload), dict(kwargs)
+    backends = [SDPBackend(int(value)) for value in kwargs.pop(ATTENTION_BACKENDS, ())]
+    if backends and isinstance(args[0], fakes.FakeTensor):
+        # A process's first attention call resets torch's priorities on some cards. This one is dead code.
+        operator(*args, **kwargs)
+    with sdpa_kernel(backends, set_priority=True) if backends else contextlib.nullcontext():
+        return operator(*args, **kwargs)
+
+
+def as_values(result: Any) -> list[Any]:
+    """What an op adds to the program's values."""
+    return [] if result is None else list(result) if isinstance(result, list | tuple) else [result]
+
+
+def walk(program: Program, symbols: Mapping[str, Any], inputs: list[Any], apply: Apply) -> list[Any]:
+    """Returns the program's outputs."""
+    values: list[Any] = []
+    for position, (name, args, kwargs) in enumerate(program.ops):
+        operands = [resolve(operand, symbols, inputs, values) for operand in args]
+        keywords = {key: resolve(operand, symbols, inputs, values) for key, operand in kwargs}
+        values += as_values(apply(position, name, operands, keywords))
+    return [resolve(operand, symbols, inputs, values) for operand in program.outputs]
+
+
+def run(program: Program, arguments: Sequence[Any]) -> list[torch.Tensor]:
+    """As a graph: takes the symbols' values and then the tensors, and returns what it would have written too."""
+    symbols = dict(zip((name for name, _ in program.symbols), arguments, strict=False))
+    inputs = list(arguments[len(symbols) :])
+    for index in program.written:
+        inputs[index] = restrided(inputs[index], inputs[index])
+    outputs = walk(program, symbols, inputs, lambda _, *op: call(*op))
+    return outputs + [inputs[index] for index in program.written]
+
+
+def resolve(
+    operand: Operand, symbols: Mapping[str, Any], inputs: Sequence[Any] = (), values: Sequence[Any] = ()
+) -> Any:
+    if type(operand) is not tuple:
+        return operand
+    kind, *rest = operand
+    if kind == "list":
+        return [resolve(item, symbols, inputs, values) for item in rest]
+    return sizes.evaluate(rest[0], symbols) if kind == "sym" else (inputs if kind == "in" else values)[rest[0]]
+
+
+def restrided(values: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """A copy with the dimensions in `like`'s order. Inductor fuses it away wherever no one can tell."""
+    order = sorted(range(like.dim()), key=lambda dim: -fakes.hint(like.stride(dim)))
+    back = [order.index(dim) for dim in range(like.dim())]
+    return values.permute(order).clone(memory_format=torch.contiguous_format).permute(back)
+
+
+class FakeInputs:
+    """A program's symbols and tensors as fakes, and what comes to be assumed about those symbols."""
+
+    def __init__(self, program: Program) -> None:
+        self.mode = fakes.new_mode(symbolic=True)
+        self.symbols = {name: fakes.new_symbol(self.mode, value) for name, value in program.symbols}
+        self._names = {symbol.node.expr: name for name, symbol in self.symbols.items()}
+        self.tensors = [
+            fakes.fake(self.mode, *(resolve(("list", *numbers), self.symbols) for numbers in (shape, strides)), *rest)
+            for shape, strides, *rest in program.inputs
+        ]
+
+    def expression(self, value: Any) -> sizes.Expr:
+        return sizes.from_sympy(value, self._names.__getitem__)
+
+    def assumptions(self) -> list[sizes.Expr]:
+        import sympy
+
+        env: Any = self.mode.shape_env
+        facts = [guard.expr for guard in env.guards]
+        facts += [check.expr for checks in env.deferred_runtime_asserts.values() for check in checks]
+        facts += [sympy.Eq(symbol, value, evaluate=False) for symbol, value in env.replacements.items()]
+        found = list(map(self.expression, facts))
+        for symbol, name in self._names.items():
+            bounds = env.var_to_range[symbol]
+            found.append(("GreaterThan", name, int(bounds.lower)))
+            if isinstance(bounds.upper, sympy.Integer):
+                found.append(("LessThan", name, int(bounds.upper)))
+        return found

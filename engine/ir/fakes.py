@@ -1,0 +1,110 @@
+"""Tensors that have a shape and no data, with sizes that may be symbols."""
+
+import logging
+import threading
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+
+_METADATA = ("prim::", *(f"aten::{name}" for name in ("sym_", "is_contiguous", "size", "stride", "dim", "numel")))
+_MAX_CACHED = 1024
+# Only the thread that holds the tracing lock changes these.
+_cached: deque[Any] = deque()
+_depth = 0
+
+
+def reads_metadata(operator: Any) -> bool:
+    return bool(operator._schema.name.startswith(_METADATA))
+
+
+def new_mode(symbolic: bool) -> FakeTensorMode:
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    return FakeTensorMode(shape_env=ShapeEnv(duck_shape=False) if symbolic else None, allow_fallback_kernels=False)
+
+
+def computing(symbolic: bool) -> AbstractContextManager[Any]:
+    """Only the Python versions of torch's shape rules take symbols."""
+    from torch._dispatch.python import enable_python_dispatcher
+
+    return enable_python_dispatcher() if symbolic else nullcontext()
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Torch logs a traceback for an operator that fails on fakes. Kiln reports that itself, as a fallback."""
+    thread, logger = threading.get_ident(), logging.getLogger(FakeTensor.__module__)
+
+    def from_another_thread(record: logging.LogRecord) -> bool:
+        return record.thread != thread
+
+    logger.addFilter(from_another_thread)
+    try:
+        yield
+    finally:
+        logger.removeFilter(from_another_thread)
+
+
+@contextmanager
+def bounded_cache() -> Iterator[None]:
+    """Torch keeps each operator's result on fakes for the life of the process. This takes Kiln's older ones out."""
+    global _depth
+    cache = FakeTensorMode.cache
+    before = len(cache)
+    _depth += 1
+    try:
+        yield
+    finally:
+        _depth -= 1
+        # A dry run has traces inside it, and accounts for them all.
+        if not _depth:
+            _cached.extend(list(cache)[before:])
+            while len(_cached) > _MAX_CACHED:
+                cache.pop(_cached.popleft(), None)
+
+
+def new_symbol(mode: FakeTensorMode, value: int) -> Any:
+    from torch._dynamo.source import ConstantSource
+    from torch.fx.experimental.symbolic_shapes import DimDynamic
+
+    env = mode.shape_env
+    assert env is not None
+    source = ConstantSource(f"size{len(env.var_to_range)}")
+    return env.create_symintnode(env.create_symbol(value, source, DimDynamic.DYNAMIC), hint=value, source=source)
+
+
+def fake(mode: FakeTensorMode, shape: Sequence[Any], strides: Sequence[Any], dtype: Any, device: Any) -> FakeTensor:
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        return FakeTensor(mode, torch.empty_strided(shape, strides, dtype=dtype, device="meta"), device)
+
+
+def generic_layout(mode: FakeTensorMode, shape: Sequence[int], strides: Sequence[int]) -> tuple[list[Any], list[Any]]:
+    """A symbol for each size above one, and strides that are products of them wherever the real ones are."""
+    sizes = [new_symbol(mode, size) if size > 1 else size for size in shape]
+    known: dict[int, Any] = {0: 0, 1: 1}
+    generic: list[Any] = list(strides)
+    for dim in sorted(range(len(shape)), key=lambda dim: (strides[dim], shape[dim] == 1)):
+        if strides[dim] not in known and shape[dim] > 1:
+            known[strides[dim]] = new_symbol(mode, strides[dim])
+        generic[dim] = known.get(strides[dim], strides[dim])
+        if shape[dim] > 1 and strides[dim]:
+            known[strides[dim] * shape[dim]] = generic[dim] * sizes[dim]
+    return sizes, generic
+
+
+def hint(size: Any) -> Any:
+    """The value that a size has in this trace, without tying a symbol to it."""
+    return size.node.hint if isinstance(size, torch.SymInt | torch.SymFloat) else size
+
+
+def hints(sizes: Sequence[Any]) -> list[Any]:
+    return list(map(hint, sizes))
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    with torch._C.DisableTorchFunction():
+        return int(tensor.untyped_storage()._cdata)

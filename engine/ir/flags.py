@@ -1,0 +1,89 @@
+"""The process-wide and per-thread torch settings that change what a block computes."""
+
+from typing import Any
+
+import torch
+import torch.nn.attention
+from torch.nn.modules import module as torch_module
+
+_C: Any = torch._C
+
+_CUDA_MATMUL = (
+    "allow_fp16_reduced_precision_reduction",
+    "allow_bf16_reduced_precision_reduction",
+    "allow_fp16_accumulation",
+)
+_AUTOCAST_DEVICES = ("cpu", "cuda", "xpu")
+
+
+def autocasting() -> bool:
+    return bool(_C._is_any_autocast_enabled())
+
+
+def current() -> tuple[Any, ...]:
+    """Cheap enough for every block call."""
+    return (
+        _C._is_any_autocast_enabled()
+        and [(torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in _AUTOCAST_DEVICES],
+        torch.get_default_dtype(),
+        _C._get_fp32_precision_getter("cuda", "matmul"),
+        _C._get_deterministic_algorithms(),
+        _C._get_mkldnn_enabled(),
+        _C._get_cudnn_enabled(),
+        _C._get_flash_sdp_enabled(),
+        _C._get_mem_efficient_sdp_enabled(),
+        _C._get_cudnn_sdp_enabled(),
+        _C._get_math_sdp_enabled(),
+        _C._get_sdp_priority_order(),
+        len(torch_module._global_forward_hooks) + len(torch_module._global_forward_pre_hooks),
+    )
+
+
+def global_hooks() -> bool:
+    return bool(torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)
+
+
+def for_compiler(device: torch.device) -> tuple[tuple[str, Any], ...]:
+    """The settings that travel with a program, because the worker cannot see the server's."""
+    settings: dict[str, Any] = {
+        "default_dtype": torch.get_default_dtype(),
+        "deterministic": torch.are_deterministic_algorithms_enabled(),
+    }
+    if device.type == "cpu":
+        settings["onednn"] = _C._get_mkldnn_enabled()
+    else:
+        settings["fp32_matmul"] = _C._get_fp32_precision_getter("cuda", "matmul")
+        settings["cudnn"] = _C._get_cudnn_enabled()
+        settings["half_math_attention"] = torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed()
+        settings |= {name: getattr(torch.backends.cuda.matmul, name) for name in _CUDA_MATMUL}
+    return tuple(settings.items())
+
+
+def adopt(flags: tuple[tuple[str, Any], ...]) -> None:
+    """For the worker alone: these are process-wide."""
+    settings = dict(flags)
+    torch.set_default_dtype(settings["default_dtype"])
+    torch.use_deterministic_algorithms(settings["deterministic"], warn_only=True)
+    _C._set_mkldnn_enabled(settings.get("onednn", True))
+    if "fp32_matmul" in settings:
+        # The older switch keeps both of torch's records of this setting in step; Inductor reads either.
+        torch.backends.cuda.matmul.allow_tf32 = settings["fp32_matmul"] == "tf32"
+        _C._set_cudnn_enabled(settings["cudnn"])
+        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(settings["half_math_attention"])
+        for name in _CUDA_MATMUL:
+            setattr(torch.backends.cuda.matmul, name, settings[name])
+
+
+def attention_backends(device: torch.device) -> tuple[int, ...] | None:
+    """The values of the `SDPBackend`s that are enabled now, in the order in which torch would try them on a GPU."""
+    if device.type == "cpu":
+        return None
+    backend = torch.nn.attention.SDPBackend
+    enabled = {
+        int(backend.FLASH_ATTENTION): _C._get_flash_sdp_enabled(),
+        int(backend.EFFICIENT_ATTENTION): _C._get_mem_efficient_sdp_enabled(),
+        int(backend.CUDNN_ATTENTION): _C._get_cudnn_sdp_enabled(),
+        int(backend.MATH): _C._get_math_sdp_enabled(),
+        int(backend.OVERRIDEABLE): _C._get_overrideable_sdp_enabled(),
+    }
+    return tuple(value for value in _C._get_sdp_priority_order() if enabled.get(value))

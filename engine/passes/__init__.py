@@ -1,0 +1,1 @@
+"""Changes from program to program that suit every device. They run after a graph has been named."""

@@ -1,0 +1,85 @@
+"""For passes that are easiest to write in torch: runs a program on fakes, and writes down what a rule does instead."""
+
+from collections.abc import Callable, Container, Mapping
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from ..ir import execute, fakes
+from ..ir.program import Op, Operand, Program
+
+
+class Rewriter(TorchDispatchMode):
+    def __init__(self, program: Program) -> None:
+        super().__init__()
+        self._program = program
+        self._ops: list[Op] = []
+        self._operands: dict[int, Operand] = {}
+        # Held, so that no two have the same id.
+        self._values: list[Any] = []
+
+    def run(self, rule: Callable[[int, str, list[Any], dict[str, Any]], Any]) -> Program:
+        """`rule` gets each op as `execute.walk` gives it. It returns the result computed its own way, or else None."""
+
+        def apply(position: int, *op: Any) -> Any:
+            with self:
+                result = rule(position, *op)
+            return self.emit(*op) if result is None else result
+
+        program = self._program
+        # In inference mode torch hands over whole operators, as it does to the tracer.
+        with torch.inference_mode():
+            self._inputs = inputs = execute.FakeInputs(program)
+            self._operands = {id(tensor): ("in", index) for index, tensor in enumerate(inputs.tensors)}
+            with inputs.mode:
+                outputs = execute.walk(program, inputs.symbols, inputs.tensors, apply)
+        assumptions = tuple(dict.fromkeys((*program.assumptions, *inputs.assumptions())))
+        return program._replace(ops=tuple(self._ops), outputs=self._operand(outputs)[1:], assumptions=assumptions)
+
+    def predict(self, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        """An op's result, which the new program cannot use."""
+        with _disable_current_modes(), self._inputs.mode, fakes.computing(bool(self._inputs.symbols)):
+            return execute.call(name, args, kwargs)
+
+    def emit(self, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Adds an op to the new program."""
+        keywords = tuple((key, self._operand(value)) for key, value in kwargs.items())
+        self._ops.append((name, self._operand(args)[1:], keywords))
+        result = self.predict(name, args, kwargs)
+        for value in execute.as_values(result):
+            if value is not None:
+                self._operands.setdefault(id(value), ("val", len(self._values)))
+            self._values.append(value)
+        return result
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if fakes.reads_metadata(func):
+            return func(*args, **kwargs or {})
+        return self.emit(f"{func.namespace}.{func.__name__}", args, kwargs or {})
+
+    def _operand(self, value: Any) -> Operand:
+        if isinstance(value, torch.Tensor):
+            return self._operands[id(value)]
+        if isinstance(value, list | tuple):
+            return ("list", *map(self._operand, value))
+        if isinstance(value, torch.SymInt | torch.SymFloat):
+            expr = self._inputs.expression(value.node.expr)
+            return expr if isinstance(expr, int | float) else ("sym", expr)
+        return value
+
+
+def replace_operators(
+    program: Program, rules: Mapping[str, Callable[..., torch.Tensor | None]], any_layout: Container[int] = ()
+) -> Program:
+    """Later views rely on an operator's own strides, so a rule's result gets those, except at `any_layout`."""
+
+    def rule(position: int, name: str, args: list[Any], kwargs: dict[str, Any]) -> torch.Tensor | None:
+        result = rules[name](*args, **kwargs) if name in rules else None
+        if result is None or position in any_layout:
+            return result
+        own = rewriter.predict(name, args, kwargs)
+        return result if fakes.hints(result.stride()) == fakes.hints(own.stride()) else execute.restrided(result, own)
+
+    rewriter = Rewriter(program)
+    return rewriter.run(rule)

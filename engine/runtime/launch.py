@@ -1,0 +1,101 @@
+"""One block call that has matched a trace: gathers its inputs, runs the graph and hands over the results."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ..backends.base import Backend
+from ..backends.graph import Kernel
+from ..capture.host import Host
+from ..capture.trace import Trace
+from ..diagnostics.reasons import LeftToHost, Reason
+from ..errors import Code
+
+_SHARED = Reason(Code.UNTRACEABLE, "it writes into an argument that shares memory with another")
+
+
+class WeightsChangedError(Exception):
+    """The host's cast gave weights of another form than it did for the trace."""
+
+
+def compute(
+    host: Host, backend: Backend, trace: Trace, values: list[Any], kernel: Kernel, sizes: list[int]
+) -> list[torch.Tensor]:
+    """The graph's outputs. Nothing that the caller can see has changed yet, so this may be retried."""
+    if trace.written:
+        check_separate(trace, values)
+    with backend.launch_scope(trace.cast_dtypes):
+        if not trace.casts:
+            inputs = trace.pick_inputs([*values, None, *trace.literals] if trace.literals else values)
+            return _launch(trace, inputs, kernel, sizes)
+        with host.gather(trace.casts_for(values)) as gathered:
+            weights = trace.cast_guard.match(gathered)
+            if weights is None:
+                raise WeightsChangedError
+            return _launch(trace, trace.pick_inputs([*values, *weights, *trace.literals]), kernel, sizes)
+
+
+def _launch(trace: Trace, inputs: Sequence[torch.Tensor], kernel: Kernel, sizes: list[int]) -> list[torch.Tensor]:
+    if trace.autocasts:
+        # The trace recorded autocast's conversions already.
+        with torch._C._DisableAutocast():
+            outputs = list(kernel([*sizes, *inputs]))
+    else:
+        outputs = list(kernel([*sizes, *inputs]))
+    for position, (shape, strides, dtype, _) in enumerate(trace.output_types):
+        output = outputs[position]
+        if output.shape != shape or output.dtype != dtype:
+            raise RuntimeError(f"expected a {dtype} result of shape {tuple(shape)}")
+        if output.stride() != strides:
+            outputs[position] = _with_strides(output, strides)
+    return outputs
+
+
+def check_separate(trace: Trace, values: list[Any]) -> None:
+    """A pure graph would not notice that an input which the block writes into overlaps another."""
+    for slot in trace.written:
+        target = values[slot]
+        storage = target.untyped_storage().data_ptr()
+        for other in trace.pick_activations(values):
+            if other is not target and other.untyped_storage().data_ptr() == storage and _overlap(target, other):
+                raise LeftToHost(_SHARED)
+
+
+def _with_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
+    if all(size == 1 or old == new for size, old, new in zip(tensor.shape, tensor.stride(), strides, strict=True)):
+        return tensor.as_strided(tensor.shape, strides)
+    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+
+
+def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """For two views of one storage."""
+    if not a.numel() or not b.numel():
+        return False
+    if a.dtype != b.dtype:
+        return True
+    # Two slices of one batch of sequences interleave, so their rows are compared when the whole ranges meet.
+    for skip in (0, 1):
+        if skip and not (a.dim() > 1 and b.dim() > 1 and a.stride(0) == b.stride(0)):
+            break
+        (a_start, a_end), (b_start, b_end) = _extent(a, skip), _extent(b, skip)
+        within_a_row = not skip or max(a_end, b_end) - min(a_start, b_start) <= a.stride(0)
+        if within_a_row and (a_end <= b_start or b_end <= a_start):
+            return False
+    return True
+
+
+def _extent(tensor: torch.Tensor, skip: int) -> tuple[int, int]:
+    start = int(tensor.storage_offset())
+    reach = sum((size - 1) * stride for size, stride in zip(tensor.shape[skip:], tensor.stride()[skip:], strict=True))
+    return start, start + reach + 1
+
+
+def deliver(trace: Trace, values: list[Any], outputs: list[torch.Tensor]) -> Any:
+    """Writes back what the block would have written, and returns what it would have returned."""
+    if trace.returns_only_output:
+        return outputs[0]
+    for position, slot in enumerate(trace.written, len(trace.output_types)):
+        values[slot].copy_(outputs[position])
+    slots = trace.guard.slots
+    return trace.results.deliver(lambda index: values[slots[index]], outputs)

@@ -1,0 +1,56 @@
+"""What the parts of one run share."""
+
+from contextlib import AbstractContextManager
+
+import torch
+from torch import nn
+
+from .. import settings
+from ..backends.base import Backend
+from ..capture.host import Host
+from ..diagnostics.reasons import LeftToHost, Reason
+from ..diagnostics.summary import Summary
+from ..errors import Code, CompileError, KilnError
+from .engine import Setup
+from .stopwatch import Stopwatch
+from .traces import TraceCache
+
+_CAPTURING = Reason(Code.HOST_FAILED, "the host was capturing a CUDA graph of its own before Kiln's was ready")
+
+
+class RunState:
+    # For the length of a step.
+    backend: Backend
+    traces: TraceCache
+
+    def __init__(self, host: Host, root: nn.Module, setup: Setup) -> None:
+        self.host, self.options, self.engine = host, setup.options, setup.engine
+        self.name, self.model = type(root).__name__, setup.engine.state_of(root)
+        self.backend_kind = settings.backend()
+        self.summary = Summary()
+        # Dropped as soon as a step does anything that later steps will not.
+        self.stopwatch: Stopwatch | None = None
+
+    def backend_for(self, device: torch.device) -> Backend:
+        return self.engine.backend(device, self.backend_kind)
+
+    def own_work(self) -> AbstractContextManager[bool]:
+        """For all that allocates or waits and is not the block's own arithmetic."""
+        self.stopwatch = None
+        if self.backend.is_capturing():
+            raise LeftToHost(_CAPTURING)
+        return self.host.outside_scopes()
+
+    def fall_back(self, path: str, cause: LeftToHost | CompileError) -> None:
+        """Reports each block's reason once. With `on_failure: stop`, a failure raises."""
+        block = path or self.name
+        reason = cause.reason if isinstance(cause, LeftToHost) else Reason(cause.code, str(cause))
+        if reason is None or block in self.summary.fallbacks.get(reason, ()):
+            return
+        self.summary.fallbacks.setdefault(reason, set()).add(block)
+        self.engine.stats.record_fallback(block, reason, self.host.name)
+        if isinstance(cause, CompileError) and self.options.on_failure == "stop":
+            raise KilnError(
+                f"Kiln could not compile {block}: {reason.text.rstrip('.')}. "
+                "Set on_failure to 'fall back' to run such blocks without Kiln."
+            ) from cause

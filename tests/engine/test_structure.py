@@ -1,0 +1,87 @@
+"""The shape of the engine: which way imports point, who knows of devices, and where state lives."""
+
+import ast
+import re
+
+import pytest
+import torch
+
+from devkit.paths import ROOT
+from devkit.toys import Residual, Stack, counted, noise, seeded
+from kiln.engine.capture.host import Host
+from kiln.engine.runtime.engine import Engine, Setup
+from kiln.engine.runtime.run import Run
+from kiln.engine.runtime.status import status
+
+ENGINE = ROOT / "engine"
+FILES = {file.relative_to(ENGINE).as_posix(): ast.parse(file.read_bytes()) for file in ENGINE.rglob("*.py")}
+# Each may import only those before it.
+ORDER = "__init__ errors options settings diagnostics ir store capture passes backends build runtime hosts api".split()
+# A GPU graph may hold loops for the CPU, so `cuda` may import `cpu`.
+APART = {"cpu": "cuda", "comfy": "diffusers", "diffusers": "comfy"}
+# Calls whose results, once made, never change.
+CONSTANT = re.compile(r"re\.compile|operator\.\w+|getattr|TypeVar|Reason|Feature|frozenset|tuple|range|nullcontext")
+
+
+def imported_by(name):
+    for node in ast.walk(FILES[name]):
+        if isinstance(node, ast.ImportFrom) and node.level:
+            folder = name.split("/")[: -node.level]
+            assert node.level <= name.count("/") + 1, f"{name} imports from outside the engine"
+            yield from ([*folder, *filter(None, (node.module or "").split(".")), each.name] for each in node.names)
+
+
+def test_imports_point_one_way():
+    for name in FILES:
+        own = name.removesuffix(".py").split("/")
+        for target in imported_by(name):
+            assert ORDER.index(target[0]) <= ORDER.index(own[0]), (name, target)
+            if len(own) > 2 and own[0] == target[0]:
+                assert target[1] != APART.get(own[1]), (name, target)
+            if target[:2] in (["backends", "cpu"], ["backends", "cuda"]):
+                assert (own[0] == "backends" and len(own) > 2) or name == "backends/choose.py", (name, target)
+
+
+def test_few_files_outside_the_back_ends_ask_what_the_device_is():
+    asking = re.compile(r"device\w*\.type\b|\.is_(cuda|cpu|xpu)\b")
+    found = [name for name, tree in FILES.items() if "backends/" not in name and asking.search(ast.unparse(tree))]
+    assert 0 < len(found) <= 4, found
+
+
+def state_in(tree):
+    """Names that are assigned anew, containers that start empty, and objects with a lower-case name."""
+    yield from (name for node in ast.walk(tree) if isinstance(node, ast.Global) for name in node.names)
+    for node in tree.body:
+        if isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
+            name = ast.unparse(node.target if isinstance(node, ast.AnnAssign) else node.targets[0])
+            is_made = isinstance(node.value, ast.Call) and not CONSTANT.fullmatch(ast.unparse(node.value.func))
+            if ast.unparse(node.value) in ("{}", "[]", "None") or (is_made and name.islower()):
+                yield name
+
+
+def test_all_process_wide_state_is_listed_in_the_manual():
+    manual = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
+    listed = set(re.findall(r"`([\w/]+\.py)`", manual.partition("## Process-wide state")[2].partition("\n## ")[0]))
+    assert {name for name, tree in FILES.items() if any(state_in(tree))} <= listed <= set(FILES)
+
+
+@pytest.mark.interpreted
+def test_two_engines_share_nothing():
+    first, second, model, x = Engine(), Engine(), seeded(Stack(Residual(), Residual())), noise(5, 64)
+    untouched = status(second)
+
+    def sample(engine):
+        before = engine.stats.counters()
+        with Run(Host(), model, Setup(engine=engine)).step("5", x.device):
+            result = model(x)
+        torch.testing.assert_close(result, model(x))
+        return {name: count - before[name] for name, count in engine.stats.counters().items()}
+
+    with counted() as default_rose:
+        assert sample(first)["graph_calls"] == 2
+        assert status(second) | {"disk": None} == untouched | {"disk": None} and not second.state_of(model).used
+        assert sample(second)["traces"] == 1
+        assert first.free()["graphs"] == 1 and second.graphs.count() == 1
+        rose = sample(second)
+        assert (rose["graph_calls"], rose["traces"], rose["disk_loads"]) == (2, 0, 0)
+    assert not any(default_rose.values())
