@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 
 from .host import import_host
-from .models import load_case, load_vae, with_lora
+from .models import load_case, load_vae, on_card, with_lora
 from .models.checks import compiled
 from .models.weights import noise
 from .paths import import_kiln
@@ -19,13 +19,13 @@ from .paths import import_kiln
 
 def hashes(name: str) -> list[str]:
     """Of the exact and the shape-generic program of each kind of block. `name` is `vae`, or a family and its ways."""
-    import_host()
+    family, *ways = name.split()
+    on_card.start_host() if "cuda" in ways else import_host()
     kiln = import_kiln()
     from kiln.engine.build.resolver import Resolver
     from kiln.engine.errors import CompileError
 
     found: dict[str, str] = {}
-    family, *ways = name.split()
 
     def note(self: Any, block: str, recorded: Any, trace_generic: Any) -> None:
         keyed = self.backend_for(recorded.device).keyed

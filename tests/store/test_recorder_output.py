@@ -15,7 +15,9 @@ from kiln.engine.ir.program import Program
 GOLDEN = json.loads(Path(__file__).with_name("golden.json").read_text(encoding="utf-8"))
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=[] if " " in name else pytest.mark.slow) for name in GOLDEN])
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[] if " " in name else pytest.mark.slow) for name in GOLDEN if "cuda" not in name]
+)
 def test_programs_are_as_they_were(host, name):
     if not is_pinned(host):
         pytest.skip("another ComfyUI has other models' code")
