@@ -26,7 +26,7 @@ def _text(variable: str) -> str:
 
 
 def _path(variable: str) -> Path | None:
-    return Path(chosen).expanduser().absolute() if (chosen := _text(variable)) else None
+    return Path(os.path.expanduser(chosen)).absolute() if (chosen := _text(variable)) else None
 
 
 def cache_dir() -> Path:

@@ -25,6 +25,10 @@ from .graph import Artifact, Binding, Kernel
 _AS_USUAL = nullcontext()
 
 
+def _before_and_after(before: Program, after: Program) -> tuple[str, ...]:
+    return "# Before", dump.text(before), "# After", dump.text(after)
+
+
 class Backend:
     # Its name in `settings.BACKENDS`.
     kind = "inductor"
@@ -92,7 +96,7 @@ class Backend:
             before, lowered = lowered, each(lowered)
             if dump_dir:
                 name = f"{program.key()}-pass-{number}-{type(each).__name__}"
-                dump.write(dump_dir, name, "# Before", dump.text(before), "# After", dump.text(lowered))
+                dump.write(dump_dir, name, functools.partial(_before_and_after, before, lowered))
         with torch.inference_mode(False), torch.no_grad():
             kind, code, assumptions = self.build(lowered, autotune)
         guards = list(dict.fromkeys((*lowered.assumptions, *assumptions)))

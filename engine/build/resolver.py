@@ -92,6 +92,8 @@ class Resolver:
         self, backend: Backend, recorded: Program, naming: Callable[[Backend, Program, bool], str]
     ) -> tuple[Graph, list[int]] | None:
         """Files from earlier releases hold graphs that call the int8 operator, and those suit any release of it."""
+        if not self.saved or backend.keyed(recorded) is recorded:
+            return None
         start = naming(backend, recorded, self.options.autotune)
         return self._find(backend, sorted(name for name in self.saved if name.startswith(start)), recorded)
 

@@ -5,6 +5,8 @@ import types
 from contextlib import suppress
 from typing import Any
 
+import torch
+
 from .reads import MISSING, READERS, Reads, layout
 
 
@@ -30,7 +32,9 @@ class Listing:
                 )
                 if is_alike and (index not in self._tensors or layout(value) == self._tensors[index]):
                     continue
-            found = _tensor(layout(value)) if index in self._tensors and hasattr(value, "stride") else _short(value)
+            found = _short(value)
+            with suppress(Exception):
+                found = _tensor(layout(value))
             return f"{self._name(index)} was {self._expected(index)}, and is {found}"
         return None
 
@@ -64,6 +68,9 @@ def _tensor(described: tuple[Any, ...]) -> str:
 
 
 def _short(value: Any) -> str:
+    if isinstance(value, torch.Tensor):
+        # Its values would show weights, and make a GPU wait.
+        return f"a {value.layout} tensor"
     if isinstance(value, types.FunctionType):
         return f"{value.__module__}.{value.__qualname__}"
     return "absent" if value is MISSING else reprlib.repr(value)

@@ -1,20 +1,26 @@
 """Programs in readable form, for KILN_DUMP."""
 
+from collections.abc import Callable, Iterable
 from pathlib import Path
+
+import torch
 
 from ..diagnostics.stats import log
 from . import execute, fakes, sizes
 from .program import Operand, Program
 
 
-def write(folder: Path, name: str, *sections: str) -> None:
-    """Appends, because several traces can give one program."""
+def write(folder: Path, name: str, sections: Callable[[], Iterable[str]]) -> None:
+    """Appends, because several traces can give one program. A dump that fails never fails a run."""
     try:
+        content = "\n\n".join(sections())
         folder.mkdir(parents=True, exist_ok=True)
         with (folder / f"{name}.txt").open("a", encoding="utf-8") as file:
-            file.write("\n\n".join(sections) + "\n\n")
+            file.write(content + "\n\n")
     except OSError as error:
         log.warning("Kiln cannot write its dump (%s). Set KILN_DUMP to a writable folder.", error)
+    except Exception:
+        log.exception("Kiln leaves %s out of its dump", name)
 
 
 def text(program: Program) -> str:
@@ -38,7 +44,8 @@ def text(program: Program) -> str:
         count += len(made)
         return result
 
-    with inputs.mode, fakes.computing(bool(program.symbols)):
+    # The program has autocast's conversions in it already.
+    with torch._C._DisableAutocast(), inputs.mode, fakes.computing(bool(program.symbols)):
         execute.walk(program, inputs.symbols, inputs.tensors, describe)
     return "\n".join([*lines, "return " + ", ".join(map(_operand, program.outputs))])
 

@@ -12,8 +12,8 @@ ATTENTION = "aten.scaled_dot_product_attention.default"
 
 class MergedHeads(Pass):
     def __call__(self, program: Program) -> Program:
-        def rule(position: int, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
-            if position not in merging:
+        def rule(name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+            if rewriter.place not in merging:
                 return None
             result = rewriter.predict(name, args, kwargs)
             strides = [
@@ -28,8 +28,8 @@ class MergedHeads(Pass):
         return rewriter.run(rule) if merging else program
 
 
-def merging_attention(program: Program) -> set[int]:
-    """The positions of attention whose result serves only to have its heads merged, so that any layout will do."""
+def merging_attention(program: Program) -> set[tuple[int, int]]:
+    """Each `Rewriter.place` at which attention serves only to have its heads merged, so that any layout will do."""
     found = set()
     for position, (name, *_) in enumerate(program.ops):
         match program.ops[position + 1 :] if name == ATTENTION else ():
@@ -39,7 +39,7 @@ def merging_attention(program: Program) -> set[int]:
                 *later,
             ) if swapped == result + 1 and len(shape[1:]) == 3:
                 if not any(_mentions((later, program.outputs), ("val", value)) for value in (result, swapped)):
-                    found.add(position)
+                    found.add((position, result))
     return found
 
 

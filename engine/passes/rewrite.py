@@ -14,18 +14,22 @@ class Rewriter(TorchDispatchMode):
     def __init__(self, program: Program) -> None:
         super().__init__()
         self._program = program
+        # The position of the op at hand in the given program, and the number of its first result there.
+        self.place = (0, 0)
         self._ops: list[Op] = []
         self._operands: dict[int, Operand] = {}
         # Held, so that no two have the same id.
         self._values: list[Any] = []
 
-    def run(self, rule: Callable[[int, str, list[Any], dict[str, Any]], Any]) -> Program:
-        """`rule` gets each op as `execute.walk` gives it. It returns the result computed its own way, or else None."""
+    def run(self, rule: Callable[[str, list[Any], dict[str, Any]], Any]) -> Program:
+        """`rule` gets each op's name and arguments. It returns the result computed its own way, or else None."""
 
         def apply(position: int, *op: Any) -> Any:
             with self:
-                result = rule(position, *op)
-            return self.emit(*op) if result is None else result
+                result = rule(*op)
+            result = self.emit(*op) if result is None else result
+            self.place = position + 1, self.place[1] + len(execute.as_values(result))
+            return result
 
         program = self._program
         # In inference mode torch hands over whole operators, as it does to the tracer.
@@ -70,13 +74,15 @@ class Rewriter(TorchDispatchMode):
 
 
 def replace_operators(
-    program: Program, rules: Mapping[str, Callable[..., torch.Tensor | None]], any_layout: Container[int] = ()
+    program: Program,
+    rules: Mapping[str, Callable[..., torch.Tensor | None]],
+    any_layout: Container[tuple[int, int]] = (),
 ) -> Program:
     """Later views rely on an operator's own strides, so a rule's result gets those, except at `any_layout`."""
 
-    def rule(position: int, name: str, args: list[Any], kwargs: dict[str, Any]) -> torch.Tensor | None:
+    def rule(name: str, args: list[Any], kwargs: dict[str, Any]) -> torch.Tensor | None:
         result = rules[name](*args, **kwargs) if name in rules else None
-        if result is None or position in any_layout:
+        if result is None or rewriter.place in any_layout:
             return result
         own = rewriter.predict(name, args, kwargs)
         return result if fakes.hints(result.stride()) == fakes.hints(own.stride()) else execute.restrided(result, own)

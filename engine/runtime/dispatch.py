@@ -65,6 +65,8 @@ class Dispatcher:
                     if outputs is None:
                         outputs = self._launch(module, trace, binding, values)
                     break
+                except LeftToHost:
+                    raise
                 except Exception as error:
                     # Nothing that the caller can see has changed yet.
                     run.stopwatch = None
@@ -118,7 +120,7 @@ class Dispatcher:
 
     def _launch(self, module: nn.Module, trace: Trace, binding: Binding, values: list[Any]) -> list[Any]:
         run = self._run
-        backend = run.backend if trace.device == run.backend.device else run.backend_for(trace.device)
+        backend = run.backend_for(trace.device)
         kernel = backend.replayed(run.host, module, trace, binding) if self._replays else binding.graph.kernel
         if run.stopwatch:
             run.stopwatch.mark()
@@ -130,7 +132,7 @@ class Dispatcher:
     def _raise_unless_out_of_memory(self, raised: Exception, trace: Trace, binding: Binding) -> None:
         run = self._run
         error = raised.__cause__ if isinstance(raised, verify.HostError) and raised.__cause__ else raised
-        if run.host.is_cancel(error) or isinstance(error, LeftToHost):
+        if run.host.is_cancel(error):
             raise error from None
         if isinstance(error, GatherError):
             raise LeftToHost(Reason(Code.HOST_FAILED, str(error))) from None

@@ -55,8 +55,10 @@ class Matcher:
             run.engine.stats.count("traces")
             found = capture.trace(run.host, *call)
             if folder := settings.dump_dir():
-                why = _why_traced(next(iter((*run.traces.recent.get(path, ()), *candidates)), None), call)
-                dump.write(folder, *_describe(found, f"# {path or run.name} at {run.traces.resolution}: {why}"))
+                closest = next(iter((*run.traces.recent.get(path, ()), *candidates)), None)
+                name = "refused" if isinstance(found, Refusal) else f"{found.program.key()}-trace"
+                title = f"# {path or run.name} at {run.traces.resolution}"
+                dump.write(folder, name, lambda: (f"{title}: {_why_traced(closest, call)}", *_describe(found)))
         if isinstance(found, Refusal) and found.is_passing:
             raise LeftToHost(found.reason)
         values = found.match(*call)
@@ -74,8 +76,6 @@ def _why_traced(closest: Trace | Refusal | None, call: Call) -> str:
     return "torch's switches, the sharing of objects or the form of its cast weights changed"
 
 
-def _describe(found: Trace | Refusal, title: str) -> tuple[str, ...]:
-    guard = "# Guard", str(found.guard.listing)
-    if isinstance(found, Refusal):
-        return "refused", title, found.reason.text, *guard
-    return f"{found.program.key()}-trace", title, "# Program", dump.text(found.program), *guard
+def _describe(found: Trace | Refusal) -> tuple[str, ...]:
+    body = found.reason.text if isinstance(found, Refusal) else f"# Program\n\n{dump.text(found.program)}"
+    return body, "# Guard", str(found.guard.listing)

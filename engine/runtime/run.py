@@ -54,9 +54,9 @@ class Run:
         # In this order, or a free that is waiting could hold up a thread that has the lock.
         with self.engine.step(), state.model.lock:
             state.backend, state.traces = backend, self.engine.traces.get(state.name, resolution)
-            self._begin(root, resolution, kind)
             before = self.summary.graph_calls, self.summary.eager_calls
             try:
+                self._begin(root, resolution, kind)
                 watching = binder.look_ahead.watching(root, self._entry_points, backend.serves_single_layers)
                 with self._dispatcher.step(self._blocks), watching:
                     yield

@@ -129,6 +129,28 @@ def test_a_graph_that_never_fits_is_not_tried_at_every_step(writes):
     assert graph.failure is None
 
 
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError, ValueError])
+def test_a_call_that_goes_to_the_host_holds_no_argument_afterwards(writes, error):
+    _, compiled = writes
+    (graph,) = loaded_graphs()
+
+    def fail(inputs):
+        raise error("no room")
+
+    graph.kernel = fail
+    gc.disable()
+    try:
+        for _ in range(4):
+            given = arguments()
+            with counted() as rise:
+                compiled(*given)
+            reference = weakref.ref(given[0])
+            del given
+            assert rise["eager_calls"] == 1 and reference() is None
+    finally:
+        gc.enable()
+
+
 def test_the_hosts_own_out_of_memory_error_passes_through(writes):
     _, compiled = writes
     hosts = torch.OutOfMemoryError("the host's own")

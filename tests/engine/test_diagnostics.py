@@ -92,3 +92,18 @@ def test_a_remedy_follows_the_code_and_the_host_and_never_the_words(code):
     assert not re.search("node|loader|flag", Reason(code, "").remedy("diffusers"))
     sources = (path for path in (ROOT / "engine").rglob("*.py") if path.name != "reasons.py")
     assert code is Code.CHANGING or any(f"Code.{code.name}" in path.read_text(encoding="utf-8") for path in sources)
+
+
+def test_a_dump_changes_no_run(dumped, caplog):
+    class PartlyPrecise(Residual):
+        def forward(self, x, other):
+            with torch.autocast(x.device.type, enabled=False):
+                return torch.lerp(x, self.layer(x), 0.5) + other.to_dense()
+
+    module, x = seeded(PartlyPrecise()), noise(4, 64)
+    expected = module(x, x)
+    with counted() as rose, torch.autocast(x.device.type, torch.bfloat16):
+        for other in (x.clone(), x.to_sparse_csr()):
+            torch.testing.assert_close(kiln.compile_module(module)(x, other), expected)
+    assert rose["graph_calls"] and "dump" not in caplog.text
+    assert "aten.lerp" in "".join(dumped("*-trace.txt")) and "is a torch.sparse_csr tensor" in dumped("refused.txt")[0]

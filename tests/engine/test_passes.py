@@ -26,6 +26,14 @@ class UsesTheHeadsToo(nn.Module):
         return merged + heads.view(2, 5, 24)
 
 
+class MergesSomethingElse(nn.Module):
+    def forward(self, x):
+        other, shifted = x.cos(), x + 1
+        heads = F.scaled_dot_product_attention(x.sin(), x, x)
+        other.transpose(1, 2)
+        return shifted.reshape(2, 5, 24) + heads.view(2, 5, 24)
+
+
 class NarrowsToOneChannel(nn.Module):
     def __init__(self):
         super().__init__()
@@ -49,7 +57,7 @@ def test_a_rewritten_operator_gives_the_same_strides_where_a_size_is_one():
     torch.testing.assert_close(graph(x, *module.parameters())[0], module(x))
 
 
-@pytest.mark.parametrize(("kind", "copies_after"), [(MergesHeads, 0), (UsesTheHeadsToo, 1)])
+@pytest.mark.parametrize(("kind", "copies_after"), [(MergesHeads, 0), (UsesTheHeadsToo, 1), (MergesSomethingElse, 0)])
 @torch.no_grad()
 def test_attention_is_laid_out_for_merging_its_heads(kind, copies_after):
     x = noise(2, 3, 5, 8, seed=1).cpu()
