@@ -263,5 +263,9 @@ def _install(pack: Path, target: Path) -> None:
     """A copy, because a link to the checkout would make a circle of any base directory that lies inside it."""
     if pack != target:
         shutil.rmtree(target, ignore_errors=True)
-        unneeded = shutil.ignore_patterns(".*", "benchmarks", "devkit", "docs", "tests")
+
+        def unneeded(folder: str, names: list[str]) -> list[str]:
+            tooling = ("benchmarks", "devkit", "docs", "tests") if Path(folder) == pack else ()
+            return [name for name in names if name.startswith(".") or name in tooling]
+
         shutil.copytree(pack, target, ignore=unneeded)

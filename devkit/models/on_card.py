@@ -72,9 +72,11 @@ def loaded(
         case.model = with_lora(case.model, float(lora)) if lora else case.model
         reserved = management.EXTRA_RESERVED_VRAM
         try:
-            if share < 1:
-                (_limit_pages if dynamic else _limit_free_memory)(case.model, share)
-            yield case
+            # The room that the host keeps for adding a LoRA is as large as a small model, so none would load in part.
+            with mock.patch("comfy.model_patcher.low_vram_patch_estimate_vram", lambda *_: 0):
+                if share < 1:
+                    (_limit_pages if dynamic else _limit_free_memory)(case.model, share)
+                yield case
         finally:
             management.EXTRA_RESERVED_VRAM = reserved
 
