@@ -144,7 +144,10 @@ def test_a_change_to_a_side_feature_leaves_the_graphs_running(host, monkeypatch)
 
 @pytest.mark.slow
 def test_the_node_and_the_doctor_name_a_change_in_the_hosts_source(host, start_server, tmp_path):
-    changed = shutil.copytree(host, tmp_path / "ComfyUI", ignore=shutil.ignore_patterns("models", "custom_nodes"))
+    def users_own(folder, names):
+        return ["models", "custom_nodes"] if os.path.samefile(folder, host) else []
+
+    changed = shutil.copytree(host, tmp_path / "ComfyUI", ignore=users_own)
     source = changed / "comfy" / "model_patcher.py"
     old = "def add_wrapper_with_key(self, wrapper_type: str, key: str, wrapper: Callable"
     assert old in (text := source.read_text(encoding="utf-8"))
