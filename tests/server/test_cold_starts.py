@@ -143,7 +143,6 @@ def test_background_gives_eager_images_until_the_graphs_are_ready(lab, tmp_path)
 
     with one_graph_short(lab, tmp_path) as compiler:
         compiler.hang()
-        before = lab.counters()
         cancelled = lab.queue(paused_run())
         lab.wait_for_pause()
         lab.interrupt()
@@ -155,6 +154,8 @@ def test_background_gives_eager_images_until_the_graphs_are_ready(lab, tmp_path)
         lab.wait_for_pause()
         lab.resume()
         assert lab.wait(again, timeout=60)["status"]["completed"]
+        # The patch hides the model's end from the look-ahead, so those two used graphs up to the one that is missing.
+        before = lab.counters()
 
         prompt = flux(when="background")
         first = lab.sample(prompt)
