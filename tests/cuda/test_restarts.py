@@ -43,9 +43,11 @@ def run_columns(**options):
     return rose
 
 
-def start(mode):
+def start(mode, half_math):
     from devkit.card import control
 
+    # It is part of a graph's name, and a host that an earlier test has started turns it on.
+    torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(half_math)
     rose, first = run_columns(mode=mode), control.counters()
     run_columns(mode=mode)
     extra = first["triton"] - (control.counters() - first)["triton"]
@@ -83,7 +85,8 @@ def test_a_restart_assembles_and_tunes_nothing_and_leaves_no_files(mode, empty_c
     (temporary := tmp_path / "temporary").mkdir()
     monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)
     monkeypatch.delenv("TRITON_CACHE_DIR", raising=False)
-    again = in_new_process(start, mode, TMPDIR=temporary, TRITON_HOME=temporary)
+    half_math = torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed()
+    again = in_new_process(start, mode, half_math, TMPDIR=temporary, TRITON_HOME=temporary)
     assert again["disk_loads"] == 1
     assert not any(again[name] for name in ("compiles", "tunings", "ptxas", "extra launches")), again
     assert not files_in(temporary)

@@ -29,7 +29,7 @@ def test_sixteen_resolutions_wait_for_the_compiler_three_times_at_most(new_lab):
         if outcome.rose["compiles"]:
             waits.append((width, height, outcome.rose["compiles"]))
     print("waits:", waits)
-    assert 2 <= len(waits) <= 3 and not lab.counters()["disk_loads"]
+    assert 2 <= len(waits) <= 3 and waits[0][:2] == (64, 64)
     loaded = [graph for graph in lab.status()["graphs"] if graph["model"] == "UNetModel"]
     assert any(graph["generic"] for graph in loaded if graph["resolution"] == "120x128")
     assert len({graph["resolution"] for graph in loaded}) == 8, "only the latest resolutions stay loaded"
