@@ -10,6 +10,7 @@ import re
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
 from operator import itemgetter
 from typing import Any
 
@@ -39,12 +40,7 @@ class Guard:
         """The last two are for quick guards: the reads that a call uses, beside tensors, and what not to watch."""
         self.stable = stable = StableReads(reads, is_volatile)
         kept = {index for index, read in enumerate(reads.steps) if read.kind == "root"} | reads.wanted
-        kept |= {
-            *reads.tensors,
-            *reads.lacks_probed,
-            *reads.distinct,
-            *(index for pair in reads.same for index in pair),
-        }
+        kept |= {*reads.tensors, *chain(*reads.same, *reads.distinct.values())}
         kept |= {read.parent for read in reads.steps if read.parent is not None}
         kept |= {*stable.objects, *stable.dicts, *stable.empties}
         # Where each of those reads has its value in the list that `match` returns. Parents come first.
@@ -75,6 +71,18 @@ class Guard:
         for parent, kind, key in self.reads[len(roots) :]:
             values.append(key if parent is None else READERS[kind](values[parent], key))
         return values
+
+
+def _is_alike(value: Any, expected: Any) -> bool:
+    """For values of one type, where `==` would let (1,) pass for (1.0,), or 0.0 for -0.0."""
+    if type(value) is tuple:
+        kinds = list(map(type, value))
+        if kinds != list(map(type, expected)):
+            return False
+        if tuple not in kinds and float not in kinds:
+            return bool(value == expected)
+        return all(map(_is_alike, value, expected))
+    return bool(value == expected) and (type(value) is not float or bool(value) or str(value) == str(expected))
 
 
 class _Layouts:
@@ -109,16 +117,15 @@ class _Writer:
         lines = [line for index in range(len(reads.steps)) for line in self._read(index)]
         same = (pair for pair in reads.same if not all(map(self._is_proven, pair)))
         differences = [f"{self._name(index)} is not {self._name(other)}" for index, other in same]
-        if len(reads.distinct) > 1:
-            ids = ", ".join(f"id({self._name(index)})" for index in reads.distinct)
-            differences.append(f"len({{{ids}}}) != {len(reads.distinct)}")
+        for group in reads.distinct.values():
+            if len(group) > 1 and not all(map(self._is_proven, group)):
+                ids = ", ".join(f"id({self._name(index)})" for index in group)
+                differences.append(f"len({{{ids}}}) != {len(group)}")
         if reads.tensors:
             layouts, tensors = self._constant(_layouts(tuple(reads.tensors.values()))), self._names(reads.tensors)
             # Torch's check ends the process if it is given a nested tensor.
             differences += [f"{self._name(index)}.is_nested" for index in reads.tensors if not self._is_proven(index)]
             differences.append(f"not ({layouts}.like_the_last({tensors}) or {layouts}.compare({tensors}))")
-        for index, lacks in reads.lacks_probed.items():
-            differences.append(f"{self._constant(reads.probed)}.isdisjoint({self._name(index)}.__dict__) != {lacks}")
         lines += [f"if {difference}: return" for difference in differences]
         roots = self._names(index for index, read in enumerate(reads.steps) if read.kind == "root")
         return "\n".join(
@@ -153,8 +160,10 @@ class _Writer:
         expected = reads.equal[index]
         if kind in (dict, OrderedDict, list, set) and not expected:
             return [*lines, f"if {differs} or {name}: return"]
-        expected = self._constant(expected)
-        return [*lines, f"if {name} is not {expected} and ({differs} or not {name} == {expected}): return"]
+        constant = self._constant(expected)
+        is_exact = kind is not tuple and not (kind is float and expected == 0)
+        equal = f"{name} == {constant}" if is_exact else f"{self._constant(_is_alike)}({name}, {constant})"
+        return [*lines, f"if {name} is not {constant} and ({differs} or not {equal}): return"]
 
     def _fetch(self, index: int) -> str:
         """As in `READERS`. Where the trace found a value, a lookup that raises without one is enough, and faster."""
@@ -165,9 +174,13 @@ class _Writer:
         is_name = type(key) is str and _NAME.fullmatch(key) and not keyword.iskeyword(key)
         if kind == "attr" and found and is_name:
             return f"{holder}.{key}"
+        if kind == "content" and found:
+            return f"{holder}.cell_contents"
         if kind in ("len", "keys"):
             return f"{'len' if kind == 'len' else 'tuple'}({holder})"
         key = repr(key) if is_name else self._constant(key)
+        if kind == "attr" and not found:
+            return f"getattr({holder}, {key}, MISSING)"
         if kind == "key" and self._reads.types[parent] is dict:
             return f"{holder}[{key}]" if found else f"{holder}.get({key}, MISSING)"
         return f"{holder}[{key}]" if kind == "item" else f"{self._constant(READERS[kind])}({holder}, {key})"
@@ -196,8 +209,8 @@ class _RestWriter(_Writer):
         self._held = {index: f"objects[{place}]" for place, index in enumerate(stable.objects)}
         self._held |= {index: f"dicts[{place}]" for place, index in enumerate(stable.dicts)}
         self._used = {*used, *reads.tensors}
-        self._fetched = {*self._used, *reads.lacks_probed, *reads.distinct}
-        self._fetched |= {index for pair in reads.same if not stable.proven.issuperset(pair) for index in pair}
+        groups = (*reads.same, *reads.distinct.values())
+        self._fetched = self._used.union(*(group for group in groups if not stable.proven.issuperset(group)))
         for index in reversed(range(len(reads.steps))):
             parent = reads.steps[index].parent
             from_parent = not self._is_proven(index) or (index in self._fetched and index not in self._held)

@@ -7,12 +7,14 @@ from typing import Any
 
 import torch
 
-from .reads import MISSING
+from .reads import HEAP_TYPE, MISSING
+from .stand_ins import StandIn
 
 _SCALARS = (
     bool | int | float | complex | str | bytes | range | enum.Enum | type | types.ModuleType
     | types.NoneType | types.EllipsisType | torch.dtype | torch.device | torch.layout | torch.memory_format
 )  # fmt: skip
+_IMMUTABLE_TYPE = 1 << 8
 _STATELESS_CALLABLES = torch._ops.OpOverload | torch._ops.OpOverloadPacket | types.MethodDescriptorType
 
 
@@ -24,6 +26,13 @@ def is_plain(value: Any) -> bool:
     if type(value) in (tuple, torch.Size, frozenset):
         return all(map(is_plain, value))
     return type(value) is slice and is_plain((value.start, value.stop, value.step))
+
+
+def is_python_class(kind: Any) -> bool:
+    """Written in Python, so that it adds no state to its objects but their attributes."""
+    if not isinstance(kind, type) or kind.__flags__ & (HEAP_TYPE | _IMMUTABLE_TYPE) != HEAP_TYPE:
+        return False
+    return not isinstance(vars(kind).get("__new__"), types.BuiltinFunctionType)
 
 
 def is_stateless_function(value: Any, depth: int = 0) -> bool:
@@ -50,6 +59,6 @@ def is_named_function(value: Any) -> bool:
 
 def unwrapped(value: Any) -> Any:
     """The host's own function, where substitutes stand in its place: a dry run's, and a trace's inside that."""
-    while isinstance(value, types.FunctionType) and hasattr(value, "kiln_original"):
+    while type(value) in (types.FunctionType, StandIn) and hasattr(value, "kiln_original"):
         value = value.kiln_original
     return value

@@ -1,6 +1,7 @@
 """The objects that a traced block sees in place of the real ones. Each reports its reads to a `ProxyFactory`."""
 
 import sys
+import types
 import weakref
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any, NoReturn, Protocol
@@ -14,15 +15,21 @@ class Source(Protocol):
     def entry(self, index: int, key: Any) -> Any: ...
     def has_entry(self, index: int, key: Any) -> bool: ...
     def keys(self, index: int) -> tuple[Any, ...]: ...
+    def note_comparison(self) -> None: ...
     def refuse(self, text: str) -> NoReturn: ...
 
 
 class TrackedDict(MutableMapping[Any, Any], dict[Any, Any]):  # type: ignore[misc, metaclass]
     """Guards only the keys that are asked for. Writes land in `changes`, never in the real dict."""
 
+    _source: Source
+    _index: int
+    _kind: type
+    changes: dict[Any, Any]
+
     def __init__(self, source: Source, index: int, kind: type, changes: dict[Any, Any] | None = None) -> None:
-        self._source, self._index, self._kind = source, index, kind
-        self.changes = dict(changes or {})
+        own = object.__getattribute__(self, "__dict__")
+        own.update(_source=source, _index=index, _kind=kind, changes=dict(changes or {}))
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -42,12 +49,17 @@ class TrackedDict(MutableMapping[Any, Any], dict[Any, Any]):  # type: ignore[mis
             raise AttributeError(name)
         return self._source.attribute(self, name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        self._source.refuse(f"it keeps state between calls in {self._kind.__name__}.{name}")
+
     def __contains__(self, key: Any) -> bool:
         if key in self.changes:
             return self.changes[key] is not MISSING
         return self._source.has_entry(self._index, key)
 
     def __setitem__(self, key: Any, value: Any) -> None:
+        if isinstance(getattr(self._kind, "__setitem__", None), types.FunctionType):
+            self._source.refuse(f"it writes to a {self._kind.__name__}, which has its own way to store things")
         self.changes[key] = value
 
     def __delitem__(self, key: Any) -> None:
@@ -128,8 +140,9 @@ def object_proxy(source: Source, kind: type) -> Any:
             "__del__": lambda self: None,
             "__module__": kind.__module__,
         }
-        if kind.__hash__ is object.__hash__:
-            members["__hash__"] = _hash
+        members["__hash__"] = _hash if kind.__hash__ is object.__hash__ else kind.__hash__
+        if kind.__eq__ is object.__eq__:
+            members["__eq__"] = _equals
         proxy_class = _proxy_classes[id(kind)] = type(kind)(kind.__name__, (kind,), members)
         # `__init_subclass__` may have wrapped or added members, and the real class's are wanted.
         for name in vars(proxy_class).keys() - members.keys():
@@ -155,6 +168,11 @@ def _hash(proxy: Any) -> int:
     if not str(sys._getframe(1).f_globals.get("__name__")).startswith("torch."):
         _refuse(proxy, f"it looks up a {type(proxy).__name__} in a table of its own")
     return object.__hash__(proxy)
+
+
+def _equals(proxy: Any, other: Any) -> Any:
+    object.__getattribute__(proxy, "kiln_source").note_comparison()
+    return NotImplemented
 
 
 def _missing_attribute(proxy: Any, name: str) -> Any:

@@ -14,13 +14,14 @@ from typing import Any, NoReturn
 import torch
 
 from ..errors import Code
-from .plain import is_named_function, is_plain, is_stateless_function
+from .plain import is_named_function, is_plain, is_python_class, is_stateless_function
 from .proxies import Foreign, ForeignCallable, TrackedDict, object_proxy
-from .reads import HEAP_TYPE, MISSING, Reads
+from .reads import MISSING, Reads
 from .recorder import Recorder
 
 _MODULE_TABLES = ("_parameters", "_modules", "_buffers")
-_LOOKUPS = ("__getitem__", "__contains__", "get")
+_LOOKUPS = ("__getitem__", "__contains__", "__iter__", "__len__", "__bool__", "get", "keys", "values", "items")
+_TORCHS_CALL = "torch.nn.modules.module"
 
 
 class ProxyFactory:
@@ -29,6 +30,8 @@ class ProxyFactory:
         self.recorder = recorder
         self.dicts: dict[int, TrackedDict] = {}
         self.lists: dict[int, tuple[list[Any], list[Any]]] = {}
+        # Containers that the trace gets a copy of and must leave as they are: each read, its copy, and a copy of that.
+        self.copies: list[tuple[int, Any, Any]] = []
         # Calls to run in place of some modules, by the id of the real module.
         self.intercepted: dict[int, Callable[..., Any]] = {}
         self.record_cast: Callable[[Any, dict[str, Any]], tuple[Any, ...]] | None = None
@@ -36,7 +39,7 @@ class ProxyFactory:
         self._made: dict[int, Any] = {}
         self._first_read: dict[int, int] = {}
         self._origins: dict[int, int] = {}
-        self._tensors: list[int] = []
+        self._namespaces = recorder.watcher.namespaces
 
     def refuse(self, text: str, code: Code = Code.UNTRACEABLE, culprit: Any = None) -> NoReturn:
         self.recorder.refuse(text, code, culprit)
@@ -44,6 +47,9 @@ class ProxyFactory:
     def origin(self, proxy: Any) -> int | None:
         """The read that a proxy came from."""
         return self._origins.get(id(proxy))
+
+    def note_comparison(self) -> None:
+        self.recorder.watcher.compares_identity = True
 
     def from_call(self, index: int) -> bool:
         """Whether a value came with the arguments, as against belonging to the module."""
@@ -60,14 +66,14 @@ class ProxyFactory:
         from_call = self.from_call(index)
         if is_plain(value) or self._is_own_function(index, value, from_call):
             self.reads.expect(index, value)
-            self.recorder.watcher.note(value)
+            self._namespaces.hold(value)
             return self.recorder.vary(value) if from_call and not self._is_option(index) else value
         first = self._first_read.setdefault(id(value), index)
         if first != index:
             self.reads.expect_same(first, index)
             return self.proxy(first)
         if from_call and isinstance(value, torch.Tensor | list | dict):
-            self.reads.expect_distinct(index)
+            self.reads.expect_distinct("arguments", index)
         proxy = self._make_compound(index, value, from_call)
         self._origins[id(proxy)] = index
         self.reads.wanted.add(index)
@@ -84,7 +90,7 @@ class ProxyFactory:
         if isinstance(value, torch.Tensor):
             return self._tensor(index, value, from_call)
         if isinstance(value, dict):
-            if any(isinstance(getattr(kind, name), types.FunctionType) for name in _LOOKUPS):
+            if any(isinstance(getattr(kind, name, None), types.FunctionType) for name in _LOOKUPS):
                 return self._foreign(index)
             self.dicts[index] = TrackedDict(self, index, kind)
             return self.dicts[index]
@@ -93,29 +99,40 @@ class ProxyFactory:
             self.lists[index] = (items, list(items))
             return items
         if kind is tuple or (isinstance(value, tuple) and hasattr(kind, "_fields")):
+            self._namespaces.hold(kind)
             return tuple.__new__(kind, self._items(index))
         if kind in (set, frozenset) and all(map(is_plain, value)):
             self.reads.expect(index, kind(value))
-            return frozenset(value)
+            return self._copy(index, kind(value))
         if from_call and callable(value):
             return self._foreign(index)
         if kind is types.MethodType:
             return types.MethodType(self._field(index, "__func__"), self._field(index, "__self__"))
         if kind is functools.partial:
             function, args, keywords = (self._field(index, name) for name in ("func", "args", "keywords"))
-            return functools.partial(function, *args, **keywords)
+            partial = functools.partial(function, *args, **keywords)
+            self._copy(index, partial.keywords)
+            vars(partial).update(self._field(index, "__dict__"))
+            self._copy(index, vars(partial))
+            return partial
         if kind is types.SimpleNamespace:
-            return types.SimpleNamespace(**self._field(index, "__dict__"))
-        if all(base.__flags__ & HEAP_TYPE for base in kind.__mro__[:-1]):
+            namespace = types.SimpleNamespace(**self._field(index, "__dict__"))
+            self._copy(index, vars(namespace))
+            return namespace
+        if all(map(is_python_class, kind.__mro__[:-1])):
             try:
                 # Making the proxy's class runs `__init_subclass__`, which is not the block's own code.
                 with self.recorder.paused():
                     proxy = object_proxy(self, kind)
             except TypeError:
                 return self._foreign(index)
-            self.recorder.watcher.note_proxy(type(proxy))
+            self._namespaces.add_class(kind)
             return proxy
         return self._foreign(index)
+
+    def _copy(self, index: int, container: Any) -> Any:
+        self.copies.append((index, container, container.copy()))
+        return container
 
     def _is_option(self, index: int) -> bool:
         """Whether a value lies in a dict other than the call's keywords."""
@@ -149,12 +166,12 @@ class ProxyFactory:
 
     def _tensor(self, index: int, value: Any, from_call: bool) -> Any:
         if type(value) in (torch.Tensor, torch.nn.Parameter) or self.recorder.is_from_dry_run(value):
-            self._tensors.append(index)
             return self.recorder.placeholder(self.reads, index, is_weight=not from_call)
         if not self.recorder.host.can_unwrap(value):
             text = f"{self.reads.path(index)} is a {type(value).__name__}, which only its owner can run"
             self.refuse(text, Code.FOREIGN_WEIGHTS, value)
         self.reads.expect_tensor(index)
+        self._namespaces.hold(type(value))
         parts = self.reads.read(index, "parts")
         names, context = self._plain(self.reads.read(parts, "item", 0))
         inner = {name: self.proxy(self.reads.read(parts, "item", 1 + i)) for i, name in enumerate(names)}
@@ -163,15 +180,21 @@ class ProxyFactory:
 
     def guard_tensor_attributes(self) -> None:
         """Packs hang attributes on tensors. A fake has none, so code that asks for one has taken the wrong path."""
-        probed = frozenset(self.recorder.watcher.probed)
-        # In a dry run the real values are fakes too, with attributes of torch's own.
-        real = [index for index in self._tensors if not self.recorder.is_from_dry_run(self.reads.values[index])]
-        if not probed:
-            return
-        self.reads.expect_attributes(real, probed)
-        for index in real:
-            if found := probed.intersection(vars(self.reads.values[index])):
-                self.refuse(f"it reads {min(found)}, an attribute that was added to {self.reads.path(index)}")
+        for tensor, name in self.recorder.watcher.reflection.missed:
+            index = self.origin(tensor)
+            # In a dry run the real values are fakes too, with attributes of torch's own.
+            if index is not None and not self.recorder.is_from_dry_run(self.reads.values[index]):
+                if self.reads.values[self.reads.read(index, "attr", name)] is not MISSING:
+                    self.refuse(f"it reads {name}, an attribute that was added to {self.reads.path(index)}")
+
+    def guard_identities(self) -> None:
+        """For code that asks whether two objects are one. Those that differ now have to differ later."""
+        outside = self._namespaces.outside.objects
+        for key in self._first_read.keys() & outside.keys():
+            self.reads.expect_same(self._first_read[key], outside[key])
+            self.refuse(f"it compares objects, and {self.reads.path(self._first_read[key])} is also a global")
+        for index in (*self._first_read.values(), *outside.values()):
+            self.reads.expect_distinct("compared", index)
 
     def entry(self, index: int, key: Any) -> Any:
         read = self._entry_read(index, key)
@@ -204,7 +227,7 @@ class ProxyFactory:
         if isinstance(real, torch.nn.Module):
             if name == "_compiled_call_impl":
                 return None
-            if name == "_call_impl":
+            if name == "_call_impl" and self.class_member(type(real), name).__globals__["__name__"] == _TORCHS_CALL:
                 return self._module_call(proxy, index)
             table = next((table for table in _MODULE_TABLES if name in own[table]), None)
             if table and name not in own and not hasattr(type(real), name):
@@ -226,7 +249,7 @@ class ProxyFactory:
     def class_member(self, kind: type, name: str) -> Any:
         """A method or property. It is the class's own code, so what it closes over is guarded and not refused."""
         member = self._plain(self.reads.read(self.reads.fixed(kind), "attr", name))
-        self.recorder.watcher.note(member.fget if isinstance(member, property) else member)
+        self._namespaces.hold(member.fget if isinstance(member, property) else member)
         return member
 
     def _module_call(self, proxy: Any, index: int) -> Any:

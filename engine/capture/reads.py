@@ -1,6 +1,8 @@
 """The reads that a trace makes, and what it expects of each. `guard.py` repeats them on later calls."""
 
-from collections.abc import Callable, Iterable
+import types
+from collections import defaultdict
+from collections.abc import Callable
 from operator import getitem
 from typing import Any, NamedTuple
 
@@ -15,6 +17,7 @@ class _Missing:
 MISSING = _Missing()
 # In `type.__flags__`: the class was made at run time, as those written in Python are.
 HEAP_TYPE = 1 << 9
+_NAMED = ("attr", "key", "item", "own", "content")
 
 
 def subclass_parts(tensor: Any) -> tuple[Any, ...]:
@@ -23,9 +26,24 @@ def subclass_parts(tensor: Any) -> tuple[Any, ...]:
     return ((names, context), *(getattr(tensor, name) for name in names))
 
 
+def class_member(kind: type, name: str) -> Any:
+    """As the class or one of its bases holds it, and not bound to anything."""
+    return next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), MISSING)
+
+
+def _content(cell: types.CellType, _: str) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return MISSING
+
+
 READERS: dict[str, Callable[[Any, Any], Any]] = {
     "attr": lambda holder, name: getattr(holder, name, MISSING),
     "key": lambda holder, key: dict.get(holder, key, MISSING),
+    "own": lambda kind, name: kind.__dict__.get(name, MISSING),
+    "content": _content,
+    "call": lambda function, arguments: function(*arguments[0], **dict(arguments[1])),
     "item": getitem,
     "len": lambda holder, _: len(holder),
     "keys": lambda holder, _: tuple(holder),
@@ -59,9 +77,8 @@ class Reads:
         self.equal: dict[int, Any] = {}
         self.tensors: dict[int, tuple[Any, ...]] = {}
         self.same: list[tuple[int, int]] = []
-        self.distinct: list[int] = []
-        self.probed: frozenset[str] = frozenset()
-        self.lacks_probed: dict[int, bool] = {}
+        # Groups of reads, in each of which no two give the same object.
+        self.distinct: dict[str, list[int]] = defaultdict(list)
         # The reads whose values a call needs afterwards: its inputs, and what it may return or write to.
         self.wanted: set[int] = set()
 
@@ -91,23 +108,18 @@ class Reads:
     def expect_tensor(self, index: int) -> None:
         self.tensors[index] = layout(self.values[index])
 
-    def expect_attributes(self, tensors: Iterable[int], names: frozenset[str]) -> None:
-        """Whether each of these tensors carries an attribute with one of the names."""
-        self.probed = names
-        self.lacks_probed = {index: names.isdisjoint(vars(self.values[index])) for index in tensors}
-
     def expect_same(self, index: int, other: int) -> None:
         self.same.append((index, other))
 
-    def expect_distinct(self, index: int) -> None:
-        self.distinct.append(index)
+    def expect_distinct(self, group: str, index: int) -> None:
+        self.distinct[group].append(index)
 
     def path(self, index: int) -> str:
         """For messages: `attn1.to_q.weight`, or `patches.attn1_patch.0`."""
         parent, kind, key = self.steps[index]
         if parent is None:
-            return ""
-        hidden = kind not in ("attr", "key", "item") or key in ("_modules", "_parameters", "_buffers", "__dict__")
+            return key.__qualname__ if isinstance(key, type | types.FunctionType) else ""
+        hidden = kind not in _NAMED or key in ("_modules", "_parameters", "_buffers", "__dict__")
         positional = self.steps[parent].parent is None and kind == "item"
         name = "" if hidden else f"argument {key}" if positional else str(key)
         return ".".join(filter(None, (self.path(parent), name)))

@@ -21,6 +21,7 @@ from ..ir import fakes, flags
 from ..ir.execute import as_values
 from ..ir.program import ATTENTION_BACKENDS, InputType, Op, Operand
 from .host import Host
+from .libraries import is_foreign
 from .plain import is_plain
 from .reads import Reads
 from .refusal import Uncapturable
@@ -35,6 +36,10 @@ _RAW_ACCESS = frozenset(
     {"data_ptr", "untyped_storage", "storage", "storage_offset", "numpy", "__array__", "__dlpack__", "as_strided"}
 )
 _VALUE_ACCESS = frozenset({"item", "tolist", "__bool__", "__int__", "__float__", "__index__", "equal", "allclose"})
+_BOOKKEEPING = frozenset({
+    "requires_grad", "is_leaf", "grad", "grad_fn", "_version", "_base", "is_inference", "is_pinned", "is_shared",
+    "_is_view", "is_set_to",
+})  # fmt: skip
 _VALUE_REASON = "it branches on a tensor's values"
 
 
@@ -54,7 +59,7 @@ class Recorder(TorchDispatchMode):
         self.host = host
         self.generic = generic
         self.mode = fakes.new_mode(symbolic=generic)
-        self.watcher = Watcher(reads, self.refuse, forbidden)
+        self.watcher = Watcher(reads, self.refuse, forbidden, self.paused)
         self.refusal: Reason | None = None
         self.inputs: list[Input] = []
         self.ops: list[Op] = []
@@ -79,25 +84,19 @@ class Recorder(TorchDispatchMode):
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        previous: Any = sys.getprofile()
         with torch.inference_mode(), fakes.quiet(), fakes.bounded_cache(), self.mode, self, _MetadataReads(self):
-            sys.setprofile(self.watcher)
-            try:
+            with self.watcher.watching():
                 yield
-            finally:
-                # cProfile shows up here as an object that is not a profile function.
-                previous.enable() if hasattr(previous, "enable") else sys.setprofile(previous)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
         """For work on real tensors in the middle of a trace."""
-        profile = sys.getprofile()
-        sys.setprofile(None)
+        hooks = _set_hooks(None, None)
         try:
             with _disable_current_modes(), torch._C.DisableTorchFunction():
                 yield
         finally:
-            sys.setprofile(profile)
+            _set_hooks(*hooks)
 
     def is_from_dry_run(self, tensor: Any) -> bool:
         return type(tensor) is FakeTensor and tensor.fake_mode is not self.mode
@@ -145,6 +144,22 @@ class Recorder(TorchDispatchMode):
         """The first tensor that had this one's memory: itself, unless it is a view."""
         return self._owners[fakes.storage_id(tensor)]
 
+    def tensors(self) -> list[FakeTensor]:
+        return [*(source.tensor for source in self._placeholders.values()), *filter(torch.is_tensor, self._values)]
+
+    def read_bookkeeping(self, tensor: torch.Tensor, name: str) -> Any:
+        """What autograd and the allocator note of a tensor, which a fake does not share."""
+        source = self.source(tensor)
+        if source and source.reads:
+            with self.paused():
+                index = source.reads.read(source.read, "attr", name)
+            if is_plain(value := source.reads.values[index]):
+                source.reads.expect(index, value)
+                return value
+        elif name == "requires_grad":
+            return False
+        self.refuse(f"it reads {name} of a tensor")
+
     def look_at(self, tensor: Any) -> None:
         placeholder = self._placeholders.get(id(tensor))
         if placeholder and placeholder.reads:
@@ -179,10 +194,10 @@ class Recorder(TorchDispatchMode):
             return func(*args, **kwargs)
         opened = self.host.open_operator(func, args)
         if opened is not None:
+            self.watcher.namespaces.hold(opened)
             with self:
                 return opened(*args, **kwargs)
-        profile = sys.getprofile()
-        sys.setprofile(None)
+        hooks = _set_hooks(None, None)
         try:
             with torch._C.DisableTorchFunction(), fakes.computing(self.generic):
                 return self._record(func, args, kwargs)
@@ -191,7 +206,7 @@ class Recorder(TorchDispatchMode):
         except Exception as error:
             self.refuse(f"{func} cannot be traced ({first_line(error)})")
         finally:
-            sys.setprofile(profile)
+            _set_hooks(*hooks)
 
     def _record(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func in _LITERAL_OPS and not isinstance(args[0], FakeTensor):
@@ -252,6 +267,13 @@ class Recorder(TorchDispatchMode):
                     self.written.add(self.operand(target.tensor)[1])
 
 
+def _set_hooks(profile: Any, tracer: Any) -> tuple[Any, Any]:
+    previous = sys.getprofile(), sys.gettrace()
+    sys.setprofile(profile)
+    sys.settrace(tracer)
+    return previous
+
+
 def _is_strength(tensor: Any, factor: Any) -> bool:
     """A factor such as a LoRA's strength, which would otherwise be baked into the graph."""
     return isinstance(factor, float | torch.SymFloat) and tensor.is_floating_point() and tensor.dim() > 0
@@ -268,6 +290,8 @@ def _draws(func: Any, named: dict[str, Any]) -> bool:
 class _MetadataReads(TorchFunctionMode):
     """Sees what never reaches the dispatcher: `x.shape`, `x.dtype`, `x.data_ptr()`."""
 
+    is_kilns = True
+
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self._recorder = recorder
@@ -281,6 +305,9 @@ class _MetadataReads(TorchFunctionMode):
             self._recorder.refuse(_VALUE_REASON)
         if name == "__set__":
             self._recorder.refuse("it sets an attribute of a tensor")
+        member = func.__self__.__name__ if name == "__get__" and hasattr(func.__self__, "__name__") else name
+        if member in _BOOKKEEPING and is_foreign(sys._getframe(1).f_globals.get("__name__")):
+            return self._recorder.read_bookkeeping(args[0], member)
         for value in (*args, *kwargs.values()) if kwargs else args:
             self._recorder.look_at(value)
         return func(*args, **kwargs or {})

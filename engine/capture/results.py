@@ -49,13 +49,17 @@ def describe(proxies: ProxyFactory, returned: Any) -> tuple[Results, list[FakeTe
     for index, (items, before) in proxies.lists.items():
         if list(map(id, items)) != list(map(id, before)):
             changed[index] = list(items)
-    for index in changed:
-        if not proxies.from_call(index):
-            proxies.refuse(f"it keeps state between calls in {proxies.reads.path(index)}")
+    kept = [index for index, now, before in proxies.copies if _identities(now) != _identities(before)]
+    for index in kept or [index for index in changed if not proxies.from_call(index)]:
+        proxies.refuse(f"it keeps state between calls in {proxies.reads.path(index)}")
     build = describer.builder(returned)
     changes = [(index, describer.builder(new)) for index, new in changed.items()]
     is_first_output = not changes and bool(describer.outputs) and returned is describer.outputs[0]
     return Results(build, changes, describer.passed_on, is_first_output), describer.outputs
+
+
+def _identities(container: Any) -> Any:
+    return {key: id(value) for key, value in container.items()} if isinstance(container, dict) else container
 
 
 class _Describer:

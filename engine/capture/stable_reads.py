@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from .reads import HEAP_TYPE, MISSING, Read, Reads
+from .reads import HEAP_TYPE, MISSING, Read, Reads, class_member
 from .versions import class_dicts, dict_version
 
 _MODULE = 0
@@ -21,12 +21,8 @@ _CONTAINERS = (dict, OrderedDict, list, set)
 _ABSENT, _VALUE, _FUNCTION, _BINDS, _COMPUTES = range(5)
 
 
-def _member(kind: type, name: str) -> Any:
-    return next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), MISSING)
-
-
 def _role(kind: type, name: str) -> int:
-    member = _member(kind, name)
+    member = class_member(kind, name)
     if hasattr(type(member), "__set__") or hasattr(type(member), "__delete__"):
         return _COMPUTES
     if hasattr(type(member), "__get__"):
@@ -89,6 +85,10 @@ class StableReads:
             return False
         holder = self._reads.values[parent]
         kind = type(holder)
+        if how == "own" or (how == "attr" and key == "__mro__" and isinstance(holder, type)):
+            # This has the class's bases and their namespaces watched.
+            self._note_role(holder, key)
+            return self._reads.steps[parent].kind == "fixed"
         if how == "attr":
             return self._class_attribute(parent, key) if isinstance(holder, type) else self._attribute(index, parent)
         if kind is tuple:
@@ -124,7 +124,10 @@ class StableReads:
         is_certain = parent in self._reads.equal or self._reads.steps[parent].kind == "fixed"
         if not is_certain or not self._is_ordinary(type(kind)) or self._note_role(type(kind), name) == _COMPUTES:
             return False
-        return self._note_role(kind, name) in (_VALUE, _FUNCTION)
+        role = self._note_role(kind, name)
+        if role == _ABSENT:
+            return self._note_role(type(kind), name) == self._note_role(type(kind), "__getattr__") == _ABSENT
+        return role in (_VALUE, _FUNCTION) or type(class_member(kind, name)) is property
 
     def _value_stands(self, index: int) -> bool:
         reads, value = self._reads, self._reads.values[index]
@@ -145,9 +148,9 @@ class StableReads:
     def _is_ordinary(self, kind: type) -> bool:
         """Whether its instances look their attributes up in Python's own way."""
         self._note_role(kind, "__getattribute__")
-        lookup = _member(kind, "__getattribute__")
+        lookup = class_member(kind, "__getattribute__")
         ordinary = lookup is object.__getattribute__ or lookup is type.__getattribute__
-        return ordinary and type(_member(kind, "__dict__")) is types.GetSetDescriptorType
+        return ordinary and type(class_member(kind, "__dict__")) is types.GetSetDescriptorType
 
     def _note_role(self, kind: type, name: str) -> int:
         if (kind, name) not in self._roles:

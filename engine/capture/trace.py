@@ -8,6 +8,8 @@ from itertools import repeat
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils._pytree import tree_leaves
 
 from ..diagnostics.reasons import Reason
 from ..diagnostics.stats import log
@@ -16,6 +18,7 @@ from ..ir import flags, sizes
 from ..ir.program import InputType, Operand, Program
 from .guard import Guard, picker
 from .host import Cast, Host, Substitute
+from .proxies import TrackedDict
 from .proxy_factory import ProxyFactory
 from .reads import Reads
 from .recorder import Recorder
@@ -26,6 +29,12 @@ from .results import Results, describe
 lock = threading.RLock()
 
 MODULE, ARGS, KWARGS = range(3)
+_STANDS_FOR: dict[type, type] = {
+    FakeTensor: torch.Tensor,
+    torch.SymInt: int,
+    torch.SymFloat: float,
+    torch.SymBool: bool,
+}
 
 
 @dataclass(eq=False)
@@ -60,6 +69,8 @@ class Trace(Signature):
     # Where each input stands in the guard's values, the cast guard's values and the literals, laid end to end.
     input_slots: list[int]
     output_types: list[InputType]
+    # Of the Python code that gave the program.
+    code_hash: str
     # The runtime's own notes on which graph serves this trace.
     bindings: dict[Any, Any] = field(default_factory=dict)
 
@@ -134,6 +145,7 @@ class Tracer:
         self.proxies = ProxyFactory(self.reads, self.recorder, call_roots=(ARGS, KWARGS))
         self.proxies.record_cast = self._record_cast
         self.cast_proxies = ProxyFactory(self.cast_reads, self.recorder)
+        self.recorder.watcher.real, self.recorder.watcher.type_of = self._real, self._real_type
 
     def exact(self) -> Trace:
         results, outputs = self.run()
@@ -151,8 +163,8 @@ class Tracer:
             else:
                 slots.append(len(guard.reads) + cast_guard.slots[source.read])
         casts = [(guard.slots[index], arguments) for index, arguments in self.casts]
-        types = list(map(type_of, outputs))
-        return Trace(guard, flags.current(), program, results, casts, cast_guard, literals, slots, types)
+        types, code_hash = list(map(type_of, outputs)), self.recorder.watcher.code_hash()
+        return Trace(guard, flags.current(), program, results, casts, cast_guard, literals, slots, types, code_hash)
 
     def generic(self) -> Program:
         _, outputs = self.run()
@@ -177,6 +189,13 @@ class Tracer:
         recorder = self.recorder
         if flags.global_hooks():
             recorder.refuse("it calls foreign code (a hook on every module)", Code.FOREIGN_CODE)
+        for mode in flags.function_modes():
+            if not isinstance(mode, torch.device):
+                recorder.refuse(
+                    f"it calls foreign code (the torch function mode {mode.__name__})",
+                    Code.FOREIGN_CODE,
+                    mode.__module__,
+                )
         with lock:
             try:
                 with substituted(self.host.substitutes(self._record_cast)), recorder.recording():
@@ -189,12 +208,36 @@ class Tracer:
                 self._refuse_if_passing(error)
                 recorder.refuse(f"it cannot be traced ({first_line(error)})")
             finally:
-                changed = recorder.watcher.undo_writes()
+                changed = recorder.watcher.writes.remove_strays(self._is_of_trace)
             if changed or recorder.refusal:
                 recorder.refuse("it changes global state")
-            recorder.watcher.guard_namespaces()
-            self.proxies.guard_tensor_attributes()
+            self._finish_guard()
         return described
+
+    def _finish_guard(self) -> None:
+        watcher = self.recorder.watcher
+        if any(not watcher.reflection.stored.isdisjoint(vars(tensor)) for tensor in self.recorder.tensors()):
+            self.recorder.refuse("it sets an attribute of a tensor")
+        watcher.guard_switches()
+        self.proxies.guard_tensor_attributes()
+        self.cast_proxies.guard_tensor_attributes()
+        if watcher.compares_identity:
+            self.proxies.guard_identities()
+
+    def _real(self, value: Any) -> Any:
+        for proxies in (self.proxies, self.cast_proxies):
+            if (index := proxies.origin(value)) is not None:
+                return proxies.reads.values[index]
+        return value
+
+    def _real_type(self, value: Any) -> type:
+        kind = type(self._real(value))
+        return value.__class__ if kind is TrackedDict else _STANDS_FOR.get(kind, kind)
+
+    def _is_of_trace(self, value: Any) -> bool:
+        if self._real(value) is not value:
+            return True
+        return any(type(leaf) is FakeTensor for leaf in tree_leaves(value))
 
     def release(self) -> None:
         """Proxies form cycles, which would keep the call's tensors and cast weights until the collector runs."""

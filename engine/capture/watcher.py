@@ -1,38 +1,38 @@
-"""Watches the code that a trace runs, for what it reads besides the module and its arguments.
+"""Follows the code that a trace runs, for what it reads and writes besides the module and its arguments.
 
-Other packs swap the host's functions and flip its globals while a server runs. Every global and closure variable that
-the traced code names is therefore guarded, and code that reads the clock, chance or free memory is refused.
+Other packs swap the host's functions and flip its globals while a server runs. So all that a line takes from outside is
+guarded before the line runs, and code that no guarded way leads to is refused.
 """
 
-import functools
+import gc
+import hashlib
 import importlib.util
-import logging
+import re
+import signal
 import sys
 import types
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NoReturn
 
 import torch
 
 from ..errors import Code
-from .bytecode import Mentions, scan
+from . import reflection
+from .bytecode import Line, fingerprint, scan
+from .libraries import Role, home_of, role_of
+from .namespaces import Namespace, Namespaces
+from .outside import LOCKS
 from .plain import is_plain, unwrapped
+from .proxies import TrackedDict
 from .reads import MISSING, Reads
-from .undo import Undo
+from .stand_ins import StandIns
+from .writes import UNKNOWN, Writes
 
-_ENGINE = __name__.rsplit(".", 2)[0] + "."
-_LIBRARIES = frozenset({"torch", "einops", "sympy", "numpy", "typing_extensions", *sys.stdlib_module_names})
-_UNREPEATABLE = (
-    "random.", "_random.", "secrets.", "time.", "datetime.", "os.", "posix.", "nt.", "psutil.", "triton.",
-    "numpy.random.", "torch.cuda.memory.", "torch.cuda.streams.", "torch.xpu.memory.", "torch._dynamo.eval_frame.",
-    "_contextvars.",
-)  # fmt: skip
-_MAX_STATE_DEPTH = 4
-
-
-def _is_library(module: str) -> bool:
-    return module.partition(".")[0] in _LIBRARIES or module.startswith(_ENGINE)
+# Torch's functions that may tell of a switch, apart from those that are compared for every graph.
+_SWITCH = re.compile(r"_?(is|get)_(?!grad_enabled|autocast|default_dtype|tracing)")
+_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGALRM", "SIGCHLD") if hasattr(signal, name)]
+_CAPTURE = __name__.rpartition(".")[0]
 
 
 def _module_of(frame: types.FrameType | None) -> str:
@@ -47,226 +47,219 @@ def _caller(frame: types.FrameType) -> str:
     return _module_of(caller)
 
 
-class Watcher:
-    """A profile function: see `sys.setprofile`."""
+def _handles_a_signal(code: types.CodeType) -> bool:
+    return any(getattr(signal.getsignal(number), "__code__", None) is code for number in _SIGNALS)
 
-    def __init__(self, reads: Reads, refuse: Callable[..., NoReturn], forbidden: Iterable[types.CodeType]) -> None:
-        self._reads = reads
-        self._refuse = refuse
-        self._forbidden = set(forbidden)
-        self._seen: set[types.CodeType] = set()
-        self._memoised: set[types.CodeType] = set()
-        self._visited: set[int] = set()
-        self._functions: dict[types.CodeType, list[types.FunctionType]] = {}
-        self._undo = Undo()
-        # Classes and modules that the code holds as values, and may take any attribute of that it names.
-        self._namespaces: dict[int, Any] = {}
-        self._imports: set[str] = set()
-        self._loaded: set[str] = set()
-        self._stored: set[str] = set()
-        self.probed: set[str] = set()
+
+class Watcher:
+    """A profile function, for native calls, and a trace function: see `sys.setprofile` and `sys.settrace`."""
+
+    def __init__(
+        self,
+        reads: Reads,
+        refuse: Callable[..., NoReturn],
+        forbidden: Iterable[types.CodeType],
+        paused: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        self._reads, self._refuse = reads, refuse
+        self._forbidden = set(map(id, forbidden))
+        # The proxies' owner sets these: the object that one stands for, and the type that any value has in a real call.
+        self.real: Callable[[Any], Any] = lambda value: value
+        self.type_of: Callable[[Any], type] = type
+        self._stand_ins = StandIns(lambda: sys.getprofile() is self)
+        self.namespaces = Namespaces(reads, refuse, self._stand_ins, paused)
+        self.writes = Writes(self.namespaces, refuse, lambda value: self.real(value))
+        self.reflection = reflection.Reflection(
+            reads, self.namespaces, self.writes, self._stand_ins, lambda value: self.type_of(value)
+        )
+        # Whether the code has asked if two objects are one.
+        self.compares_identity = False
+        # All by the id of the code: what has run, its lines if it is followed, and the code that it defines.
+        self._entered: dict[int, types.CodeType] = {}
+        self._lines: dict[int, dict[int, Line]] = {}
+        self._defined: set[int] = set()
+        self._lines_run: set[tuple[int, int]] = set()
+        self._switches: dict[Callable[[], Any], None] = {}
+        # The frame whose work is none of the block's arithmetic: a log, a library's import or a signal's handler.
+        self._ignored: types.FrameType | None = None
+        self._printing: Any = None
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        profile: Any = sys.getprofile()
+        tracer, collects = sys.gettrace(), gc.isenabled()
+        # A pack's own method on tensors hides a native one, so the number of the class's members tells of it.
+        self.namespaces.outside.guard(self._reads.read(self._reads.fixed(vars(torch.Tensor)), "len"))
+        self.namespaces.hold(torch.Tensor)
+        try:
+            # The collector would run anyone's finalisers in the middle of the block.
+            gc.disable()
+            sys.setprofile(self)
+            sys.settrace(self._on_call)
+            yield
+            # Python takes away a hook that raises, and the model's code may have swallowed the error.
+            if sys.getprofile() is not self or sys.gettrace() != self._on_call:
+                self._refuse("its code could not be followed to the end")
+        finally:
+            sys.settrace(tracer)
+            # cProfile shows up here as an object that is not a profile function.
+            profile.enable() if hasattr(profile, "enable") else sys.setprofile(profile)
+            self._stand_ins.remove()
+            self._ignored = None
+            if collects:
+                gc.enable()
 
     def __call__(self, frame: types.FrameType, event: str, arg: Any) -> None:
-        if event == "call":
-            if frame.f_code not in self._seen:
-                self._enter(frame)
+        if self._ignored is not None:
+            # It ends with the frame, or with the native call, such as `print`, that began it.
+            if frame is self._ignored and (event == "return" or (event.startswith("c_") and arg is self._printing)):
+                self._ignored = self._printing = None
         elif event == "c_call":
-            if not _is_library(_module_of(frame)):
-                self._check_native(arg)
-        elif event == "return" and frame.f_code in self._memoised and not is_plain(arg):
-            # Raising here keeps the proxy out of the function's cache.
-            self._refuse(f"{frame.f_code.co_name} caches its result")
+            self._on_native_call(frame, arg)
 
-    def _enter(self, frame: types.FrameType) -> None:
+    def _on_native_call(self, frame: types.FrameType, function: Any) -> None:
+        module = _module_of(frame)
+        role, owner = role_of(module), function.__self__
+        if role is Role.ENGINE:
+            return
+        self.writes.check_method(function)
+        if role is not Role.FOREIGN and not (module == "torch" or module.startswith("torch.backends")):
+            return
+        home, name = home_of(function), function.__name__
+        if home.startswith("torch") and _SWITCH.match(name) and not issubclass(type(owner), torch.Tensor):
+            if role is Role.FOREIGN or role_of(_caller(frame)) is Role.FOREIGN:
+                self._switches[function] = None
+        elif role is not Role.FOREIGN or type(owner) in LOCKS:
+            return
+        elif type(owner) is TrackedDict:
+            self._refuse(f"it calls dict.{name} past the dictionary's own method")
+        elif (called := role_of(home, name)) is Role.UNREPEATABLE:
+            self._refuse(f"it calls {home}.{name}, which a graph cannot repeat")
+        elif called is Role.OUTPUT:
+            self._ignored, self._printing = frame, function
+        elif called is Role.FOREIGN and function.__module__:
+            self._refuse(f"it calls {home}.{name}, native code that is not a torch operator", Code.NATIVE_CODE, home)
+
+    def _on_call(self, frame: types.FrameType, event: str, arg: Any) -> Any:
+        if self._ignored is not None:
+            return None
         code, module = frame.f_code, _module_of(frame)
-        if (module + ".").startswith(_UNREPEATABLE):
-            if not _is_library(_caller(frame)):
-                self._refuse(f"it calls {module}.{code.co_name}, which a graph cannot repeat")
-            return
-        if code in self._forbidden:
-            self._refuse(f"it calls {module}.{code.co_name} directly", Code.UNTRACEABLE_CALL, _caller(frame))
-        self._seen.add(code)
-        library = _is_library(module)
-        if library and not module.startswith("torch.nn.modules."):
-            return
-        mentions = scan(code)
-        if not library:
-            self._note_mentions(mentions, frame.f_globals.get("__package__"))
-        for chain in mentions.chains:
-            self._follow(frame.f_globals, chain)
-        for function in self._functions.pop(code, ()):
-            self._guard_function(function)
+        role = role_of(module, code.co_name)
+        if role is Role.UNREPEATABLE and role_of(_caller(frame)) is Role.FOREIGN:
+            self._refuse(f"it calls {module}.{code.co_name}, which a graph cannot repeat")
+        is_import = code.co_name == "_find_and_load" and role_of(_caller(frame)) is not Role.FOREIGN
+        if role is Role.OUTPUT or is_import:
+            self._ignored = frame
+        elif role is not Role.ENGINE and id(code) not in self._entered:
+            self._enter(frame, module, role)
+        return self._on_event if id(code) in self._lines else None
 
-    def _note_mentions(self, mentions: Mentions, package: str | None) -> None:
-        if mentions.problem:
-            self._refuse(mentions.problem)
-        self._loaded |= mentions.loaded
-        self._stored |= mentions.stored
-        self.probed |= mentions.probed
-        for name in mentions.imports:
-            if package or not name.startswith("."):
-                name = importlib.util.resolve_name(name, package)
-                self._imports.add(name)
-                self.note(sys.modules.get(name))
-
-    def _check_native(self, function: Any) -> None:
-        module = function.__module__ or type(function.__self__).__module__
-        if (module + ".").startswith(_UNREPEATABLE):
-            self._refuse(f"it calls {module}.{function.__name__}, which a graph cannot repeat")
-        if function is id:
-            self._refuse("it takes the id of an object, which a proxy does not share")
-        if function.__module__ and not _is_library(module):
-            text = f"it calls {module}.{function.__name__}, native code that is not a torch operator"
-            self._refuse(text, Code.NATIVE_CODE, module)
-
-    def _follow(self, namespace: dict[str, Any], chain: tuple[str, ...]) -> None:
-        value = namespace.get(chain[0], MISSING)
-        if value is MISSING:
+    def _enter(self, frame: types.FrameType, module: str, role: Role) -> None:
+        code, caller = frame.f_code, _caller(frame)
+        if id(code) in self._forbidden:
+            self._refuse(f"it calls {module}.{code.co_name} directly", Code.UNTRACEABLE_CALL, caller)
+        if role is Role.FOREIGN and not self.namespaces.has_function(code) and _handles_a_signal(code):
+            self._ignored = frame
             return
-        holder: Any = namespace
-        name, *rest = chain
-        while rest and isinstance(value, types.ModuleType):
-            if value.__name__.partition(".")[0] in sys.stdlib_module_names:
+        self._entered[id(code)] = code
+        self._defined.update(map(id, code.co_consts))
+        is_reached = self.namespaces.enter(code) or id(code) in self._defined
+        if role is Role.FOREIGN and code.co_name == "<module>":
+            self._refuse("it imports a module for the first time")
+        # A host's substitutes call the functions that its contract names.
+        is_substitutes = role_of(caller) is Role.ENGINE and not caller.startswith(_CAPTURE)
+        if role is Role.FOREIGN and not is_reached and not is_substitutes:
+            self._refuse(
+                f"it gets to {module}.{code.co_name} by a way that cannot be guarded", Code.FOREIGN_CODE, module
+            )
+        if role in (Role.FOREIGN, Role.FOLLOWED):
+            self._lines[id(code)] = scan(code)
+
+    def _on_event(self, frame: types.FrameType, event: str, arg: Any) -> Any:
+        if event == "line":
+            if line := self._lines[id(frame.f_code)].get(frame.f_lineno):
+                self._before(frame, line)
+        elif event == "return":
+            self.writes.check_result(frame, arg)
+        elif event == "exception" and isinstance(arg[1], AttributeError) and arg[1].name:
+            self.reflection.note_missing(arg[1].obj, arg[1].name)
+        return self._on_event
+
+    def _before(self, frame: types.FrameType, line: Line) -> None:
+        is_foreign = role_of(_module_of(frame)) is Role.FOREIGN
+        if (key := (id(line), id(frame.f_globals))) not in self._lines_run:
+            self._lines_run.add(key)
+            with torch._C.DisableTorchFunction():
+                for chain in line.chains:
+                    self._follow(frame, chain, is_foreign)
+                if is_foreign:
+                    self._note_names(frame, line)
+        self.writes.check_line(frame, line)
+        for operand in line.opened if is_foreign else ():
+            value = self.writes.values(frame, operand)[-1] if operand.is_exact else UNKNOWN
+            if value is UNKNOWN or issubclass(type(value), torch.Tensor):
+                self._refuse(f"{frame.f_code.co_name} reads all attributes of an object")
+            if issubclass(type(value), Namespace):
+                self.namespaces.guard_all(value)
+        for pair in line.compared:
+            # Plain values are never proxies.
+            values = (self.writes.values(frame, operand)[-1] for operand in pair if operand.is_exact)
+            self.compares_identity |= not any(value is not UNKNOWN and is_plain(value) for value in values)
+
+    def _note_names(self, frame: types.FrameType, line: Line) -> None:
+        if line.problem:
+            self._refuse(line.problem)
+        self.reflection.stored |= line.stored
+        self.namespaces.add_names(line.loaded, through_super="super" in frame.f_code.co_names)
+        for name in line.imports:
+            parts = importlib.util.resolve_name(name, frame.f_globals.get("__package__")).split(".")
+            for module in dict.fromkeys((parts[0], ".".join(parts))):
+                self.namespaces.outside.guard(self._reads.read(self._reads.fixed(sys.modules), "key", module))
+
+    def _follow(self, frame: types.FrameType, chain: list[str], is_foreign: bool) -> None:
+        reads, (name, *rest) = self._reads, chain
+        if unwrapped(frame.f_globals.get(name, MISSING)) is MISSING:
+            if not is_foreign:
                 return
-            if value.__name__ == "numpy.random":
-                self._refuse("it draws random numbers")
-            holder, name = vars(value), rest.pop(0)
-            value = holder.get(name, MISSING)
-        index = self._reads.read(self._reads.fixed(holder), "key", name)
-        # A named field of a settings object or class is guarded by itself, and not all its neighbours too.
-        while rest and not isinstance(value, dict | torch.Tensor) and self._is_field(value, rest[0]):
-            index = self._reads.read(index, "attr", rest.pop(0))
-            self._undo.container(value)
-            value = self._reads.values[index]
-        self._guard(index)
-
-    @staticmethod
-    def _is_field(holder: Any, name: str) -> bool:
-        if isinstance(holder, type):
-            return any(name in vars(base) for base in holder.__mro__)
-        return name in getattr(holder, "__dict__", ())
-
-    def _guard(self, index: int, depth: int = 0) -> None:
-        """Guard a value that lives outside the module, and the state inside it."""
-        value = unwrapped(self._reads.values[index])
-        if isinstance(value, torch.Tensor):
-            # The recorder refuses it if an operator takes it, but its shape can be read.
-            if value.layout is torch.strided:
-                with torch._C.DisableTorchFunction():
-                    self._reads.expect_tensor(index)
-        elif type(value) in (dict, list, set) or (
-            isinstance(value, dict | list) and _is_library(type(value).__module__)
-        ):
-            self._reads.expect(index, self._snapshot(value, depth))
-        elif is_plain(value) or isinstance(value, types.FunctionType | types.BuiltinFunctionType):
-            self._reads.expect(index, value)
-            self.note(value)
-        elif isinstance(value, tuple):
-            self._guard(self._reads.read(index, "len"))
-            for position in range(len(value)):
-                self._guard(self._reads.read(index, "item", position), depth + 1)
-        elif isinstance(value, functools.partial):
-            for name in ("func", "args", "keywords"):
-                self._guard(self._reads.read(index, "attr", name), depth + 1)
-        elif isinstance(value, deque | bytearray | Iterator) or type(value).__name__ == "ndarray":
-            self._refuse(f"it reads a global {type(value).__name__}, whose changes cannot be seen")
-        elif isinstance(value, types.MethodType):
-            self._guard(self._reads.read(index, "attr", "__func__"), depth)
-            self._guard(self._reads.read(index, "attr", "__self__"), depth)
-        elif isinstance(value, functools._lru_cache_wrapper):
-            self._reads.expect(index, value)
-            self._memoised.add(value.__wrapped__.__code__)
-        elif isinstance(value, torch.nn.Module):
-            self._refuse("it calls foreign code (a module that is not part of the block)", Code.FOREIGN_CODE, value)
-        elif (fields := self._state_of(value)) and depth < _MAX_STATE_DEPTH and id(value) not in self._visited:
-            self._visited.add(id(value))
-            self.note(type(value))
-            for name in fields:
-                self._guard(self._reads.read(index, "attr", name), depth + 1)
-
-    @staticmethod
-    def _state_of(value: Any) -> list[str]:
-        kind = type(value)
-        if isinstance(value, logging.Logger) or kind.__module__.partition(".")[0] in ("torch", "typing"):
-            return []
-        own = (base for base in kind.__mro__ if not _is_library(base.__module__))
-        slots = [name for base in own for name, slot in vars(base).items() if type(slot) is types.MemberDescriptorType]
-        return ["__dict__", *slots] if hasattr(value, "__dict__") else slots
-
-    def _snapshot(self, value: Any, depth: int) -> Any:
-        """A copy of nested containers that compares equal for as long as they do not change."""
-        if depth > _MAX_STATE_DEPTH or is_plain(value):
-            return value
-        if not isinstance(value, dict | list | set):
-            self.note(value)
-            if not isinstance(value, types.FunctionType | types.BuiltinFunctionType | torch.Tensor):
-                self._guard(self._reads.fixed(value), depth + 1)
-            return value
-        self._undo.container(value)
-        copy: Any = value.copy()
-        if not isinstance(value, set):
-            for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
-                copy[key] = self._snapshot(item, depth + 1)
-        return copy
-
-    def note(self, value: Any) -> None:
-        """For what the code gets to hold as it is. A function's own state is guarded if and when it runs."""
-        if isinstance(value, types.FunctionType):
-            if value.__code__ in self._seen:
-                self._guard_function(value)
+            reads.expect(reads.read(reads.fixed(frame.f_globals), "key", name), MISSING)
+            if name in reflection.NAMES or name == "vars":
+                return (
+                    None if name == "vars" else self.reflection.install(frame.f_globals, name, frame.f_builtins[name])
+                )
+            index = reads.read(reads.fixed(frame.f_builtins), "key", name)
+        else:
+            index = reads.read(reads.fixed(frame.f_globals), "key", name)
+        # A named field of a module or a settings object is guarded by itself, and not all its neighbours too.
+        for name in rest:
+            holder = reads.values[index]
+            if isinstance(holder, types.ModuleType):
+                if role_of(holder.__name__, name) is Role.UNREPEATABLE and holder.__name__.endswith("random"):
+                    self._refuse("it draws random numbers")
+                if not is_foreign and name not in vars(holder):
+                    return None
+                reads.expect(index, holder)
+                index = self.namespaces.look_up(holder, name)
+            elif isinstance(holder, type):
+                self.namespaces.outside.guard(index)
+                index = self.namespaces.look_up(holder, name)
+            elif not isinstance(holder, dict | torch.Tensor | Namespace) and name in getattr(holder, "__dict__", ()):
+                index = reads.read(index, "attr", name)
             else:
-                self._functions.setdefault(value.__code__, []).append(value)
-        elif isinstance(value, types.ModuleType) and not _is_library(value.__name__):
-            self._watch([value])
-        elif isinstance(value, type) and not _is_library(str(value.__module__)):
-            self._watch(value.__mro__[:-1])
+                break
+        return self.namespaces.outside.guard(index)
 
-    def note_proxy(self, proxy_class: type) -> None:
-        """`type(self)` gives the first of these classes, and `self.__class__` the second."""
-        self._undo.namespace(proxy_class)
-        self._watch(proxy_class.__mro__[1:-1])
+    def guard_switches(self) -> None:
+        """After the trace, when torch's switches are the caller's again."""
+        for function in self._switches:
+            try:
+                index = self._reads.read(self._reads.fixed(function), "call", ((), ()))
+            except TypeError:
+                continue
+            self.namespaces.outside.guard(index)
+            if function is torch.is_inference_mode_enabled and not function():
+                self._refuse("it asks for inference mode, which a trace is always in")
 
-    def _watch(self, holders: Iterable[Any]) -> None:
-        for holder in holders:
-            if holder is not torch.nn.Module:
-                self._namespaces[id(holder)] = holder
-                self._undo.namespace(holder)
-
-    def _guard_function(self, function: types.FunctionType) -> None:
-        if id(function) in self._visited or _is_library(function.__globals__.get("__name__", "")):
-            return
-        self._visited.add(id(function))
-        self._undo.namespace(function)
-        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-            if name != "__class__":
-                self._guard(self._reads.read(self._reads.fixed(cell), "attr", "cell_contents"))
-                # A substitute is taken out of its cell before the writes are undone.
-                if unwrapped(cell.cell_contents) is cell.cell_contents:
-                    self._undo.cell(cell)
-        if not is_plain(function.__defaults__):
-            self._guard(self._reads.read(self._reads.fixed(function), "attr", "__defaults__"))
-        if function.__kwdefaults__:
-            self._guard(self._reads.read(self._reads.fixed(function), "attr", "__kwdefaults__"))
-
-    def guard_namespaces(self) -> None:
-        """What no proxy sees being looked up: through `super()`, an operator, a class or a module in a variable."""
-        for name in self._imports:
-            self.note(sys.modules.get(name))
-        names = {name for name in self._loaded | self.probed if not name.startswith("__")}
-        methods = {code.co_name for code in self._seen}
-        done: set[int] = set()
-        while pending := [holder for key, holder in self._namespaces.items() if key not in done]:
-            done.update(map(id, pending))
-            for holder in pending:
-                own = vars(holder)
-                if isinstance(holder, types.ModuleType):
-                    for name in sorted(names & own.keys() | self.probed):
-                        self._guard(self._reads.read(self._reads.fixed(own), "key", name))
-                    continue
-                ran = {name for name in methods & own.keys() if isinstance(own[name], types.FunctionType)}
-                for name in sorted(names & own.keys() | ran):
-                    self._guard(self._reads.read(self._reads.fixed(holder), "attr", name))
-
-    def undo_writes(self) -> bool:
-        """Put back the outside state that the trace changed, and say whether there was any."""
-        return self._undo.restore(self._stored)
+    def code_hash(self) -> str:
+        """Of all the code that was followed."""
+        followed = sorted(fingerprint(self._entered[key]) for key in self._lines)
+        return hashlib.sha256(b"".join(followed)).hexdigest()

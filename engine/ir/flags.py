@@ -5,6 +5,8 @@ from typing import Any
 import torch
 import torch.nn.attention
 from torch.nn.modules import module as torch_module
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
 
 _C: Any = torch._C
 
@@ -36,7 +38,14 @@ def current() -> tuple[Any, ...]:
         _C._get_math_sdp_enabled(),
         _C._get_sdp_priority_order(),
         len(torch_module._global_forward_hooks) + len(torch_module._global_forward_pre_hooks),
+        _C._len_torch_function_stack() and function_modes(),
     )
+
+
+def function_modes() -> list[Any]:
+    """The class of each active mode, or the device where it only sets the default one."""
+    modes = (mode for mode in _get_current_function_mode_stack() if not getattr(mode, "is_kilns", False))
+    return [mode.device if type(mode) is DeviceContext else type(mode) for mode in modes]
 
 
 def global_hooks() -> bool:

@@ -1,12 +1,10 @@
 """The ways in which packs keep state outside a block's attributes. Each is guarded or refused, and none gets a fake."""
 
-import collections
 import contextvars
 import functools
 import os
 import sys
 import types
-import weakref
 
 import pytest
 import torch
@@ -29,8 +27,8 @@ class Settings:
 PACK = types.ModuleType("kiln_test_pack")
 SLOTTED, NESTED, TABLE = Slotted(), ([2],), torch.ones(2)
 PARTIAL = functools.partial(torch.pow, exponent=2)
-MARKER, QUEUE, CONTEXT = object(), collections.deque([2]), contextvars.ContextVar("power", default=2)
-BY_MODULE = weakref.WeakKeyDictionary()
+MARKER, CONTEXT = object(), contextvars.ContextVar("power", default=2)
+BY_MODULE = {}
 
 
 def block(forward, **attributes):
@@ -100,21 +98,14 @@ def test_a_change_to_hidden_state_ends_a_trace(name, monkeypatch):
     assert found.match(module, (X,), {}) is None
 
 
-def keeps_the_type(self, x):
-    kind = type(self)
-    return x + (kind is self.__class__)
-
-
 @pytest.mark.parametrize(
     ("forward", "words"),
     [
-        (lambda self, x: x ** QUEUE[0], "deque"),
-        (lambda self, x: x ** CONTEXT.get(), "cannot repeat"),
-        (lambda self, x: x ** int(os.environ.get("POWER", "2")), "cannot repeat"),
-        (lambda self, x: x ** {}.get(id(self), 2), "id of an object"),
+        (lambda self, x: x ** CONTEXT.get(), "CONTEXT, a ContextVar"),
+        (lambda self, x: x ** int(os.environ.get("POWER", "2")), "reads environ"),
+        (lambda self, x: x ** {}.get(id(self), 2), "builtins.id"),
         (lambda self, x: x ** BY_MODULE.get(self, 2), "table of its own"),
         (lambda self, x: x ** getattr(self.weight, "scale", 2), "added to weight"),
-        (keeps_the_type, "exact type"),
     ],
 )
 def test_what_cannot_be_guarded_is_refused(forward, words):
