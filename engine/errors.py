@@ -20,6 +20,7 @@ class Code(enum.Enum):
     TOOLCHAIN = enum.auto()
     UNSUPPORTED = enum.auto()
     WRONG_RESULT = enum.auto()
+    AUDIT = enum.auto()
 
 
 class KilnError(RuntimeError):
@@ -48,6 +49,12 @@ class WrongResultError(CompileError):
     """A graph disagreed with the host's own block."""
 
     code = Code.WRONG_RESULT
+
+
+class AuditError(CompileError):
+    """A graph that had been verified, and has served calls, disagreed with the host's own block."""
+
+    code = Code.AUDIT
 
 
 class WorkerLostError(CompileError):

@@ -79,11 +79,19 @@ def backend() -> str:
     return chosen
 
 
+def audit() -> str:
+    chosen = _text("KILN_AUDIT").lower() or "default"
+    chosen = "off" if chosen in ("0", "none", "no", "false") else chosen
+    if chosen not in ("default", "all", "off"):
+        raise KilnError(f"KILN_AUDIT is {chosen!r}. Leave it out for one audit in each run, or set it to all or off.")
+    return chosen
+
+
 def dump_dir() -> Path | None:
     return _path("KILN_DUMP")
 
 
 def check() -> None:
     """Raises for a bad value now, before any work depends on it."""
-    for read in (cache_bytes, resolutions, compile_timeout, worker_idle_time, workers, backend):
+    for read in (cache_bytes, resolutions, compile_timeout, worker_idle_time, workers, backend, audit):
         read()

@@ -137,7 +137,7 @@ class Backend:
         return time.perf_counter()
 
     def elapsed(self, stamps: list[Any]) -> list[float]:
-        """From the first to each, in any unit."""
+        """From the first to each, in seconds."""
         return [stamp - stamps[0] for stamp in stamps]
 
     def memory_reader(self) -> Callable[[], int]:

@@ -66,3 +66,5 @@ class Binding:
     block: str
     calls: int = 0
     verified: set[str] = field(default_factory=set)
+    # For each result, how far rounding alone moved the host's at the last comparison that measured it.
+    tolerances: list[float] = field(default_factory=list)

@@ -18,6 +18,7 @@ _REMEDIES = {
     Code.CHANGING: "Look for a setting that varies at each step.",
     Code.COMPILER: "Free the cache to try again. The debug log has the details.",
     Code.WRONG_RESULT: "The image is right, because the host ran the block.",
+    Code.AUDIT: "Free the cache, make the earlier images again, and please report this with the packs in use.",
     Code.TOOLCHAIN: "",
     Code.UNSUPPORTED: "",
 }

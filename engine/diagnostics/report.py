@@ -23,6 +23,7 @@ def report(state: dict[str, Any], recent_runs: Iterable[str] = ()) -> str:
     lines = [
         f"Since the start: {counters['compiles']} compiled, {counters['disk_loads']} loaded from disk; graphs ran "
         f"{counters['graph_calls']} of {plural(counters['graph_calls'] + counters['eager_calls'], 'block call')}.",
+        f"{plural(counters['audits'], 'audit')}, of which {counters['audit_failures']} failed.",
         *recent_runs,
         "",
         "Graphs by resolution:" if groups else _NO_GRAPHS,

@@ -8,7 +8,10 @@ from .reasons import Reason
 
 log = logging.getLogger("kiln")
 
-_COUNTERS = "traces compiles disk_loads graph_calls eager_calls fallbacks pool_frees verifications tunings"
+_COUNTERS = (
+    "traces compiles disk_loads graph_calls eager_calls fallbacks pool_frees verifications tunings "
+    "audits audit_failures"
+)
 
 
 class Stats:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from ..errors import Code
 from .reasons import Reason
 
 
@@ -37,7 +38,8 @@ class Summary:
         text = ", ".join(parts)
         sentences = [text[0].upper() + text[1:] + "."]
         if self.fallbacks:
-            reason, blocks = next(iter(self.fallbacks.items()))
+            # Only one is told, and none matters as much as a failed audit.
+            reason, blocks = min(self.fallbacks.items(), key=lambda item: item[0].code is not Code.AUDIT)
             others = len(set().union(*self.fallbacks.values())) - 1
             subject = min(blocks) + (f" and {plural(others, 'other block')}" if others else "")
             sentences.append(

@@ -75,6 +75,7 @@ class Attachment:
             if len(runs) >= _MAX_RUNS_PER_RESOLUTION:
                 del runs[next(iter(runs))]
             runs[kind] = Run(self._host, root, self.setup, self._console.progress)
+            runs[kind].is_endless = True
         run, console = runs[kind], self._console
         with console.compiling(name), run.step(resolution, sample.device):
             result = module._call_impl(*args, **kwargs)

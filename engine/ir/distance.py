@@ -14,6 +14,12 @@ def noise_floor(dtype: torch.dtype) -> float:
     return max(torch.finfo(dtype).eps / 2, FLOAT32_NOISE) if dtype.is_floating_point else 0.0
 
 
+def is_finite(tensor: torch.Tensor) -> bool:
+    if not tensor.is_floating_point() or tensor.element_size() < 2:
+        return True
+    return all(piece.isfinite().all() for piece in _pieces(tensor))
+
+
 def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
     """Relative L2 distance, a piece at a time. Infinite if the two are not finite in the same places."""
     difference = size = 0.0

@@ -16,9 +16,11 @@ from ..capture.blocks import Block
 from ..capture.trace import Trace
 from ..diagnostics.peak_memory import trim_heap
 from ..diagnostics.reasons import LeftToHost, Reason, pack_of
-from ..errors import Code, CompileError, GatherError, first_line, is_out_of_memory
+from ..errors import AuditError, Code, CompileError, GatherError, first_line, is_out_of_memory
 from . import launch, verify
+from .audit import Auditor
 from .binder import Binder
+from .compare import HostError
 from .matching import Matcher
 from .run_state import RunState
 from .steady import SteadyCalls
@@ -37,6 +39,7 @@ class Dispatcher:
     def __init__(self, run: RunState, binder: Binder) -> None:
         self.thread: int | None = None
         self._run, self._binder, self._matcher = run, binder, Matcher(run)
+        self.auditor = Auditor(run)
         self._replays = run.options.mode == "reduce-overhead"
         # They go with their traces.
         self._all_steady: weakref.WeakKeyDictionary[TraceCache, dict[str, SteadyCalls]] = weakref.WeakKeyDictionary()
@@ -63,6 +66,8 @@ class Dispatcher:
                 try:
                     outputs = None if is_steady else self._verify(trace, binding, values)
                     if outputs is None:
+                        outputs = self.auditor.check(trace, binding, path, values)
+                    if outputs is None:
                         outputs = self._launch(module, trace, binding, values)
                     break
                 except LeftToHost:
@@ -74,7 +79,7 @@ class Dispatcher:
                     if isinstance(error, launch.WeightsChangedError):
                         ruled_out += (trace,)
                         continue
-                    if is_steady and not run.host.is_cancel(error):
+                    if is_steady and not (run.host.is_cancel(error) or isinstance(error, AuditError)):
                         continue
                     self._raise_unless_out_of_memory(error, trace, binding)
                 # Outside the handler, whose traceback holds the tensors of the failed try.
@@ -109,7 +114,7 @@ class Dispatcher:
             return None
         backend, tunes = run.backend_for(trace.device), graph.needs_tuning
         with run.own_work() as is_outside:
-            outputs = verify.verify(run.host, backend, run.engine.stats, trace, binding, values, weight_mode)
+            outputs = verify.verify(run.comparison(trace, binding, values), run.engine.stats, weight_mode)
             if graph.needs_tuning:
                 launch.compute(run.host, backend, trace, values, graph.kernel, binding.sizes)
         run.engine.stats.count("tunings", tunes)
@@ -131,7 +136,7 @@ class Dispatcher:
 
     def _raise_unless_out_of_memory(self, raised: Exception, trace: Trace, binding: Binding) -> None:
         run = self._run
-        error = raised.__cause__ if isinstance(raised, verify.HostError) and raised.__cause__ else raised
+        error = raised.__cause__ if isinstance(raised, HostError) and raised.__cause__ else raised
         if run.host.is_cancel(error):
             raise error from None
         if isinstance(error, GatherError):

@@ -21,6 +21,7 @@ from ..diagnostics.stats import Stats
 from ..options import Options
 from ..store import cache
 from .traces import TraceCaches
+from .turns import Turns
 
 
 @dataclass
@@ -33,6 +34,7 @@ class ModelState:
     saved: dict[str, bytes] = field(default_factory=dict)
     # For `when: background`: the jobs that each kind of run is waiting for.
     awaited: dict[Any, list[Job]] = field(default_factory=dict)
+    turns: Turns = field(default_factory=Turns)
 
 
 class Engine:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .. import settings
 from ..capture.blocks import Block
 from ..capture.host import Host
 from ..diagnostics.summary import Summary
@@ -18,6 +19,7 @@ from .dispatch import Dispatcher
 from .engine import Setup
 from .run_state import RunState
 from .stopwatch import Stopwatch
+from .turns import CALLS_PER_RUN
 
 
 class Run:
@@ -31,6 +33,8 @@ class Run:
         self._binder = Binder(self._state, setup.saved, progress)
         self._dispatcher = Dispatcher(self._state, self._binder)
         self._problems: dict[torch.device, str | None] = {}
+        # Whether nothing will tell it that an image has ended.
+        self.is_endless = False
         self._has_stepped = False
         self._blocks: list[Block] = []
         self._entry_points: list[weakref.ref[nn.Module]] = []
@@ -81,6 +85,11 @@ class Run:
             blocks.refresh(root)
             self._blocks = blocks.of_model(root)
             self._entry_points = list(map(weakref.ref, blocks.entry_points(root)))
+        turns = state.model.turns
+        if self._binder.kind is None or (self.is_endless and turns.calls >= CALLS_PER_RUN):
+            turns.begin_run()
+        turns.calls += 1
+        self._dispatcher.auditor.policy = settings.audit()
         if self._binder.kind is None:
             self._binder.kind = (resolution, kind, options.sizes, options.autotune, state.backend_kind)
             if options.mode == "reduce-overhead" and not state.backend.can_replay:

@@ -1,16 +1,20 @@
 """What the parts of one run share."""
 
 from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
 from torch import nn
 
 from .. import settings
 from ..backends.base import Backend
+from ..backends.graph import Binding
 from ..capture.host import Host
+from ..capture.trace import Trace
 from ..diagnostics.reasons import LeftToHost, Reason
 from ..diagnostics.summary import Summary
 from ..errors import Code, CompileError, KilnError
+from .compare import Comparison
 from .engine import Setup
 from .stopwatch import Stopwatch
 from .traces import TraceCache
@@ -41,6 +45,9 @@ class RunState:
             raise LeftToHost(_CAPTURING)
         return self.host.outside_scopes()
 
+    def comparison(self, trace: Trace, binding: Binding, values: list[Any]) -> Comparison:
+        return Comparison(self.host, self.backend_for(trace.device), trace, binding, values)
+
     def fall_back(self, path: str, cause: LeftToHost | CompileError) -> None:
         """Reports each block's reason once. With `on_failure: stop`, a failure raises."""
         block = path or self.name
@@ -50,7 +57,8 @@ class RunState:
         self.summary.fallbacks.setdefault(reason, set()).add(block)
         self.engine.stats.record_fallback(block, reason, self.host.name)
         if isinstance(cause, CompileError) and self.options.on_failure == "stop":
+            what = "stopped at" if cause.code is Code.AUDIT else "could not compile"
             raise KilnError(
-                f"Kiln could not compile {block}: {reason.text.rstrip('.')}. "
+                f"Kiln {what} {block}: {reason.text.rstrip('.')}. "
                 "Set on_failure to 'fall back' to run such blocks without Kiln."
             ) from cause

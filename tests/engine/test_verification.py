@@ -6,7 +6,7 @@ from torch import nn
 
 import kiln
 from devkit.meter import relative_error
-from devkit.toys import counted, last_reason, noise, seeded
+from devkit.toys import Residual, counted, last_reason, noise, seeded
 from kiln.engine.ir import distance
 from kiln.engine.runtime.engine import DEFAULT
 
@@ -73,3 +73,59 @@ def test_distance_is_the_same_in_pieces_and_minds_infinities():
     masked = torch.tensor([1.0, -torch.inf])
     assert distance.relative_error(masked, masked) == 0
     assert distance.relative_error(torch.ones(2), masked) == distance.relative_error(masked, torch.ones(2)) == torch.inf
+
+
+class Branching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(64, 64)
+
+    def forward(self, x):
+        return self.layer(x).softmax(0)
+
+
+class Deceived(Branching):
+    def forward(self, x):
+        # A trace takes the second way, which gives the program of the class above.
+        return self.layer(x).softmax(1 if x.__class__ is torch.Tensor else 0)
+
+
+def test_other_code_with_the_same_program_is_verified_again(own_cache):
+    x = noise(4, 64)
+    for kind, expected in ((Branching, (1, 1)), (Branching, (0, 1)), (Deceived, (1, 0))):
+        kiln.free_cache()
+        block = seeded(kind())
+        with counted() as rise:
+            torch.testing.assert_close(kiln.compile_module(block)(x), block.forward(x))
+        assert (rise["verifications"], rise["graph_calls"]) == expected
+
+
+def spreading_nan(kernel):
+    """As Winograd's tiles do."""
+    return lambda inputs: [t if t.isfinite().all() else torch.full_like(t, torch.nan) for t in kernel(inputs)]
+
+
+def doubled(kernel):
+    return lambda inputs: [2 * t for t in kernel(inputs)]
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
+@pytest.mark.parametrize(("kind", "fault"), [(Residual, spreading_nan), (Branching, doubled)])
+@pytest.mark.parametrize("where", ["input", "weights"])
+def test_a_first_call_that_is_not_finite_decides_nothing_wrongly(tmp_path, monkeypatch, bad, kind, fault, where):
+    monkeypatch.setenv("KILN_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("KILN_AUDIT", "off")
+    kiln.free_cache()
+    block, x = kiln.compile_module(seeded(kind())), noise(4, 64)
+    backend = DEFAULT.backend(x.device)
+    monkeypatch.setattr(backend, "load", lambda artifact, load=backend.load: fault(load(artifact)))
+    spoilt = x[0, :1] if where == "input" else block.layer.bias
+    good = spoilt.clone()
+    with torch.no_grad():
+        spoilt.fill_(bad if where == "input" else torch.nan)
+        block(x)
+        spoilt.copy_(good)
+    with counted() as rise:
+        torch.testing.assert_close(block(x), block.forward(x))
+    assert rise["graph_calls"] == (fault is spreading_nan)
+    kiln.free_cache()

@@ -86,7 +86,7 @@ class CudaBackend(Backend):
 
     def elapsed(self, stamps: list[Any]) -> list[float]:
         stamps[-1].synchronize()
-        return list(map(stamps[0].elapsed_time, stamps))
+        return [stamps[0].elapsed_time(stamp) / 1000 for stamp in stamps]
 
     def memory_reader(self) -> Callable[[], int]:
         if self.unsupported():
