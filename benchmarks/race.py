@@ -82,7 +82,9 @@ def race(work: Work, rounds: int, device: str = "cpu") -> dict[str, Any]:
                 total, events = contender.run(work.prompt(contender.way.chain, 2 + number))
                 totals[name].append(total)
                 contender.samples.append(work.seconds(events))
-            rates.append(matmul_rate(work.dtype, device))
+            # Only that contender counts the FLOPs which the rate is for.
+            if "stock eager" in contenders:
+                rates.append(matmul_rate(work.dtype, device))
         peaks = {name: contender.last_peak for name, contender in contenders.items()}
         # Speed-ups are against the faster eager, or where there is none, against the first contender.
         eager = [name for name, contender in contenders.items() if not contender.way.chain] or [work.ways[0]]
