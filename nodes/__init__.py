@@ -15,6 +15,7 @@ from . import routes
 from .compiling import CompileCLIP, CompileControlNet, CompileModel, CompileVAE, WarmUp
 from .graph_files import LoadGraph, SaveGraph
 from .idle import idle
+from .inputs import checked
 from .upkeep import Benchmark, FreeCache, Report
 
 
@@ -40,4 +41,4 @@ class KilnExtension(ComfyExtension):
         compiling = [CompileModel, CompileVAE, CompileControlNet, CompileCLIP, WarmUp]
         nodes = [*compiling, SaveGraph, LoadGraph, FreeCache, Report, Benchmark]
         reason = prerequisites.old_torch()
-        return [idle(node, reason) for node in nodes] if reason else nodes
+        return [checked(idle(node, reason) if reason else node) for node in nodes]

@@ -28,10 +28,10 @@ def option_inputs() -> list[Any]:
 
 
 def validated(check: Callable[[Any], object], value: Any) -> bool | str:
-    """For `validate_inputs`, which is given None for a value that comes over a link."""
+    """For `validate_inputs`, which is given None for a value that comes over a link. `checked` refuses other types."""
     try:
-        if value is not None:
-            check(str(value))
+        if isinstance(value, str):
+            check(value)
     except KilnError as error:
         return str(error)
     return True

@@ -27,13 +27,13 @@ def _schema(node_id: str, name: str, kind: Any, input_name: str, subject: str) -
 
 def _compile_part(node: Any, function: str, part: Any, options: dict[str, str]) -> io.NodeOutput:
     """Also takes this part's graphs from the workflow's graph files. Load Compiled Graph reports on those files."""
-    from ..engine.hosts.comfy import parts
+    from ..engine.hosts.comfy import marks, parts
     from ..engine.hosts.comfy.display import Display
     from ..engine.runtime import saving
     from ..engine.runtime.engine import DEFAULT, Setup
 
     saved: dict[str, bytes] = {}
-    root = parts.root_of(part)
+    root = marks.root_of(part)
     for other in lifecycle.running.values():
         name = other["inputs"].get("graph") if other["class_type"] == "KilnLoadGraph" else None
         if root is not None and isinstance(name, str):
@@ -52,10 +52,13 @@ class CompileModel(io.ComfyNode):
     @needs(contract.MODEL)
     def execute(cls, model: Any, **options: str) -> io.NodeOutput:
         from ..engine.hosts.comfy.display import Display
-        from ..engine.hosts.comfy.model import patch
+        from ..engine.hosts.comfy.model import NOT_A_MODEL, can_patch, patch
         from ..engine.runtime.engine import Setup
 
-        return io.NodeOutput(patch(model.clone(), Setup(Options(**options)), Display(cls.hidden.unique_id)))
+        display = Display(cls.hidden.unique_id)
+        if not can_patch(model):
+            return io.NodeOutput(display.left_alone(model, NOT_A_MODEL))
+        return io.NodeOutput(patch(model.clone(), Setup(Options(**options)), display))
 
 
 class CompileVAE(io.ComfyNode):
@@ -126,6 +129,7 @@ class WarmUp(io.ComfyNode):
         from ..engine.hosts.comfy.display import Display
         from ..engine.hosts.comfy.model import wrapper_of
 
+        sampling.check(model)
         display = Display(cls.hidden.unique_id)
         sizes = resolution_list.parse(resolutions)
         wrapper = wrapper_of(model)

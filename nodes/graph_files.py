@@ -48,7 +48,7 @@ class SaveGraph(io.ComfyNode):
     @needs(contract.FILES)
     def execute(cls, name: str, after: Any = None, **models: Any) -> io.NodeOutput:
         from ..engine.diagnostics.summary import plural
-        from ..engine.hosts.comfy.parts import root_of
+        from ..engine.hosts.comfy.marks import root_of
         from ..engine.runtime import saving
         from ..engine.runtime.engine import DEFAULT
 
@@ -84,12 +84,14 @@ class LoadGraph(io.ComfyNode):
     @classmethod
     def validate_inputs(cls, graph: str | None) -> bool | str:
         # In place of the host's check against the list: a shared workflow runs without its file.
-        return bool(contract.problem(contract.FILES)) or validated(graph_folder.path_of, graph or None)
+        return bool(contract.problem(contract.FILES)) or validated(
+            lambda name: name and graph_folder.path_of(name), graph
+        )
 
     @classmethod
     def fingerprint_inputs(cls, graph: str | None = None, **inputs: Any) -> Any:
         try:
-            state = graph_folder.path_of(str(graph)).stat()
+            state = graph_folder.path_of(graph if isinstance(graph, str) else "").stat()
         except (OSError, GraphFileError):
             return "missing"
         return state.st_mtime_ns, state.st_size
@@ -98,10 +100,12 @@ class LoadGraph(io.ComfyNode):
     @needs(contract.MODEL)
     def execute(cls, model: Any, graph: str | None, **options: str) -> io.NodeOutput:
         from ..engine.hosts.comfy.display import Display
-        from ..engine.hosts.comfy.model import patch
+        from ..engine.hosts.comfy.model import NOT_A_MODEL, can_patch, patch
         from ..engine.runtime import saving
         from ..engine.runtime.engine import DEFAULT, Setup
 
+        if not can_patch(model):
+            return io.NodeOutput(Display(cls.hidden.unique_id).left_alone(model, NOT_A_MODEL))
         chosen = Options(**options)
         saved: dict[str, bytes] = {}
         try:
@@ -112,7 +116,8 @@ class LoadGraph(io.ComfyNode):
         except GraphFileError as error:
             note = f"{graph or 'The graph file'} was not used: {error}"
             if chosen.on_failure == "stop":
-                raise GraphFileError(f"{note} Set on_failure to 'fall back' to compile as usual.") from error
+                remedy = "Choose another `graph`, or set on_failure to 'fall back' to compile as usual."
+                raise GraphFileError(f"{note} {remedy}") from error
             log.warning("Kiln: %s", note)
         display = Display(cls.hidden.unique_id, (note,))
         return shown(cls, note, patch(model.clone(), Setup(chosen, saved), display))

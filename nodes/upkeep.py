@@ -5,7 +5,6 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..engine.hosts.comfy import contract, lifecycle, workflow
-from ..engine.options import OptionError
 from .common import CATEGORY, shown
 from .idle import needs
 
@@ -47,8 +46,6 @@ class FreeCache(io.ComfyNode):
         from ..engine.diagnostics.summary import plural
         from ..engine.runtime.engine import DEFAULT
 
-        if scope not in SCOPES:  # the host does not check a value that comes over a link
-            raise OptionError(f"Kiln has no scope {scope!r}. Choose one of: {', '.join(SCOPES)}.")
         freed = DEFAULT.free(disk=scope == SCOPES[1], spare_background=True)
         disk = f" Deleted {freed['disk_bytes']:,} bytes from the disk cache." if scope == SCOPES[1] else ""
         return shown(cls, f"Freed {freed['pool_bytes']:,} bytes and {plural(freed['graphs'], 'graph')}.{disk}", value)

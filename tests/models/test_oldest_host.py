@@ -25,6 +25,9 @@ MAIN_TESTS = [
     "test_foreign_code.py::test_cancel_stops_a_compiled_run_between_blocks",
     "test_compiled_parts.py::test_a_lora_and_clip_skip_take_effect_before_and_after_compile_clip",
     "test_compiled_parts.py::test_chained_controlnets_keep_their_start_and_end",
+    "test_converted_parts.py::test_a_part_keeps_its_class_and_its_graphs_through_copies_and_conversions[clip]",
+    "test_converted_parts.py::test_a_conversion_that_takes_only_the_model_and_its_patcher_keeps_the_graphs",
+    "test_bad_inputs.py::test_every_input_of_every_node_refuses_a_bad_value_by_its_name",
 ]
 
 

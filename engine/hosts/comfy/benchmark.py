@@ -20,6 +20,7 @@ _ROUNDS = 3
 
 
 def run(patcher: Any, positive: Any, negative: Any, latent: dict[str, Any], steps: int, display: Display) -> str:
+    sampling.check(patcher)
     models = {"Eager": kiln_model.unpatch(patcher.clone()), "Kiln": sampling.with_options(patcher, display, when="now")}
     empty = sampling.empty_latent(patcher, latent)
     seconds: dict[str, list[float]] = {name: [] for name in models}

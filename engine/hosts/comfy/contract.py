@@ -111,13 +111,15 @@ MODEL = Feature(
     },
 )
 
+_MARKS = {f"{_PATCHER}.clone": "self", f"{_PATCHER}.set_attachments": "self, key, attachment"}
+
 VAE = Feature(
     "VAEs run without Kiln",
     {
         **{f"comfy.sd:VAE.{name}": None for name in ("decode", "encode", "decode_tiled", "encode_tiled")},
-        "comfy.sd:VAE.throw_exception_if_invalid": "self",
+        **_MARKS,
     },
-    {"comfy.sd": "first_stage_model"},
+    {"comfy.sd": "first_stage_model patcher", "comfy.model_patcher": "attachments"},
 )
 
 CLIP = Feature(
@@ -126,8 +128,9 @@ CLIP = Feature(
         "comfy.sd:CLIP.clone": "self",
         "comfy.sd:CLIP.encode_from_tokens": None,
         "comfy.sd:CLIP.encode_from_tokens_scheduled": None,
+        **_MARKS,
     },
-    {"comfy.sd": "cond_stage_model patcher"},
+    {"comfy.sd": "cond_stage_model patcher", "comfy.model_patcher": "attachments"},
 )
 
 CONTROL_NET = Feature(
@@ -135,11 +138,16 @@ CONTROL_NET = Feature(
     {
         "comfy.controlnet:ControlNet.copy": "self",
         "comfy.controlnet:ControlNet.get_control": None,
-        "comfy.controlnet:ControlNet.pre_run": None,
-        "comfy.controlnet:ControlNet.cleanup": "self",
-        "comfy.controlnet:ControlNet.set_previous_controlnet": "self, controlnet",
+        "comfy.controlnet:ControlBase.pre_run": None,
+        "comfy.controlnet:ControlBase.cleanup": None,
+        "comfy.controlnet:ControlBase.copy_to": "self, c",
+        "comfy.controlnet:ControlLora": None,
+        **_MARKS,
     },
-    {"comfy.controlnet": "control_model previous_controlnet latent_format"},
+    {
+        "comfy.controlnet": "control_model control_model_wrapped previous_controlnet latent_format",
+        "comfy.model_patcher": "attachments",
+    },
 )
 
 ATTENTION = Feature(
@@ -243,7 +251,7 @@ NODES = Feature(
             for kind in "AnyType Clip Combo Conditioning ControlNet Int Latent Model String Vae".split()
         },
     },
-    {"server": "instance routes"},
+    {"server": "instance routes", "comfy_api.latest._io": "get_io_type validate_inputs"},
 )
 
 FEATURES = (

@@ -26,6 +26,13 @@ class Display:
             # Not the host's progress text, which its front end renders as markup. web/status.js shows this.
             server.send_sync("kiln.status", {"node": self.node_id, "text": text}, server.client_id)
 
+    def left_alone(self, given: Any, why: str) -> Any:
+        """For an object that the node can do nothing with, and hands on."""
+        text = f"Left as it is: this {type(given).__name__} {why}."
+        log.warning("Kiln: %s", text)
+        self.show(text)
+        return given
+
     def progress(self, number: int, total: int) -> None:
         self.show(f"Compiling graph {number} of {total}")
 

@@ -10,6 +10,7 @@ from ...diagnostics.stats import log
 from . import contract, workflow
 
 _MODEL_SUFFIXES = (".gguf", ".onnx", ".engine")
+_PART_NODES = ("KilnCompileVAE", "KilnCompileCLIP", "KilnCompileControlNet")
 
 # The nodes of the prompt that is running, or that ran last.
 running: workflow.Prompt = {}
@@ -32,15 +33,19 @@ def prompt_starts(prompt: workflow.Prompt, outputs: Iterable[str]) -> None:
     if not (has_kiln or _used_kiln):
         return
     from ...runtime.engine import DEFAULT
-    from . import room, scopes
+    from . import methods, room, scopes
 
     current = workflow.identity(running, _is_model_file)
     if not has_kiln:
         DEFAULT.free()
         room.unwatch()
         scopes.unwatch()
+        methods.unwatch()
     elif current != _last:
         DEFAULT.empty_pool()
+    # The host may have kept such a node's result from an earlier workflow, and then does not run the node.
+    if any(node.get("class_type") in _PART_NODES for node in running.values()):
+        methods.watch()
     _last, _used_kiln = current, has_kiln
 
 

@@ -13,6 +13,7 @@ from .display import Display
 from .host import HOST
 
 _KEY = "kiln"
+NOT_A_MODEL = "holds no diffusion model that takes ComfyUI's patches"
 
 
 class ModelWrapper:
@@ -67,6 +68,11 @@ def resolution_of(shape: torch.Size, scale: int) -> str:
         return f"length {shape[-1]}"
     frames = f", {shape[2]} latent frames" if len(shape) == 5 and shape[2] > 1 else ""
     return f"{shape[-1] * scale}x{shape[-2] * scale}{frames}"
+
+
+def can_patch(patcher: Any) -> bool:
+    root = getattr(getattr(patcher, "model", None), "diffusion_model", None)
+    return isinstance(root, torch.nn.Module) and hasattr(patcher, "add_wrapper_with_key")
 
 
 def patch(patcher: Any, setup: Setup, display: Display) -> Any:

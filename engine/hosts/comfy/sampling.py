@@ -1,16 +1,40 @@
 """Short sampling runs of Kiln's own, for Warm Up and Benchmark."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import comfy.sample
 import torch
 
-from ...errors import KilnError
+from ...errors import KilnError, first_line, is_out_of_memory
 from ...runtime.engine import Setup
 from . import model as kiln_model
 from .display import Display
+from .host import HOST
+
+
+def check(patcher: Any) -> None:
+    if not kiln_model.can_patch(patcher):
+        raise KilnError(
+            f"Kiln cannot sample with the input `model`: this {type(patcher).__name__} {kiln_model.NOT_A_MODEL}. "
+            "Connect the MODEL of one of ComfyUI's loaders."
+        )
+
+
+@contextmanager
+def _naming(inputs: str) -> Iterator[None]:
+    """Inputs that are each of the right kind may still not fit the model, and only sampling shows that."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, KilnError) or HOST.is_cancel(error) or is_out_of_memory(error):
+            raise
+        raise KilnError(
+            f"ComfyUI could not sample `model` with {inputs} ({first_line(error)}). "
+            "Connect inputs that a KSampler can use with this model."
+        ) from error
 
 
 def with_options(patcher: Any, display: Display, **changes: str) -> Any:
@@ -28,6 +52,7 @@ def _each(latent: Any, change: Callable[[int, torch.Tensor], torch.Tensor]) -> A
     return change(0, latent)
 
 
+@_naming("this `latent`")
 def empty_latent(patcher: Any, latent: dict[str, Any], size: tuple[int, int] | None = None) -> Any:
     """Zeros with the batch and frames of `latent`, in the model's own channels, and of `size` in pixels if given."""
     samples = _each(latent["samples"], lambda _, part: torch.zeros_like(part))
@@ -38,12 +63,13 @@ def empty_latent(patcher: Any, latent: dict[str, Any], size: tuple[int, int] | N
 
     def resized(index: int, part: torch.Tensor) -> torch.Tensor:
         if index == 0 and part.dim() < 4:
-            raise KilnError("This model's latent has no width and height, so there are no resolutions to warm up.")
+            raise KilnError("This `latent` has no width and height, so there are no resolutions to warm up.")
         return part if index else part.new_zeros(*part.shape[:-2], max(size[1] // scale, 1), max(size[0] // scale, 1))
 
     return _each(samples, resized)
 
 
+@_naming("these inputs: `positive`, `negative`, `latent`")
 def sample(patcher: Any, positive: Any, negative: Any, latent: Any, steps: int) -> torch.Tensor:
     """With a negative prompt both are run, as with any CFG above 1. The noise comes from a generator of its own."""
     generator = torch.Generator().manual_seed(0)
