@@ -90,8 +90,9 @@ def test_a_vae_matches():
 def test_a_controlnet_matches():
     with on_card.loaded("sd15", torch.float16) as case:
 
-        def conditioned(control):
+        def conditioned(control, **earlier):
             inputs = {"positive": case.conditioning(0), "negative": case.conditioning(1), "image": seeded_image()}
+            inputs |= earlier
             pair = run_node("ControlNetApplyAdvanced", control_net=control, **inputs)
             return dict(zip(("positive", "negative"), pair, strict=True))
 
@@ -99,6 +100,10 @@ def test_a_controlnet_matches():
         expected, bound = on_card.reference(case, **conditioned(control))
         assert relative_error(expected, case.sample()) > 5 * bound
         assert_matches(lambda: case.sample(**conditioned(compiled(control))), expected, tolerance=bound)
+        # The host then loads two patchers of one model together.
+        expected, bound = on_card.reference(case, **conditioned(control, **conditioned(control)))
+        chain = conditioned(compiled(control), **conditioned(control))
+        assert_matches(lambda: case.sample(**chain), expected, tolerance=bound)
 
 
 @pytest.mark.slow
