@@ -174,7 +174,10 @@ class Outside:
             for position in range(len(before)):
                 self.guard(reads.read(index, "item", position), depth)
             return None
-        reads.expect(reads.read(index, "keys"), tuple(before))
+        if is_dict:
+            reads.expect(reads.read(index, "keys"), tuple(before))
+        else:
+            reads.expect(index if type(container) is native else reads.read(index, "test", native), before)
         for key in before:
             if type(key) not in _NUMBERS_AND_TEXT:
                 self.guard(reads.fixed(key), depth)

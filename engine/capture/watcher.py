@@ -33,6 +33,7 @@ from .writes import UNKNOWN, Writes
 _SWITCH = re.compile(r"_?(is|get)_(?!grad_enabled|autocast|default_dtype|tracing)")
 _SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGALRM", "SIGCHLD") if hasattr(signal, name)]
 _CAPTURE = __name__.rpartition(".")[0]
+_READERS = {f"{_CAPTURE}.{name}" for name in ("proxy_factory", "reads", "plain", "namespaces")}
 
 
 def _module_of(frame: types.FrameType | None) -> str:
@@ -148,7 +149,9 @@ class Watcher:
         if role is Role.UNREPEATABLE and role_of(_caller(frame)) is Role.FOREIGN:
             self._refuse(f"it calls {module}.{code.co_name}, which a graph cannot repeat")
         is_import = code.co_name == "_find_and_load" and role_of(_caller(frame)) is not Role.FOREIGN
-        if role is Role.OUTPUT or is_import:
+        # The proxies look at the real objects, and the guard repeats what that runs.
+        is_lookup = code.co_name in ("__getattribute__", "__getattr__") and _caller(frame) in _READERS
+        if role is Role.OUTPUT or is_import or (is_lookup and role is Role.FOREIGN):
             self._ignored = frame
         elif role is not Role.ENGINE and id(code) not in self._entered:
             self._enter(frame, module, role)

@@ -44,6 +44,13 @@ FOLLOWED = {
     "mapping proxy": gain("A = {'k': 1.5}; G = types.MappingProxyType(A)", "G['k']", "A['k'] = 2.5"),
     "deque": gain("G = collections.deque([1.5])", "G[-1]", "G.append(2.5)"),
     "set": gain("G = {'a'}", "1.5 + ('b' in G)", "G.add('b')"),
+    "set that has shrunk": gain("G = set(range(99)); G -= set(range(90))", "1.5 + (1 in G)", "G.add(1)"),
+    "own getattribute": gain(
+        "class C:\n    k = 1.5\n    def __getattribute__(s, n): return object.__getattribute__(s, n)",
+        "self.c.k",
+        "C.k = 2.5",
+        "self.c = C()",
+    ),
     "long list": gain("G = [1.5] * 5000", "G[77]", "G[77] = 2.5"),
     "order of a dict": gain("G = {'a': 1.5, 'b': 2.5}", "next(iter(G.values()))", "G['a'] = G.pop('a')"),
     "deep nest": gain(
