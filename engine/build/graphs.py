@@ -1,10 +1,10 @@
 """Graphs by name: loaded ones, and the ones that failed."""
 
-import threading
 import weakref
 from collections.abc import Mapping
 from typing import Any
 
+from .. import forks
 from ..backends.base import Backend
 from ..backends.graph import Artifact, Graph
 from ..diagnostics.stats import log
@@ -31,7 +31,7 @@ def generic_name(backend: Backend, program: Program, autotune: bool) -> str:
 
 class GraphTable:
     def __init__(self) -> None:
-        self._lock = threading.RLock()
+        self._lock = forks.new_lock()
         self._loaded: weakref.WeakValueDictionary[str, Graph] = weakref.WeakValueDictionary()
         self._failures: dict[str, tuple[CompileError, int]] = {}
         # The hashes of the stored copies that did not load.

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from .. import settings
+from .. import forks, settings
 from ..backends.base import Backend
 from ..diagnostics.stats import Stats
 from ..errors import CompileError, WorkerLostError, first_line
@@ -114,10 +114,19 @@ class _BuildThread(threading.Thread):
 
 class JobQueue:
     def __init__(self) -> None:
-        self._changed = threading.Condition()
+        self._lock = forks.new_lock()
+        self._changed = threading.Condition(self._lock)
         self._waiting: deque[Job] = deque()
         self._unfinished: dict[str, Job] = {}
         self._threads: list[_BuildThread] = []
+        forks.reset_in_child(self, JobQueue._after_fork)
+
+    def _after_fork(self) -> None:
+        """The parent's threads are not here to finish its jobs. Whoever needs one submits it again."""
+        for job in (*self._unfinished.values(), *(thread.job for thread in self._threads if thread.job)):
+            job.cancelled, job.done = True, threading.Event()
+            job.done.set()
+        self._waiting, self._unfinished, self._threads = deque(), {}, []
 
     def submit(self, wanted: Job) -> Job:
         """Returns the job that builds this graph, which may be an earlier one."""
@@ -125,7 +134,7 @@ class JobQueue:
             wanted.build_here()
             wanted.done.set()
             return wanted
-        with self._changed:
+        with self._lock:
             job = self._unfinished.setdefault(wanted.name, wanted)
             if job is wanted:
                 self._waiting.append(job)
@@ -139,7 +148,7 @@ class JobQueue:
             return job
 
     def take(self, thread: _BuildThread) -> Job | None:
-        with self._changed:
+        with self._lock:
             self._changed.wait_for(lambda: self._waiting or thread.retired, settings.worker_idle_time())
             if self._waiting and not thread.retired:
                 # A job that a run is waiting for goes before background work.
@@ -150,7 +159,7 @@ class JobQueue:
             return thread.job
 
     def finish(self, thread: _BuildThread, job: Job) -> None:
-        with self._changed:
+        with self._lock:
             if self._unfinished.get(job.name) is job:
                 del self._unfinished[job.name]
             job.done.set()
@@ -165,7 +174,7 @@ class JobQueue:
             job.done.wait(max(deadline - time.monotonic(), 0))
 
     def _abort(self, jobs: Iterable[Job]) -> None:
-        with self._changed:
+        with self._lock:
             for job in jobs:
                 if job.done.is_set() or job.cancelled:
                     continue
@@ -180,7 +189,7 @@ class JobQueue:
 
     def stop(self) -> None:
         """Cancels everything, and returns when the workers' processes are gone."""
-        with self._changed:
+        with self._lock:
             self._abort(list(self._unfinished.values()))
             threads = list(self._threads)
             self._threads.clear()

@@ -4,6 +4,7 @@ That lets graphs compile side by side and gives the progress message its total. 
 nothing. Wherever it cannot go on it stops, and the remaining graphs are compiled as the real call reaches them.
 """
 
+import threading
 import types
 import weakref
 from collections.abc import Iterator
@@ -48,8 +49,10 @@ class LookAhead:
                     del vars(module)["forward"]
 
     def _watcher(self, module: nn.Module) -> Any:
+        thread = threading.get_ident()
+
         def forward(*args: Any, **kwargs: Any) -> Any:
-            if self._outermost is not None:
+            if self._outermost is not None or threading.get_ident() != thread:
                 return type(module).forward(module, *args, **kwargs)
             # Lists are copied because the real call will have advanced the counters in them.
             self._outermost = (module, tuple(map(_before, args)), {k: _before(v) for k, v in kwargs.items()})
@@ -72,8 +75,12 @@ class LookAhead:
         ]
         paths = {id(block.module()): block.path for block in listed}
         known: dict[Any, Trace] = {}
+        thread = threading.get_ident()
 
         def visit(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Trace, list[Any]] | None:
+            if threading.get_ident() != thread:
+                # A helper thread would wait for the trace lock, whose holder is waiting for it.
+                return None
             self._host.check_cancel()
             tensors = (value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
             key = (type(module), *((t.shape, t.stride(), t.dtype) for t in (*tensors, *module.parameters())))

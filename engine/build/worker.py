@@ -15,11 +15,14 @@ from typing import Any
 
 import psutil
 
-from .. import settings
+from .. import forks, settings
 from ..backends.base import Backend
 from ..diagnostics.stats import log
 from ..errors import CompileError, WorkerLostError
 from ..ir.program import Program
+
+# A child forked in mid-start would keep the pipe open on which `Popen` waits for the start to succeed.
+_starting = forks.new_lock(delays_fork=True)
 
 
 class WorkerMemoryError(CompileError):
@@ -63,7 +66,7 @@ class Worker:
         if not shutil.which("openssl"):
             # Inductor hashes its precompiled header with that program, and fails every build without it.
             environment["TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS"] = "0"
-        with self._log.open("wb") as output:
+        with _starting, self._log.open("wb") as output:
             self._process = subprocess.Popen(
                 [sys.executable, str(Path(__file__).with_name("worker_main.py"))],
                 stdin=subprocess.PIPE,
@@ -72,6 +75,7 @@ class Worker:
                 env=environment,
                 start_new_session=True,
             )
+            forks.reset_in_child(self, Worker._disown)
         if low_priority:
             with suppress(psutil.Error):
                 psutil.Process(self._process.pid).nice(getattr(psutil, "IDLE_PRIORITY_CLASS", 19))
@@ -84,6 +88,15 @@ class Worker:
         with suppress(OSError):
             # Paths travel as bytes, because the worker is in UTF-8 mode whatever the server's locale.
             self._send([os.fsencode(os.path.abspath(entry)) for entry in sys.path])
+
+    def _disown(self) -> None:
+        """The worker is the parent's, and has to see its pipe close when the parent ends."""
+        self._killed, self._process.returncode = True, 0
+        with open(os.devnull, "r+b") as nowhere:
+            for pipe in (self._process.stdin, self._process.stdout):
+                # Closing would send what is buffered, and wait for a lock that a lost thread may hold.
+                if pipe and not pipe.closed:
+                    os.dup2(nowhere.fileno(), pipe.fileno(), inheritable=False)
 
     @property
     def alive(self) -> bool:

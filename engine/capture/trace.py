@@ -11,6 +11,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._pytree import tree_leaves
 
+from .. import forks, leftovers
 from ..diagnostics.reasons import Reason
 from ..diagnostics.stats import log
 from ..errors import Code, GatherError, first_line, is_out_of_memory
@@ -26,7 +27,7 @@ from .refusal import Uncapturable
 from .results import Results, describe
 
 # Substitutes are put into the host's modules, so only one trace runs at a time.
-lock = threading.RLock()
+lock = forks.new_lock(delays_fork=True)
 
 MODULE, ARGS, KWARGS = range(3)
 _STANDS_FOR: dict[type, type] = {
@@ -308,10 +309,12 @@ def substituted(substitutes: list[Substitute]) -> Iterator[None]:
         return choose
 
     originals = [getattr(holder, name) for holder, name, _ in substitutes]
-    try:
+
+    def put_back() -> None:
+        for (holder, name, _), original in zip(substitutes, originals, strict=True):
+            setattr(holder, name, original)
+
+    with leftovers.undoing(put_back):
         for (holder, name, function), original in zip(substitutes, originals, strict=True):
             setattr(holder, name, stand_in(original, function))
         yield
-    finally:
-        for (holder, name, _), original in zip(substitutes, originals, strict=True):
-            setattr(holder, name, original)

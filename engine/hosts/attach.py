@@ -1,5 +1,6 @@
 """Keeps Kiln on a torch module for good, for hosts that have no wrapper of their own to hang it on."""
 
+import threading
 import weakref
 from collections.abc import Iterable
 from typing import Any, Protocol
@@ -30,7 +31,6 @@ class Attachment:
         self.observers: weakref.WeakSet[Observer] = weakref.WeakSet()
         self._root, self._host, self._state = weakref.ref(root), host, engine.state_of(root)
         self._engine = engine
-        self._in_call = False
         # Kept by trace cache, so that what a run remembers, such as a failure, goes when the cache is freed.
         self._runs: weakref.WeakKeyDictionary[TraceCache, dict[Any, Run]] = weakref.WeakKeyDictionary()
         self.configure(options, console)
@@ -46,12 +46,12 @@ class Attachment:
 
     def call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         root, tensors = self._root(), _tensors((*args, *kwargs.values()))
-        if root is None or not tensors:
+        if root is None or not tensors or threading.get_ident() in self._engine.steps.threads(self._state):
             return module._call_impl(*args, **kwargs)
-        with self._engine.step(), self._state.lock:
-            if self._in_call:
+        with self._engine.step(self._state) as has_turn:
+            if not has_turn:
+                self._console.say(f"Kiln runs the calls that helper threads of {type(root).__name__} make eagerly.")
                 return module._call_impl(*args, **kwargs)
-            self._in_call = True
             try:
                 for observer in list(self.observers):
                     observer.before_call(self)
@@ -60,8 +60,6 @@ class Attachment:
                 # A run raises each failure once, and `on_failure: stop` has to hold for the next call too.
                 self.end_runs()
                 raise
-            finally:
-                self._in_call = False
 
     def _step(self, root: nn.Module, tensors: list[torch.Tensor], module: nn.Module, args: Any, kwargs: Any) -> Any:
         name, sample = type(root).__name__, max(tensors, key=torch.Tensor.dim)

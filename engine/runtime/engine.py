@@ -3,14 +3,14 @@
 import gc
 import threading
 import weakref
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from .. import settings
+from .. import forks, settings
 from ..backends import choose
 from ..backends.base import Backend
 from ..build.graphs import GraphTable
@@ -20,14 +20,18 @@ from ..diagnostics.peak_memory import trim_heap
 from ..diagnostics.stats import Stats
 from ..options import Options
 from ..store import cache
+from .steps import Steps
 from .traces import TraceCaches
 from .turns import Turns
+
+# The modules whose objects stand as a block's `forward` for the length of a step.
+_PATCHING = tuple(f"{__name__.rsplit('.', 2)[0]}.{name}" for name in ("runtime.dispatch", "build.look_ahead"))
 
 
 @dataclass
 class ModelState:
     # One call at a time, since the blocks' `forward` is swapped for its length.
-    lock: "threading.RLock" = field(default_factory=threading.RLock)
+    lock: "threading.RLock" = field(default_factory=forks.new_lock)
     # The graphs that have served this model, for saving.
     used: dict[str, Backend] = field(default_factory=dict)
     # What graph files have brought for it.
@@ -46,9 +50,8 @@ class Engine:
         self.blocks = BlockFinder()
         self._models: weakref.WeakKeyDictionary[torch.nn.Module, ModelState] = weakref.WeakKeyDictionary()
         self._backends: dict[tuple[str, torch.device], Backend] = {}
-        self._idle = threading.Condition()
-        self._stepping: list[int] = []
-        self._waiting_to_free = 0
+        self.steps = Steps()
+        forks.reset_in_child(self, Engine._after_fork)
         # The status names the CPU's pool from the start.
         self.backend(torch.device("cpu"), settings.BACKENDS[0])
 
@@ -59,19 +62,30 @@ class Engine:
     def state_of(self, root: torch.nn.Module) -> ModelState:
         return self._models.get(root) or self._models.setdefault(root, ModelState())
 
-    @contextmanager
-    def step(self) -> Iterator[None]:
-        """Marks a model call in progress, so that `free` waits for its end and goes before the next."""
-        thread = threading.get_ident()
-        with self._idle:
-            self._idle.wait_for(lambda: not self._waiting_to_free or thread in self._stepping)
-            self._stepping.append(thread)
-        try:
-            yield
-        finally:
-            with self._idle:
-                self._stepping.remove(thread)
-                self._idle.notify_all()
+    def step(self, model: ModelState | None = None) -> AbstractContextManager[bool]:
+        """Marks a model call in progress, so that `free` waits for its end and goes before the next.
+
+        With a model it waits for that model's turn too. It gives False to what may be a helper thread of the call that
+        has the turn, and the host then has to run this one.
+        """
+        return self.steps.entered(model)
+
+    def _after_fork(self) -> None:
+        forks.free(self.stats._lock)
+        if self.steps.forget_other_threads():
+            self._unpatch_idle_models()
+            # The runs that were cut short go with these.
+            self.traces.clear()
+
+    def _unpatch_idle_models(self) -> None:
+        for root, state in list(self._models.items()):
+            if not state.lock._is_owned() and state.lock.acquire(blocking=False):  # type: ignore[attr-defined]
+                try:
+                    for module in root.modules():
+                        if getattr(vars(module).get("forward"), "__module__", None) in _PATCHING:
+                            del vars(module)["forward"]
+                finally:
+                    state.lock.release()
 
     def pool_sizes(self) -> dict[str, int]:
         return {name: size for each in list(self._backends.values()) for name, size in each.pool_sizes().items()}
@@ -92,27 +106,23 @@ class Engine:
 
         A workflow that frees on every queue has to spare its background jobs, or they would never finish.
         """
-        with self._idle:
-            self._waiting_to_free += 1
-            try:
-                self._idle.wait_for(lambda: set(self._stepping) <= {threading.get_ident()})
-                if disk or not spare_background:
-                    # These hold their graphs, and stand as proof that a kind of run need not wait.
-                    for state in list(self._models.values()):
-                        state.awaited.clear()
-                    self.jobs.stop()
-                elif not self.jobs.pending():
-                    self.jobs.stop()
-                loaded = self.graphs.count()
-                self.traces.clear()
-                self.graphs.forget_failures()
-                if loaded:
-                    gc.collect()
-                    trim_heap()
-                return {"pool_bytes": self.empty_pool(), "graphs": loaded, "disk_bytes": cache.clear() if disk else 0}
-            finally:
-                self._waiting_to_free -= 1
-                self._idle.notify_all()
+        return self.steps.between(lambda: self._free(disk, spare_background))
+
+    def _free(self, disk: bool, spare_background: bool) -> dict[str, int]:
+        if disk or not spare_background:
+            # These hold their graphs, and stand as proof that a kind of run need not wait.
+            for state in list(self._models.values()):
+                state.awaited.clear()
+            self.jobs.stop()
+        elif not self.jobs.pending():
+            self.jobs.stop()
+        loaded = self.graphs.count()
+        self.traces.clear()
+        self.graphs.forget_failures()
+        if loaded:
+            gc.collect()
+            trim_heap()
+        return {"pool_bytes": self.empty_pool(), "graphs": loaded, "disk_bytes": cache.clear() if disk else 0}
 
 
 # What the nodes and the `kiln` functions use.

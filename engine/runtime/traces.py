@@ -1,13 +1,12 @@
 """Traces by model and resolution. They alone hold the loaded graphs, so dropping a cache frees what only it used."""
 
-import threading
 from collections import OrderedDict, deque
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from .. import settings
+from .. import forks, settings
 from ..capture.trace import Refusal, Trace
 
 _MAX_SHAPES = 256
@@ -30,7 +29,7 @@ class TraceCache:
         self.recent: dict[str, tuple[Trace | Refusal, ...]] = {}
         # The share of a step's time that graphs took, once it has been measured.
         self.share: float | None = None
-        self._lock = threading.RLock()
+        self._lock = forks.new_lock()
         self._by_shape: OrderedDict[Any, deque[Trace | Refusal]] = OrderedDict()
 
     def candidates(self, key: Any) -> list[Trace | Refusal]:
@@ -57,7 +56,7 @@ class TraceCache:
 
 class TraceCaches:
     def __init__(self) -> None:
-        self._lock = threading.RLock()
+        self._lock = forks.new_lock()
         self._caches: OrderedDict[tuple[str, str], TraceCache] = OrderedDict()
 
     def get(self, model: str, resolution: str) -> TraceCache:

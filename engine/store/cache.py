@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import filelock
+
 from .. import settings
 from ..diagnostics.stats import log
 from . import signing
@@ -119,8 +121,6 @@ def clear() -> int:
 @contextmanager
 def building(name: str, keep_waiting: Callable[[], bool]) -> Iterator[None]:
     """Holds back other processes that want to build the same entry. The system frees a dead holder's lock."""
-    import filelock
-
     # A fixed set of lock files, because deleting one safely takes another lock.
     lock = filelock.FileLock(settings.cache_dir() / "locks" / name[:3])
     try:

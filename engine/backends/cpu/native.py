@@ -5,6 +5,7 @@ import functools
 import hashlib
 import importlib.abc
 import importlib.util
+import os
 import pickle
 import shutil
 import tempfile
@@ -17,9 +18,22 @@ from ... import settings
 from . import kernels, pool, widen
 
 _C_TYPES = {"pointer": ctypes.c_void_p, "int64_t": ctypes.c_int64, "float": ctypes.c_float, "double": ctypes.c_double}
+_SOFT_PAUSE = 1
 
 # Native libraries cannot be unloaded safely, so each is loaded once and then reused.
 _libraries: dict[str, ctypes.CDLL] = {}
+
+
+def _end_openmp_threads() -> None:
+    """GNU OpenMP would wait for them in a forked child, and graphs use threads for work where torch uses none."""
+    for library in list(_libraries.values()):
+        if pause := getattr(library, "omp_pause_resource_all", None):
+            pause(_SOFT_PAUSE)
+            return
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_end_openmp_threads)
 
 
 def open_library(binary: bytes) -> ctypes.CDLL:

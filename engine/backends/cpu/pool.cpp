@@ -4,6 +4,7 @@
 // graph is served; all else goes to the allocator that was there, which is put back when nothing needs the pool.
 // One address range, handed out first fit, makes all graphs and resolutions share the same pages.
 #include <c10/core/Allocator.h>
+#include <pthread.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -73,6 +74,9 @@ class Pool final : public c10::Allocator {
   Pool() : previous_(c10::GetAllocator(c10::DeviceType::CPU)) {
     capacity_ = size_t(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE) / kUnit;
     base_ = previous_->raw_deleter() ? map(nullptr, capacity_ * kUnit) : nullptr;
+    // A forked child must not find the lock held by a thread that it does not have.
+    const auto unlock = [] { get().mutex_.unlock(); };
+    pthread_atfork([] { get().mutex_.lock(); }, unlock, unlock);
   }
 
   static char* map(char* at, size_t bytes) {

@@ -1,13 +1,12 @@
 """Puts Kiln on the parts of a pipeline. The pipeline object itself is not changed."""
 
-import threading
 import weakref
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
 from torch import nn
 
-from ... import settings
+from ... import forks, settings
 from ...options import Options
 from ...runtime.engine import DEFAULT
 from .. import attach
@@ -30,7 +29,7 @@ class Plan:
         self._console = Console(lambda: bool(getattr(reference(), "_progress_bar_config", {}).get("disable")))
         self._parts: weakref.WeakValueDictionary[str, nn.Module] = weakref.WeakValueDictionary()
         self._attached: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        self._lock = threading.RLock()
+        self._lock = forks.new_lock()
 
     def apply(self, options: Options | None, ignores: tuple[str, ...]) -> None:
         with self._lock:
