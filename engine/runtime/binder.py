@@ -12,6 +12,7 @@ from ..build.resolver import Resolver
 from ..capture.trace import Trace, trace_generic
 from ..diagnostics.reasons import LeftToHost
 from ..errors import CompileError
+from . import launch
 from .run_state import RunState
 
 
@@ -53,6 +54,7 @@ class Binder:
         try:
             with self._run.own_work():
                 found = self._await_graph(trace, path, values)
+                launch.add_index_check(trace)
         except CompileError as error:
             self._failed[trace] = type(error), str(error)
             raise

@@ -7,16 +7,37 @@ import torch
 
 from ..backends.base import Backend
 from ..backends.graph import Kernel
+from ..backends.index_check import IndexCheck
 from ..capture.host import Host
 from ..capture.trace import Trace
 from ..diagnostics.reasons import LeftToHost, Reason
-from ..errors import Code
+from ..errors import Code, CompileError, first_line, is_out_of_memory
 
 _SHARED = Reason(Code.UNTRACEABLE, "it writes into an argument that shares memory with another")
 
 
 class WeightsChangedError(Exception):
     """The host's cast gave weights of another form than it did for the trace."""
+
+
+def add_index_check(trace: Trace) -> None:
+    """Before a trace's first launch. It goes into `pick_inputs`, so that a block with no gather pays nothing."""
+    pick = getattr(trace.pick_inputs, "unchecked", trace.pick_inputs)
+    first_literal = len(trace.guard.reads) + len(trace.cast_guard.reads)
+    literals = {number for number, slot in enumerate(trace.input_slots) if slot >= first_literal}
+    try:
+        check = IndexCheck(trace.program, literals)
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise LeftToHost(None) from None
+        raise CompileError(f"its indices cannot be checked ({first_line(error)})") from error
+
+    def pick_checked(values: list[Any]) -> Any:
+        check(inputs := pick(values))
+        return inputs
+
+    pick_checked.unchecked = pick  # type: ignore[attr-defined]
+    trace.pick_inputs = pick_checked if check else pick
 
 
 def compute(

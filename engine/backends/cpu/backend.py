@@ -12,6 +12,7 @@ from ...diagnostics.peak_memory import trim_heap
 from ...ir.program import Program
 from ...ir.sizes import Expr
 from ...passes.base import Pass
+from ...passes.clamp import ClampedIndices
 from ...passes.heads import MergedHeads
 from ..base import Backend
 from ..graph import Artifact, Kernel
@@ -46,7 +47,7 @@ class CpuBackend(Backend):
         return int8.marked(program)
 
     def passes(self, autotune: bool) -> list[Pass]:
-        return [TunedKernels(self, autotune), MergedHeads()]
+        return [TunedKernels(self, autotune), MergedHeads(), ClampedIndices()]
 
     def build(self, program: Program, autotune: bool) -> tuple[str, Any, list[Expr]]:
         from .build import build
