@@ -5,7 +5,7 @@ An expression is a number, a symbol's name, or `(function name, *operands)` with
 
 import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 from functools import reduce
 from typing import Any
@@ -80,3 +80,8 @@ def evaluate(expr: Expr, sizes: Mapping[str, Any]) -> Any:
     if isinstance(expr, tuple):
         return _FUNCTIONS[expr[0]](*(evaluate(operand, sizes) for operand in expr[1:]))
     return expr
+
+
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """How many elements of memory lie from a tensor's first to its last."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))

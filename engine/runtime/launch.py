@@ -12,6 +12,7 @@ from ..capture.host import Host
 from ..capture.trace import Trace
 from ..diagnostics.reasons import LeftToHost, Reason
 from ..errors import Code, CompileError, first_line, is_out_of_memory
+from ..ir.sizes import span
 
 _SHARED = Reason(Code.UNTRACEABLE, "it writes into an argument that shares memory with another")
 
@@ -108,8 +109,7 @@ def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 def _extent(tensor: torch.Tensor, skip: int) -> tuple[int, int]:
     start = int(tensor.storage_offset())
-    reach = sum((size - 1) * stride for size, stride in zip(tensor.shape[skip:], tensor.stride()[skip:], strict=True))
-    return start, start + reach + 1
+    return start, start + span(tensor.shape[skip:], tensor.stride()[skip:])
 
 
 def deliver(trace: Trace, values: list[Any], outputs: list[torch.Tensor]) -> Any:

@@ -1,17 +1,13 @@
 """What a GPU's graph needs when it comes from the disk, and what building it leaves behind."""
 
-import json
-import os
 import pickle
-import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 
 import kiln
+from devkit import releases
 from devkit.cuda_tests import in_new_process
 from devkit.meter import loaded_graphs, relative_error
 from devkit.models import on_card
@@ -188,18 +184,11 @@ print(json.dumps([kiln.__file__, kiln.status()["counters"], results]))
 @pytest.mark.slow
 def test_graphs_that_an_earlier_release_saved_for_a_gpu_give_the_same_bits(tmp_path):
     def run(root, action):
-        env = os.environ | {name: str(tmp_path / action) for name in ("KILN_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")}
-        command = [sys.executable, "-c", _SCRIPT, action, tmp_path / "graphs"]
-        done = subprocess.run(command, cwd=root, env=env, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
-        file, *rest = json.loads(done.stdout.splitlines()[-1])
+        folders = dict.fromkeys(("KILN_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"), tmp_path / action)
+        file, *rest = releases.run(root, _SCRIPT, action, tmp_path / "graphs", **folders)
         assert Path(file).parent == root
         return rest
 
-    archive = tmp_path / "release.zip"
-    if not shutil.which("git") or subprocess.call(["git", "archive", "-o", archive, "f59ca35"], cwd=ROOT):
-        pytest.skip("needs the repository's history")
-    shutil.unpack_archive(archive, tmp_path / "release")
-    (saving, expected), (loading, actual) = run(tmp_path / "release", "save"), run(ROOT, "load")
+    (saving, expected), (loading, actual) = run(releases.unpack("f59ca35", tmp_path), "save"), run(ROOT, "load")
     assert (loading["compiles"], loading["graph_calls"], loading["disk_loads"]) == (0, 3, saving["compiles"])
     assert actual == expected

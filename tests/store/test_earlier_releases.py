@@ -1,14 +1,11 @@
 """Graph files that an earlier release saved serve this one, with no compile. That release comes from git's history."""
 
 import json
-import os
-import shutil
-import subprocess
-import sys
 
 import pytest
 import torch
 
+from devkit import releases
 from devkit.paths import ROOT
 
 # The last commit of each release that wrote graph files in a way of its own, with tuning choices that make its graphs
@@ -28,6 +25,8 @@ CALLS = {
     ("f59ca35", "Quantised"): [b"kernels.matmul("],
     # Its smallest graph is one native call.
     ("f59ca35", "Small"): [b"kiln_direct"],
+    # Its check of an index would abort the process.
+    ("f59ca35", "Gathers"): [b"index out of bounds"],
 }
 
 # Runs under both releases, from the root of each.
@@ -65,6 +64,11 @@ class Small(torch.nn.Module):
     def forward(self, x):
         return self.point(x).tanh() * 2
 
+class Gathers(Small):
+    def forward(self, x):
+        index = (x[:, 0].abs() / 2).long() - (x[:, 1] > 9).long()
+        return torch.nn.functional.embedding(index, self.point.weight[..., 0, 0]).tanh()
+
 class Pipeline:
     pass
 
@@ -80,6 +84,13 @@ if action == "load":
 with torch.no_grad():
     # The first size gets an exact graph and the second a generic one, which serves the third.
     torch.save([pipe.unet(noise(2, 16, side, side)) for side in (9, 40, 44)], Path(folder, action + ".pt"))
+    if (action, block) == ("load", "Gathers"):
+        for side, channel in ((9, 0), (44, 0), (44, 1)):
+            try:
+                pipe.unet(torch.zeros(2, 16, side, side).index_fill(1, torch.tensor(channel), 100))
+            except IndexError:
+                continue
+            sys.exit("a bad index went unnoticed")
 kiln.save_pipe(pipe, Path(folder, "graphs"))
 print(json.dumps(kiln.status()["counters"]))
 """
@@ -87,21 +98,15 @@ print(json.dumps(kiln.status()["counters"]))
 
 def run(root, action, block, folder, choices):
     (folder / action).mkdir()
-    env = os.environ | {"KILN_CACHE_DIR": str(folder / action), "PYTHONPATH": ""}
-    command = [sys.executable, "-c", _SCRIPT, action, block, str(folder), json.dumps(choices)]
-    done = subprocess.run(command, cwd=root, env=env, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout.splitlines()[-1]), torch.load(folder / f"{action}.pt")
+    arguments = action, block, folder, json.dumps(choices)
+    counters = releases.run(root, _SCRIPT, *arguments, KILN_CACHE_DIR=folder / action, PYTHONPATH="")
+    return counters, torch.load(folder / f"{action}.pt")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("commit", "block"), CALLS)
 def test_saved_graphs_give_the_same_bits(commit, block, tmp_path):
-    archive = tmp_path / "release.zip"
-    if not shutil.which("git") or subprocess.call(["git", "archive", "-o", archive, commit], cwd=ROOT):
-        pytest.skip("needs the repository's history")
-    shutil.unpack_archive(archive, tmp_path / "release")
-    saving, expected = run(tmp_path / "release", "save", block, tmp_path, RELEASES[commit])
+    saving, expected = run(releases.unpack(commit, tmp_path), "save", block, tmp_path, RELEASES[commit])
     stored = (tmp_path / "graphs" / "unet.kiln.safetensors").read_bytes()
     assert not [call for call in CALLS[commit, block] if call not in stored]
     loading, actual = run(ROOT, "load", block, tmp_path, {})

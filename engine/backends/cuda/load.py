@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...ir.program import digest
+from ...ir.sizes import span
 from ..base import Backend
 from ..cpu import native
 from ..graph import Kernel
@@ -88,8 +89,8 @@ def _loaded(stored: StoredKernel, winner: str | None, folder: Path) -> Any:
 
 def _moved(tensor: torch.Tensor) -> torch.Tensor:
     """The same layout in new memory, which is aligned."""
-    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.as_strided((span,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
+    layout = tensor.shape, tensor.stride()
+    return tensor.as_strided((span(*layout),), (1,)).clone().as_strided(*layout)
 
 
 def load_torchs_artifact(code: bytes) -> Kernel:

@@ -19,6 +19,7 @@ from ...capture.trace import Trace
 from ...diagnostics.stats import log
 from ...errors import first_line
 from ...ir.distance import noise_floor, relative_error
+from ...ir.sizes import span
 from ..graph import Binding
 
 _ALIGNMENT = 512
@@ -153,7 +154,7 @@ class _DevicePool:
 
     def _stage(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         """Views of the staging buffer, laid out as `tensors` are."""
-        lengths = [_span(tensor) * tensor.element_size() for tensor in tensors]
+        lengths = [span(tensor.shape, tensor.stride()) * tensor.element_size() for tensor in tensors]
         padded = [-(-length // _ALIGNMENT) * _ALIGNMENT for length in lengths]
         self.recorder.begin()
         # Ordinary tensors, so that threads in and out of inference mode can both write to them.
@@ -165,10 +166,6 @@ class _DevicePool:
                 self.staging = self.staging.new_empty(sum(padded))
             pieces = self.staging[: sum(padded)].split(padded)
             return [p.view(t.dtype).as_strided(t.shape, t.stride()) for p, t in zip(pieces, tensors, strict=True)]
-
-
-def _span(tensor: torch.Tensor) -> int:
-    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
 
 
 def _copy(buffer: torch.Tensor, tensor: torch.Tensor) -> None:
