@@ -36,6 +36,13 @@ def free(lock: Any) -> None:
         lock._at_fork_reinit()
 
 
+def release_all() -> None:
+    """For a thread that was cut off, and should hold none by now."""
+    for lock in list(_locks):
+        while lock._is_owned():
+            lock.release()
+
+
 def _before() -> None:
     _forking.held = []
     _forking.held.extend(lock for lock in _awaited if lock.acquire(timeout=_PATIENCE_S))

@@ -18,9 +18,14 @@ def undoing(undo: Callable[[], None]) -> Iterator[None]:
         _finish(undo)
 
 
-def clear(threads: Container[int]) -> None:
+def pending() -> set[object]:
+    """This thread's."""
+    return {undo for undo, thread in list(_pending.items()) if thread == threading.get_ident()}
+
+
+def clear(threads: Container[int], keep: Container[object] = ()) -> None:
     for undo, thread in reversed(list(_pending.items())):
-        if thread in threads:
+        if thread in threads and undo not in keep:
             _finish(undo)
 
 

@@ -14,7 +14,7 @@ from ..diagnostics.stats import Stats
 from ..errors import CompileError, WorkerLostError, first_line
 from ..ir.program import Program
 from ..store import cache
-from .worker import Worker, WorkerMemoryError
+from .worker import Worker, WorkerEndedError, WorkerMemoryError
 
 _POLL_S = 0.1
 _CANCEL_S = 0.5
@@ -87,7 +87,7 @@ class _BuildThread(threading.Thread):
                     job.error = error if known else CompileError(f"the compiler did not start ({first_line(error)})")  # type: ignore[assignment]
                 finally:
                     self._queue.finish(self, job)
-                if self.worker and not self.worker.alive:
+                if self.worker and (job.cancelled or not self.worker.alive):
                     self._close_worker()
         finally:
             self._close_worker()
@@ -119,6 +119,7 @@ class JobQueue:
         self._waiting: deque[Job] = deque()
         self._unfinished: dict[str, Job] = {}
         self._threads: list[_BuildThread] = []
+        self.workers_ended = 0
         forks.reset_in_child(self, JobQueue._after_fork)
 
     def _after_fork(self) -> None:
@@ -136,7 +137,9 @@ class JobQueue:
             return wanted
         with self._lock:
             job = self._unfinished.setdefault(wanted.name, wanted)
-            if job is wanted:
+            # So written that it completes a submission which was interrupted.
+            self._threads = [thread for thread in self._threads if thread.is_alive()]
+            if job not in (*self._waiting, *(thread.job for thread in self._threads)):
                 self._waiting.append(job)
             job.low_priority &= wanted.low_priority
             # Tuning needs the device to itself, and background work should stay out of the way.
@@ -162,6 +165,7 @@ class JobQueue:
         with self._lock:
             if self._unfinished.get(job.name) is job:
                 del self._unfinished[job.name]
+            self.workers_ended += isinstance(job.error, WorkerEndedError) and not job.cancelled
             job.done.set()
             thread.job = None
 

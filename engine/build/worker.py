@@ -29,6 +29,10 @@ class WorkerMemoryError(CompileError):
     """The worker lived, but could not get the memory to compile."""
 
 
+class WorkerEndedError(WorkerLostError):
+    """The worker crashed, or something killed it."""
+
+
 def _temporary_folder() -> str:
     """Inductor puts its paths on the compiler's command line unquoted, so a space or a quote in them breaks it."""
     usual = tempfile.gettempdir()
@@ -130,7 +134,7 @@ class Worker:
                 raise WorkerLostError(
                     f"the compiler did not finish in {limit:g} s. Raise KILN_COMPILE_TIMEOUT if it needs longer."
                 ) from None
-            raise WorkerLostError(self._cause_of_end()) from None
+            raise WorkerEndedError(self._cause_of_end()) from None
         finally:
             watchdog.cancel()
         if outcome == "built":

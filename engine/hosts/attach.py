@@ -12,6 +12,7 @@ from ..capture.host import Host
 from ..errors import KilnError
 from ..options import Options
 from ..runtime.engine import DEFAULT, Engine, Setup
+from ..runtime.interrupts import Checkpoint
 from ..runtime.run import Run
 from ..runtime.traces import TraceCache
 from .console import Console
@@ -42,24 +43,28 @@ class Attachment:
 
     def end_runs(self) -> None:
         """Until this is called, calls with equal shapes are the steps of one run, which may compile only so much."""
-        self._runs = weakref.WeakKeyDictionary()
+        self._runs, self._may_retry = weakref.WeakKeyDictionary(), True
 
     def call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         root, tensors = self._root(), _tensors((*args, *kwargs.values()))
         if root is None or not tensors or threading.get_ident() in self._engine.steps.threads(self._state):
             return module._call_impl(*args, **kwargs)
-        with self._engine.step(self._state) as has_turn:
-            if not has_turn:
-                self._console.say(f"Kiln runs the calls that helper threads of {type(root).__name__} make eagerly.")
-                return module._call_impl(*args, **kwargs)
-            try:
+        before = Checkpoint()
+        try:
+            with self._engine.step(self._state) as has_turn:
+                if not has_turn:
+                    self._console.say(f"Kiln runs the calls that helper threads of {type(root).__name__} make eagerly.")
+                    return module._call_impl(*args, **kwargs)
                 for observer in list(self.observers):
                     observer.before_call(self)
                 return self._step(root, tensors, module, args, kwargs)
-            except BaseException:
-                # A run raises each failure once, and `on_failure: stop` has to hold for the next call too.
-                self.end_runs()
-                raise
+        except BaseException as error:
+            # A run raises each failure once, and `on_failure: stop` has to hold for the next call too.
+            self.end_runs()
+            if not isinstance(error, Exception):
+                before.restore(error)
+                self._engine.unpatch_idle_models()
+            raise
 
     def _step(self, root: nn.Module, tensors: list[torch.Tensor], module: nn.Module, args: Any, kwargs: Any) -> Any:
         name, sample = type(root).__name__, max(tensors, key=torch.Tensor.dim)
@@ -74,10 +79,14 @@ class Attachment:
                 del runs[next(iter(runs))]
             runs[kind] = Run(self._host, root, self.setup, self._console.progress)
             runs[kind].is_endless = True
-        run, console = runs[kind], self._console
+        run, console, ended = runs[kind], self._console, self._engine.jobs.workers_ended
         with console.compiling(name), run.step(resolution, sample.device):
             result = module._call_impl(*args, **kwargs)
         console.tell(name, run.summary)
+        if self._may_retry and self._engine.jobs.workers_ended != ended:
+            # What a killed worker was building waits for the next run, and this one may never end.
+            self._may_retry = False
+            del runs[kind]
         return result
 
 

@@ -73,11 +73,12 @@ class Engine:
     def _after_fork(self) -> None:
         forks.free(self.stats._lock)
         if self.steps.forget_other_threads():
-            self._unpatch_idle_models()
+            self.unpatch_idle_models()
             # The runs that were cut short go with these.
             self.traces.clear()
 
-    def _unpatch_idle_models(self) -> None:
+    def unpatch_idle_models(self) -> None:
+        """For steps that were cut off before they had cleaned up."""
         for root, state in list(self._models.items()):
             if not state.lock._is_owned() and state.lock.acquire(blocking=False):  # type: ignore[attr-defined]
                 try:

@@ -33,7 +33,7 @@ def add_index_check(trace: Trace) -> None:
             raise LeftToHost(None) from None
         raise CompileError(f"its indices cannot be checked ({first_line(error)})") from error
 
-    def pick_checked(values: list[Any]) -> Any:
+    def pick_checked(values: Sequence[Any]) -> Any:
         check(inputs := pick(values))
         return inputs
 

@@ -1,14 +1,15 @@
 """What the engine needs to know about the libraries under diffusers: PEFT and transformers."""
 
 import weakref
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import nn
 
 from ...capture.host import Cast, Host
+from ...runtime.interrupts import HeldInterrupt
 
 _RECORDING_HOOK = ("transformers.utils.output_capturing", "output_capturing_hook")
 
@@ -31,6 +32,16 @@ class DiffusersHost(Host):
         # Kept between calls, because making one on a GPU is a copy, and a CUDA graph needs its address to stay.
         self._strengths: weakref.WeakKeyDictionary[nn.Module, dict[str, tuple[float, torch.Tensor]]]
         self._strengths = weakref.WeakKeyDictionary()
+        self._interrupt = HeldInterrupt()
+
+    @contextmanager
+    def outside_scopes(self) -> Iterator[bool]:
+        # In a trace torch might swallow Ctrl-C, or be left making fake tensors.
+        with self._interrupt.holding():
+            yield False
+
+    def check_cancel(self) -> None:
+        self._interrupt.deliver()
 
     def are_idle(self, hooks: dict[int, Callable[..., Any]]) -> bool:
         return all(map(_records_nothing, hooks.values()))
