@@ -14,7 +14,7 @@ from devkit.toys import DEVICE, Residual, counted, noise, seeded
 class Gathers(Residual):
     def forward(self, x, rows, wrapped):
         x = super().forward(x)
-        return F.embedding(rows, x) + x[wrapped] + F.one_hot(rows, 64)
+        return x.index_select(0, rows) + x[wrapped] + F.one_hot(rows, 64)
 
 
 # A real card would be of no more use to the process.

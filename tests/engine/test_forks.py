@@ -18,8 +18,8 @@ from devkit.compiler import until, workers_of
 from devkit.meter import relative_error
 from devkit.toys import DEVICE, Residual, Stack, counted, noise, seeded
 from kiln.engine import forks
-from kiln.engine.capture import trace
 from kiln.engine.capture.host import Substitute
+from kiln.engine.capture.recorder import Recorder
 from kiln.engine.hosts.diffusers.host import HOST
 from kiln.engine.runtime.engine import DEFAULT
 
@@ -84,18 +84,17 @@ def test_locks_that_another_thread_holds_are_free_in_the_child(monkeypatch):
 def test_a_step_and_a_trace_of_another_thread_are_undone_in_the_child(monkeypatch):
     monkeypatch.setattr(forks, "_PATIENCE_S", 0.01)
     model, holder = kiln.compile_module(seeded(Stack(Residual(), Residual()))), types.SimpleNamespace(cast=abs)
-    monkeypatch.setattr(HOST, "substitutes", lambda record: [Substitute(holder, "cast", round)])
+    monkeypatch.setattr(HOST, "substitutes", lambda _: [Substitute(holder, "cast", round)])
     DEFAULT.traces.clear()
-    call = trace.Tracer._call
+    record = Recorder._record
 
     def step(pause):
-        def pausing(self):
-            trace.Tracer._call = call
-            sys.setprofile(None)
+        def pausing(*_):
+            Recorder._record = record
             pause()
             raise RuntimeError("ended by the test")
 
-        monkeypatch.setattr(trace.Tracer, "_call", pausing)
+        monkeypatch.setattr(Recorder, "_record", pausing)
         with torch.no_grad():
             model(noise(4, 64))
 

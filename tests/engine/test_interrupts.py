@@ -18,8 +18,8 @@ from devkit.meter import relative_error
 from devkit.toys import DEVICE, Residual, Stack, counted, last_reason, noise, seeded
 from kiln.engine import forks, leftovers
 from kiln.engine.build.jobs import _BuildThread
-from kiln.engine.capture import trace
 from kiln.engine.capture.host import Substitute
+from kiln.engine.capture.recorder import Recorder
 from kiln.engine.hosts.diffusers.host import HOST
 from kiln.engine.ir import flags
 from kiln.engine.runtime.engine import DEFAULT
@@ -120,15 +120,14 @@ def test_a_second_ctrl_c_ends_a_trace_at_once(monkeypatch):
     model = kiln.compile_module(copy.deepcopy(eager))
     before = state(model)
 
-    def stuck(self):
-        sys.setprofile(None)
+    def stuck(*_):
         for press in (1, 2):
             press_ctrl_c()
             survived.append(press)
 
     DEFAULT.traces.clear()
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(trace.Tracer, "_call", stuck)
+        patch.setattr(Recorder, "_record", stuck)
         model(x)
     assert survived == [1] and state(model) == before
     check_served(model, eager, x)
