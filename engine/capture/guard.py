@@ -19,6 +19,7 @@ from torch._C._dynamo.guards import TensorGuards
 from .. import settings
 from .listing import Listing
 from .reads import HEAP_TYPE, MISSING, READERS, Reads, layout
+from .shared_reads import SharedReads
 from .stable_reads import StableReads
 
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
@@ -47,7 +48,7 @@ class Guard:
         self.slots = {index: slot for slot, index in enumerate(sorted(kept))}
         self.reads = [reads.steps[i]._replace(parent=self.slots.get(reads.steps[i].parent)) for i in self.slots]  # type: ignore[arg-type]
         self.dtypes = {dtype for _, _, dtype, *_ in reads.tensors.values()}
-        writer = _Writer(reads, self.slots)
+        writer = _Writer(reads, self.slots, SharedReads(reads, stable, kept))
         self.match = _function(writer.source(), writer.constants)
         # Only for a dump, since it holds every read.
         self.listing = Listing(reads) if settings.dump_dir() else None
@@ -107,14 +108,19 @@ _layouts = functools.lru_cache(64)(_Layouts)
 class _Writer:
     _parameters = "constants"
 
-    def __init__(self, reads: Reads, slots: dict[int, int]) -> None:
-        self._reads, self._slots = reads, slots
+    def __init__(self, reads: Reads, slots: dict[int, int], shared: SharedReads | None = None) -> None:
+        self._reads, self._slots, self._shared = reads, slots, shared
         self._constant_names: dict[int, str] = {}
         self.constants: list[Any] = []
 
     def source(self) -> str:
-        reads = self._reads
-        lines = [line for index in range(len(reads.steps)) for line in self._read(index)]
+        reads, shared = self._reads, self._shared.indices if self._shared else []
+        lines = [line for index in sorted({*range(len(reads.steps))} - {*shared}) for line in self._read(index)]
+        if shared:
+            watch = self._constant(self._shared)
+            section = [line for index in shared for line in self._read(index)]
+            section = [f"before = {watch}.before()", *section, f"{watch}.passed(before)"]
+            lines += [f"if not {watch}.stand():", *(f"  {line}" for line in section)]
         same = (pair for pair in reads.same if not all(map(self._is_proven, pair)))
         differences = [f"{self._name(index)} is not {self._name(other)}" for index, other in same]
         for group in reads.distinct.values():
@@ -128,6 +134,7 @@ class _Writer:
             differences.append(f"not ({layouts}.like_the_last({tensors}) or {layouts}.compare({tensors}))")
         lines += [f"if {difference}: return" for difference in differences]
         roots = self._names(index for index, read in enumerate(reads.steps) if read.kind == "root")
+        returned = ", ".join(map(self._returned, self._slots))
         return "\n".join(
             [
                 f"def match({self._parameters}, {roots}):",
@@ -136,7 +143,7 @@ class _Writer:
                 *(f"    {line}" for line in lines),
                 # The reads of one call, applied to the differently built arguments of another.
                 "  except Exception: return",
-                f"  return [{', '.join(map(self._returned, self._slots))}]",
+                f"  return [{returned}]",
             ]
         )
 
@@ -150,7 +157,7 @@ class _Writer:
         """Types go first, so that `==` never meets a tensor and 1 never passes for 1.0 or True."""
         reads, name = self._reads, self._name(index)
         kind, how = reads.types[index], reads.steps[index].kind
-        lines = [] if how == "root" else [f"{name} = {self._fetch(index)}"]
+        lines = [] if how in ("root", "fixed") else [f"{name} = {self._fetch(index)}"]
         if kind in (type(None), type(MISSING)):
             return [*lines, f"if {name} is not {'None' if kind is type(None) else 'MISSING'}: return"]
         differs = f"type({name}) is not {self._constant(kind)}"
@@ -161,15 +168,16 @@ class _Writer:
         if kind in (dict, OrderedDict, list, set) and not expected:
             return [*lines, f"if {differs} or {name}: return"]
         constant = self._constant(expected)
-        is_exact = kind is not tuple and not (kind is float and expected == 0)
+        if index in reads.identical:
+            return [*lines, f"if {name} is not {constant}: return"]
+        is_exact = (kind is not tuple or how == "keys") and not (kind is float and expected == 0)
         equal = f"{name} == {constant}" if is_exact else f"{self._constant(_is_alike)}({name}, {constant})"
         return [*lines, f"if {name} is not {constant} and ({differs} or not {equal}): return"]
 
     def _fetch(self, index: int) -> str:
         """As in `READERS`. Where the trace found a value, a lookup that raises without one is enough, and faster."""
         parent, kind, key = self._reads.steps[index]
-        if parent is None:
-            return self._constant(key)
+        assert parent is not None
         holder, found = self._name(parent), self._reads.types[index] is not type(MISSING)
         is_name = type(key) is str and _NAME.fullmatch(key) and not keyword.iskeyword(key)
         if kind == "attr" and found and is_name:
@@ -186,6 +194,8 @@ class _Writer:
         return f"{holder}[{key}]" if kind == "item" else f"{self._constant(READERS[kind])}({holder}, {key})"
 
     def _name(self, index: int) -> str:
+        if (read := self._reads.steps[index]).kind == "fixed":
+            return self._constant(read.key)
         return f"v{self._slots[index]}" if index in self._slots else "leaf"
 
     def _names(self, indices: Any) -> str:
@@ -230,6 +240,8 @@ class _RestWriter(_Writer):
         if not self._is_proven(index):
             return super()._read(index)
         if index not in self._fetched:
+            return []
+        if self._reads.steps[index].kind == "fixed":
             return []
         # A tensor's class can be swapped in place, and no dict is written to.
         return [f"{name} = {self._held[index]}"] if index in self._held else super()._read(index)

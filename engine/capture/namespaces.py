@@ -71,7 +71,8 @@ class Namespaces:
         self._classes[id(kind)] = kind
         for base in kind.__mro__:
             for name, member in list(vars(base).items()) if base.__flags__ & HEAP_TYPE else ():
-                if (code := _code_of(member)) is not None:
+                # Torch has `__call__` under a second name, which nothing looks up.
+                if (code := _code_of(member)) is not None and name != "_wrapped_call_impl":
                     self._members[id(code)].append((kind, base, name))
                     if id(code) in self._ran:
                         self._guard_member(kind, base, name)
@@ -172,10 +173,17 @@ class Namespaces:
             if name != "__class__":
                 self.outside.guard(reads.read(reads.fixed(cell), "content", name))
         if role is Role.FOREIGN:
-            reads.expect(reads.read(reads.fixed(function), "attr", "__code__"), function.__code__)
-            for name in ("__defaults__", "__kwdefaults__"):
-                if getattr(function, name):
-                    self.outside.guard(reads.read(reads.fixed(function), "attr", name))
+            reads.expect_identical(reads.read(reads.fixed(function), "attr", "__code__"))
+            if defaults := function.__defaults__:
+                # In one read, and then only those that can change inside.
+                reads.expect_identical(reads.read(reads.fixed(function), "attr", "__defaults__"))
+                for value in defaults:
+                    if is_plain(value):
+                        self.hold(value)
+                    else:
+                        self.outside.guard(reads.fixed(value))
+            if function.__kwdefaults__:
+                self.outside.guard(reads.read(reads.fixed(function), "attr", "__kwdefaults__"))
 
     def watch_cache(self, place: Place, name: str, function: Any) -> None:
         """A cached function's code does not run, so the guard calls it as the block does."""

@@ -75,6 +75,8 @@ class Reads:
         self.types = list(map(type, roots))
         self._known: dict[tuple[Any, ...], int] = {}
         self.equal: dict[int, Any] = {}
+        # Those of `equal` that have to be the very object.
+        self.identical: set[int] = set()
         self.tensors: dict[int, tuple[Any, ...]] = {}
         self.same: list[tuple[int, int]] = []
         # Groups of reads, in each of which no two give the same object.
@@ -104,6 +106,10 @@ class Reads:
         self.types[index] = type(value)
         if value is not None and value is not MISSING:
             self.equal.setdefault(index, value)
+
+    def expect_identical(self, index: int) -> None:
+        self.expect(index, self.values[index])
+        self.identical.add(index)
 
     def expect_tensor(self, index: int) -> None:
         self.tensors[index] = layout(self.values[index])

@@ -238,9 +238,9 @@ class Watcher:
             if isinstance(holder, types.ModuleType):
                 if role_of(holder.__name__, name) is Role.UNREPEATABLE and holder.__name__.endswith("random"):
                     self._refuse("it draws random numbers")
+                reads.expect(index, holder)
                 if not is_foreign and name not in vars(holder):
                     return None
-                reads.expect(index, holder)
                 index = self.namespaces.look_up(holder, name)
             elif isinstance(holder, type):
                 self.namespaces.outside.guard(index)
