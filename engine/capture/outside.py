@@ -33,7 +33,8 @@ LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _IMMUTABLE = (
     torch._ops.OperatorBase, torch._ops.OpOverloadPacket, torch.library.CustomOpDef, torch.finfo, torch.iinfo,
     torch.autocast, torch.utils._contextlib._DecoratorContextManager,
-    type(torch.backends.cuda.matmul), types.MethodDescriptorType, types.WrapperDescriptorType,
+    type(torch.backends.cuda.matmul), type(torch._C._VariableFunctions), types.MethodDescriptorType,
+    types.WrapperDescriptorType,
     types.GetSetDescriptorType, types.MemberDescriptorType, types.ClassMethodDescriptorType, types.GenericAlias,
     types.UnionType, types.NotImplementedType, type(collections.namedtuple("Pair", "first").first),  # type: ignore[attr-defined]
     re.Pattern, decimal.Decimal, PurePath, *LOCKS,

@@ -59,7 +59,9 @@ def rows(count, width=INNER):
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_a_cpu_computes_the_layer_inside_the_graph(form):
+def test_a_cpu_computes_the_layer_inside_the_graph(form, monkeypatch):
+    # An audit runs the host's layer.
+    monkeypatch.setenv("KILN_AUDIT", "off")
     layer, x = int8_layer(**FORMS[form]), rows(9)
     expected = layer(x)
     assert_matches(lambda: through_kiln(layer, x), expected)
