@@ -17,6 +17,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from .. import leftovers
 from ..errors import Code
 from . import reflection
 from .bytecode import Line, fingerprint, scan
@@ -92,23 +93,27 @@ class Watcher:
         # A pack's own method on tensors hides a native one, so the number of the class's members tells of it.
         self.namespaces.outside.guard(self._reads.read(self._reads.fixed(vars(torch.Tensor)), "len"))
         self.namespaces.hold(torch.Tensor)
-        try:
-            # The collector would run anyone's finalisers in the middle of the block.
-            gc.disable()
-            sys.setprofile(self)
-            sys.settrace(self._on_call)
-            yield
-            # Python takes away a hook that raises, and the model's code may have swallowed the error.
-            if sys.getprofile() is not self or sys.gettrace() != self._on_call:
-                self._refuse("its code could not be followed to the end")
-        finally:
-            sys.settrace(tracer)
-            # cProfile shows up here as an object that is not a profile function.
-            profile.enable() if hasattr(profile, "enable") else sys.setprofile(profile)
+
+        def put_back() -> None:
             self._stand_ins.remove()
-            self._ignored = None
             if collects:
                 gc.enable()
+
+        with leftovers.undoing(put_back):
+            try:
+                # The collector would run anyone's finalisers in the middle of the block.
+                gc.disable()
+                sys.setprofile(self)
+                sys.settrace(self._on_call)
+                yield
+                # Python takes away a hook that raises, and the model's code may have swallowed the error.
+                if sys.getprofile() is not self or sys.gettrace() != self._on_call:
+                    self._refuse("its code could not be followed to the end")
+            finally:
+                sys.settrace(tracer)
+                # cProfile shows up here as an object that is not a profile function.
+                profile.enable() if hasattr(profile, "enable") else sys.setprofile(profile)
+                self._ignored = None
 
     def __call__(self, frame: types.FrameType, event: str, arg: Any) -> None:
         if self._ignored is not None:

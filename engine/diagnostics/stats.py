@@ -1,9 +1,9 @@
 """An engine's counters, and its latest fallbacks and runs."""
 
 import logging
-import threading
 from collections import deque
 
+from .. import forks
 from .reasons import Reason
 
 log = logging.getLogger("kiln")
@@ -17,7 +17,7 @@ _COUNTERS = (
 class Stats:
     def __init__(self) -> None:
         self.runs: deque[str] = deque(maxlen=8)
-        self._lock = threading.Lock()
+        self._lock = forks.new_lock()
         self._counters = dict.fromkeys(_COUNTERS.split(), 0)
         self._fallbacks: deque[dict[str, str | None]] = deque(maxlen=64)
 

@@ -71,7 +71,6 @@ class Engine:
         return self.steps.entered(model)
 
     def _after_fork(self) -> None:
-        forks.free(self.stats._lock)
         if self.steps.forget_other_threads():
             self.unpatch_idle_models()
             # The runs that were cut short go with these.

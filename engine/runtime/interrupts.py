@@ -58,7 +58,7 @@ class Checkpoint:
     """This thread's state before a model call."""
 
     def __init__(self) -> None:
-        self._pending, self._profile = leftovers.pending(), sys.getprofile()
+        self._pending, self._profile, self._tracer = leftovers.pending(), sys.getprofile(), sys.gettrace()
         self._modes = torch._C._len_torch_dispatch_stack(), torch._C._len_torch_function_stack()
 
     def restore(self, interrupt: BaseException) -> None:
@@ -70,6 +70,7 @@ class Checkpoint:
         leftovers.clear({threading.get_ident()}, keep=self._pending)
         if not leftovers.pending():
             forks.release_all()
+        sys.settrace(self._tracer)
         if self._profile is None:
             sys.setprofile(None)
         while torch._C._len_torch_dispatch_stack() > self._modes[0]:

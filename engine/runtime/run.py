@@ -3,7 +3,7 @@
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -56,7 +56,10 @@ class Run:
             yield
             return
         # In this order, or a free that is waiting could hold up a thread that has the lock.
-        with self.engine.step(), state.model.lock:
+        with self.engine.step(state.model) as has_turn, state.model.lock if has_turn else nullcontext():
+            if not has_turn:
+                yield
+                return
             state.backend, state.traces = backend, self.engine.traces.get(state.name, resolution)
             before = self.summary.graph_calls, self.summary.eager_calls
             try:
