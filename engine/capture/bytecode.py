@@ -3,6 +3,7 @@
 import dis
 import functools
 import hashlib
+import re
 import types
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -10,6 +11,9 @@ from typing import NamedTuple
 
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 _LEAVES = ("JUMP_FORWARD", "JUMP_ABSOLUTE", "JUMP_BACKWARD", "RETURN", "RAISE", "RERAISE")
+_JUMPS = frozenset({*dis.hasjrel, *dis.hasjabs})
+# The attribute in a format string's `{0.name}`.
+_FORMATTED = re.compile(r"\{\w*\.(\w+)")
 # How far down the stack each store finds the object that it writes to.
 _STORES = {"STORE_ATTR": 1, "DELETE_ATTR": 1, "STORE_SUBSCR": 2, "DELETE_SUBSCR": 2, "STORE_SLICE": 3}
 _CALLS = ("PRECALL",) if "PRECALL" in dis.opmap else ("CALL", "CALL_FUNCTION", "CALL_METHOD")
@@ -51,7 +55,12 @@ class Line:
     # What it takes `vars`, `dir` or `__dict__` of, and the two sides of each `is`.
     opened: list[Operand] = field(default_factory=list)
     compared: list[tuple[Operand, Operand]] = field(default_factory=list)
+    # What it takes `__class__` of.
+    classes: list[Operand] = field(default_factory=list)
+    sets_global: str | None = None
     problem: str | None = None
+    # Whether an exception may lead here, as to a `finally`.
+    is_handler: bool = False
 
 
 @functools.lru_cache(maxsize=2048)
@@ -72,6 +81,7 @@ class _Scanner:
         lines: dict[int, Line] = defaultdict(Line)
         starts = {offset: number for offset, number in dis.findlinestarts(self._code) if number is not None}
         instructions = list(dis.get_instructions(self._code))
+        ordinary = _reached_without_exceptions(instructions)
         at_jumps: dict[int, list[Operand]] = {}
         number, falls_through, chain = self._code.co_firstlineno, True, None
         earlier: list[dis.Instruction] = []
@@ -90,11 +100,16 @@ class _Scanner:
                 line.chains.append(chain)
             elif operation == "IMPORT_NAME":
                 line.imports.append("." * (earlier[-2].argval or 0) + instruction.argval)
+            elif operation == "MATCH_CLASS":
+                line.loaded |= {"__match_args__", *earlier[-1].argval}
+            elif operation == "LOAD_CONST" and isinstance(instruction.argval, str):
+                line.loaded.update(_FORMATTED.findall(instruction.argval))
+            line.is_handler |= instruction.offset not in ordinary
             earlier.append(instruction)
             # Handlers start with values that no instruction has pushed.
             self._stack[:0] = [_UNKNOWN] * (4 - len(self._stack))
             self._note(instruction, line)
-            if instruction.opcode in (*dis.hasjrel, *dis.hasjabs):
+            if instruction.opcode in _JUMPS:
                 at_jumps[instruction.argval] = _resized(self._stack, _effect(instruction, jump=True))
             self._step(instruction)
         return dict(lines)
@@ -105,13 +120,15 @@ class _Scanner:
             line.loaded.add(name)
             if name == "__dict__":
                 line.opened.append(stack[-1])
+            elif name == "__class__":
+                line.classes.append(stack[-1])
             elif name in _REFLECTION:
                 line.problem = f"{self._code.co_name} reads {name}"
         elif operation in _STORES:
             line.targets.append(stack[-_STORES[operation]])
             line.stored.update([name] if operation.endswith("ATTR") else [])
         elif operation in ("STORE_GLOBAL", "DELETE_GLOBAL"):
-            line.problem = f"{self._code.co_name} sets the global {name}"
+            line.sets_global = name
         elif operation in ("STORE_DEREF", "DELETE_DEREF") and name in self._code.co_freevars:
             line.nonlocals.append(name)
         elif operation.startswith("INPLACE_") or (operation == "BINARY_OP" and instruction.argrepr.endswith("=")):
@@ -158,6 +175,21 @@ class _Scanner:
             self._stack = stack = _resized(stack, effect)
             if effect <= 0 and stack and not operation.startswith(("POP_", "STORE_", "JUMP_")):
                 stack[-1] = stack[-1]._replace(is_exact=False)
+
+
+def _reached_without_exceptions(instructions: list[dis.Instruction]) -> set[int]:
+    places = {instruction.offset: place for place, instruction in enumerate(instructions)}
+    reached, pending = set(), [0]
+    while pending:
+        for instruction in instructions[pending.pop() :]:
+            if instruction.offset in reached:
+                break
+            reached.add(instruction.offset)
+            if instruction.opcode in _JUMPS and not instruction.opname.startswith("SETUP_"):
+                pending.append(places[instruction.argval])
+            if instruction.opname.startswith(_LEAVES):
+                break
+    return reached
 
 
 def _effect(instruction: dis.Instruction, jump: bool) -> int:

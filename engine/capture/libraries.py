@@ -14,14 +14,22 @@ _PURE = frozenset({
 })  # fmt: skip
 _UNREPEATABLE = (
     "psutil.", "triton.", "numpy.random.", "torch.random.", "torch.cuda.random.", "torch.cuda.memory.",
-    "torch.cuda.streams.", "torch.xpu.memory.", "torch._dynamo.eval_frame.",
+    "torch.cuda.streams.", "torch.xpu.memory.", "torch.set_", "torch.use_", "torch._dynamo.eval_frame.",
     # These reach values by ways that leave no mark in the caller's code.
-    "builtins.eval.", "builtins.exec.", "builtins.__import__.", "builtins.input.", "builtins.id.", "inspect.get",
+    "builtins.eval.", "builtins.exec.", "builtins.__import__.", "builtins.input.", "builtins.id.", "inspect.getattr_",
+    "inspect.getmembers", "inspect.getmodule.", "inspect.getclosurevars.", "inspect.getouterframes.",
     "inspect.stack.", "inspect.currentframe.", "operator.attrgetter.", "operator.methodcaller.",
 )  # fmt: skip
 # An import statement's code, and that of named tuples.
 _PYTHONS_OWN = ("importlib._bootstrap", "namedtuple_")
-_PATCHED = ("torch.nn.modules.", "torch.nn.functional.", "torch.nn.utils.", "torch.functional.", "torch._tensor.")
+_PATCHED = (
+    "torch.nn.modules.",
+    "torch.nn.functional.",
+    "torch.nn.utils.",
+    "torch.functional.",
+    "torch._tensor.",
+    "torch.backends.mha.",
+)
 
 
 class Role(enum.Enum):

@@ -18,7 +18,7 @@ from .stand_ins import Place, StandIns
 
 Namespace = types.ModuleType | type | types.FunctionType
 # Python asks a class for these by itself, and does without them.
-_OPTIONAL = ("__bool__", "__len__", "__getattr__")
+_OPTIONAL = ("__bool__", "__len__", "__call__", "__eq__", "__init__", "__getattr__", "__getattribute__")
 
 
 class Namespaces:
@@ -35,7 +35,7 @@ class Namespaces:
         self.outside = Outside(reads, refuse, self)
         self.held: dict[int, Any] = {}
         self._classes: dict[int, type] = {}
-        self._names: set[str] = set()
+        self.names: set[str] = set()
         self._super_names: set[str] = set()
         # By the id of their code: what has run, and the functions and members that are guarded once theirs does.
         self._ran: set[int] = set()
@@ -53,16 +53,21 @@ class Namespaces:
             self.held[id(value)] = value
             if isinstance(value, type):
                 self.add_class(value)
+                # Libraries read these for the code.
+                self._take(value, set(getattr(value, "__dataclass_fields__", ())))
+                self.hold(tuple(value.__members__.values()) if isinstance(value, enum.EnumMeta) else ())
             elif isinstance(value, types.FunctionType):
                 self._functions[id(value.__code__)].append(value)
                 if id(value.__code__) in self._ran:
                     self._guard_function(value)
-            self._take(value, self._names)
+            self._take(value, self.names)
         elif isinstance(value, enum.Enum | int | float | str) and is_foreign(type(value).__module__):
             # These are compared by their value, and may carry more.
             self.held[id(value)] = value
             self.hold(type(value))
-            self._take(value, self._names)
+            self._take(value, self.names)
+            if isinstance(value, enum.Enum) and not is_plain(value._value_):
+                self.guard(value, "_value_")
 
     def add_class(self, kind: type) -> None:
         """For a class whose methods may run: through an operator, a call of its object, or `super()`."""
@@ -82,7 +87,7 @@ class Namespaces:
         if is_foreign(type(kind).__module__):
             self.hold(type(kind))
         self._take_from_bases(kind, self._super_names)
-        if "__class__" in self._names:
+        if "__class__" in self.names:
             self.hold(kind)
 
     def add_names(self, names: set[str], through_super: bool) -> None:
@@ -90,8 +95,8 @@ class Namespaces:
             self._super_names |= new
             for kind in list(self._classes.values()):
                 self._take_from_bases(kind, new)
-        if new := names - self._names:
-            self._names |= new
+        if new := names - self.names:
+            self.names |= new
             for holder in list(self.held.values()):
                 self._take(holder, new)
             for kind in list(self._classes.values()) if "__class__" in new else ():
@@ -158,6 +163,8 @@ class Namespaces:
     def _take(self, holder: Any, names: set[str]) -> None:
         for name in sorted({name for _, name in _attributes(holder, names)}):
             self.guard(holder, name)
+        if "__name__" in names and isinstance(holder, type | types.FunctionType) and is_foreign(holder.__module__):
+            self.outside.guard(self._reads.read(self._reads.fixed(holder), "attr", "__name__"))
 
     def _take_from_bases(self, kind: type, names: set[str]) -> None:
         for owner, name in _attributes(kind, names):

@@ -7,7 +7,9 @@ import collections
 import decimal
 import functools
 import logging
+import operator
 import re
+import sys
 import threading
 import types
 import weakref
@@ -28,6 +30,12 @@ MAX_ENTRIES = 1024
 # Containers of more numbers or strings than this are compared in one go.
 _FEW = 32
 _NUMBERS_AND_TEXT = frozenset({bool, int, float, str, bytes, type(None)})
+CONTAINERS = (dict, list, set, collections.deque)
+_READING = frozenset({
+    "get", "keys", "values", "items", "copy", "index", "count", "__getitem__", "__contains__", "__reversed__",
+    "__len__", "__iter__", "isdisjoint", "issubset", "issuperset", "union", "intersection", "difference",
+    "symmetric_difference",
+})  # fmt: skip
 LOCKS = (type(threading.Lock()), type(threading.RLock()))
 # Nothing that a block can read of these ever changes.
 _IMMUTABLE = (
@@ -37,7 +45,8 @@ _IMMUTABLE = (
     types.WrapperDescriptorType,
     types.GetSetDescriptorType, types.MemberDescriptorType, types.ClassMethodDescriptorType, types.GenericAlias,
     types.UnionType, types.NotImplementedType, type(collections.namedtuple("Pair", "first").first),  # type: ignore[attr-defined]
-    re.Pattern, decimal.Decimal, PurePath, *LOCKS,
+    re.Pattern, operator.itemgetter, type(sys.version_info), type(sys.float_info),
+    decimal.Decimal, PurePath, *LOCKS,
 )  # fmt: skip
 _FIELDS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__func__", "__self__"),
@@ -69,6 +78,7 @@ class Outside:
         self.objects: dict[int, int] = {}
         # Each container, with its entries as they were.
         self.containers: list[tuple[Any, Any]] = []
+        self.growing: list[dict[Any, Any]] = []
         self._guarded: set[int] = set()
 
     def guard(self, index: int, depth: int = 0) -> None:
@@ -93,6 +103,8 @@ class Outside:
         elif type(value) in (types.MethodType, types.BuiltinFunctionType, types.MethodWrapperType):
             # Each lookup of a method may make a new one, so its identity tells nothing.
             self._check_name(value)
+            if changes_its_owner(value):
+                self._refuse(f"it changes global state ({reads.path(index)})")
             if type(value) is not types.MethodType:
                 self.guard(reads.read(index, "attr", "__name__"))
             self._guard_parts(index, value, depth + 1)
@@ -128,7 +140,8 @@ class Outside:
         if isinstance(value, torch.nn.Module):
             self._refuse("it calls foreign code (a module that is not part of the block)", Code.FOREIGN_CODE, value)
         if isinstance(value, logging.Logger):
-            return self._guard_logger(index, kind)
+            reads.expect(index, value)
+            return self._hold_cached_methods(kind)
         written = [base for base in kind.__mro__ if is_python_class(base)]
         native = kind.__mro__[len(written) :]
         is_open = all(is_foreign(base.__module__) or base.__module__ in _OPEN for base in written)
@@ -142,6 +155,8 @@ class Outside:
             names.append("__dict__")
         for name in names:
             self.guard(reads.read(index, "attr", name), depth)
+        if isinstance(value, collections.defaultdict):
+            self.growing.append(value)
         if isinstance(value, weakref.ref):
             self.guard(reads.read(index, "call", ((), ())), depth)
         if isinstance(value, _DICTS + _SEQUENCES + _SETS):
@@ -151,9 +166,8 @@ class Outside:
             reads.expect_distinct("outside", index)
             self._holders.hold(kind)
 
-    def _guard_logger(self, index: int, kind: type) -> None:
-        self.guard(self._reads.read(index, "test", logging.Logger.getEffectiveLevel))
-        # Libraries add cached methods such as `warning_once`.
+    def _hold_cached_methods(self, kind: type) -> None:
+        # Libraries add such methods to loggers, as `warning_once`.
         for member in vars(kind).values():
             self._holders.hold(getattr(member, "__wrapped__", None))
 
@@ -167,6 +181,8 @@ class Outside:
         self.containers.append((container, before))
         items = before.values() if is_dict else before
         if type(container) in (dict, list, set) and len(before) > _FEW and {*map(type, items)} <= _NUMBERS_AND_TEXT:
+            if native is not set:
+                reads.expect(reads.read(index, "test", _order_and_types), _order_and_types(before))
             return reads.expect(index, before)
         if len(before) > MAX_ENTRIES:
             self._refuse(f"it reads {reads.path(index)}, which holds more than {MAX_ENTRIES} objects")
@@ -184,6 +200,16 @@ class Outside:
                 self.guard(reads.fixed(key), depth)
             if is_dict:
                 self.guard(reads.read(index, "key" if isinstance(container, dict) else "item", key), depth)
+
+
+def changes_its_owner(method: Any) -> bool:
+    is_native = type(method) in (types.BuiltinFunctionType, types.MethodWrapperType)
+    return is_native and issubclass(type(method.__self__), CONTAINERS) and method.__name__ not in _READING
+
+
+def _order_and_types(container: Any) -> tuple[Any, ...]:
+    """What equality leaves out."""
+    return (*container, *map(type, container.values())) if isinstance(container, dict) else (*map(type, container),)
 
 
 def _is_immutable(value: Any) -> bool:

@@ -98,6 +98,9 @@ class TrackedDict(MutableMapping[Any, Any], dict[Any, Any]):  # type: ignore[mis
 
     __copy__ = copy
 
+    def popitem(self) -> NoReturn:
+        self._source.refuse("it takes the last entry out of a dictionary")
+
 
 class Foreign:
     """Something that a block may pass along or test for, but that ends the trace when it is used."""
@@ -117,11 +120,22 @@ class Foreign:
         object.__getattribute__(self, "_state")[1]()
 
     __setattr__ = __eq__ = __hash__ = __iter__ = __len__ = __getitem__ = __contains__ = _use
-    __str__ = __format__ = __float__ = __index__ = _use
+    __str__ = __repr__ = __format__ = __float__ = __index__ = __setitem__ = __neg__ = _use
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = __pow__ = _use
+    __matmul__ = __rmatmul__ = __lt__ = __le__ = __gt__ = __ge__ = __next__ = _use
 
 
 class ForeignCallable(Foreign):
     __call__ = Foreign._use
+
+
+class _Unannounced:
+    """Comes first among a proxy's bases, since the real class's `__init_subclass__` may keep a registry."""
+
+    __slots__ = ()
+
+    def __init_subclass__(cls) -> None:
+        pass
 
 
 # Weak values, because a subclass keeps its base alive and some hosts define layer classes for each model.
@@ -143,8 +157,8 @@ def object_proxy(source: Source, kind: type) -> Any:
         members["__hash__"] = _hash if kind.__hash__ is object.__hash__ else kind.__hash__
         if kind.__eq__ is object.__eq__:
             members["__eq__"] = _equals
-        proxy_class = _proxy_classes[id(kind)] = type(kind)(kind.__name__, (kind,), members)
-        # `__init_subclass__` may have wrapped or added members, and the real class's are wanted.
+        proxy_class = _proxy_classes[id(kind)] = type(kind)(kind.__name__, (_Unannounced, kind), members)
+        # A metaclass may have wrapped or added members, and the real class's are wanted.
         for name in vars(proxy_class).keys() - members.keys():
             if not name.startswith("_"):
                 type.__delattr__(proxy_class, name)
@@ -155,7 +169,7 @@ def object_proxy(source: Source, kind: type) -> Any:
 
 def _get_attribute(proxy: Any, name: str) -> Any:
     if name == "__class__":
-        return type(proxy).__base__
+        return type(proxy).__bases__[1]
     try:
         source: Source = object.__getattribute__(proxy, "kiln_source")
     except AttributeError:

@@ -20,8 +20,8 @@ from .reads import MISSING, Reads
 from .recorder import Recorder
 
 _MODULE_TABLES = ("_parameters", "_modules", "_buffers")
-_LOOKUPS = ("__getitem__", "__contains__", "__iter__", "__len__", "__bool__", "get", "keys", "values", "items")
-_TORCHS_CALL = "torch.nn.modules.module"
+_LOOKUPS = ("__getitem__", "__contains__", "__iter__", "__len__", "__bool__", "get", "keys", "values", "items", "copy")
+_TORCHS_MODULE = "torch.nn.modules.module"
 
 
 class ProxyFactory:
@@ -49,7 +49,7 @@ class ProxyFactory:
         return self._origins.get(id(proxy))
 
     def note_comparison(self) -> None:
-        self.recorder.watcher.compares_identity = True
+        self.recorder.watcher.compared.add(object)
 
     def from_call(self, index: int) -> bool:
         """Whether a value came with the arguments, as against belonging to the module."""
@@ -121,7 +121,7 @@ class ProxyFactory:
             return namespace
         if all(map(is_python_class, kind.__mro__[:-1])):
             try:
-                # Making the proxy's class runs `__init_subclass__`, which is not the block's own code.
+                # Making the proxy's class runs its metaclass, which is not the block's own code.
                 with self.recorder.paused():
                     proxy = object_proxy(self, kind)
             except TypeError:
@@ -180,6 +180,14 @@ class ProxyFactory:
 
     def guard_tensor_attributes(self) -> None:
         """Packs hang attributes on tensors. A fake has none, so code that asks for one has taken the wrong path."""
+        names = self._namespaces.names
+        patched = {name for name in names & vars(torch.nn.Parameter).keys() if not name.startswith("__")}
+        for read in self._first_read.values():
+            real = self.reads.values[read]
+            if type(real) in (torch.Tensor, torch.nn.Parameter):
+                shadows = {name for name in names & vars(real).keys() if hasattr(torch.Tensor, name)}
+                for name in shadows | patched if type(real) is torch.nn.Parameter else shadows:
+                    self.refuse(f"it reads {name}, an attribute that was added to {self.reads.path(read)}")
         for tensor, name in self.recorder.watcher.reflection.missed:
             index = self.origin(tensor)
             # In a dry run the real values are fakes too, with attributes of torch's own.
@@ -187,14 +195,22 @@ class ProxyFactory:
                 if self.reads.values[self.reads.read(index, "attr", name)] is not MISSING:
                     self.refuse(f"it reads {name}, an attribute that was added to {self.reads.path(index)}")
 
-    def guard_identities(self) -> None:
-        """For code that asks whether two objects are one. Those that differ now have to differ later."""
-        outside = self._namespaces.outside.objects
-        for key in self._first_read.keys() & outside.keys():
-            self.reads.expect_same(self._first_read[key], outside[key])
-            self.refuse(f"it compares objects, and {self.reads.path(self._first_read[key])} is also a global")
-        for index in (*self._first_read.values(), *outside.values()):
-            self.reads.expect_distinct("compared", index)
+    def guard_identities(self, kind: type, subject: int | None = None) -> None:
+        """For code that asks whether two objects of a kind are one, or writes to `subject`, which is of that kind."""
+        values, outside = self.reads.values, self._namespaces.outside.objects
+        found = {
+            key: index for key, index in (outside | self._first_read).items() if issubclass(type(values[index]), kind)
+        }
+        if subject is not None:
+            # Arguments are kept apart anyway.
+            alike = (index for index in found.values() if type(values[index]) is kind and not self.from_call(index))
+            found = {id(values[index]): index for index in (subject, *alike)}
+        for key in found.keys() & self._first_read.keys() & outside.keys():
+            if subject in (None, found[key]):
+                self.reads.expect_same(self._first_read[key], outside[key])
+                self.refuse(f"it compares or changes {self.reads.path(self._first_read[key])}, which is also a global")
+        for index in found.values():
+            self.reads.expect_distinct(f"{kind} {subject}", index)
 
     def entry(self, index: int, key: Any) -> Any:
         read = self._entry_read(index, key)
@@ -227,10 +243,12 @@ class ProxyFactory:
         if isinstance(real, torch.nn.Module):
             if name == "_compiled_call_impl":
                 return None
-            if name == "_call_impl" and self.class_member(type(real), name).__globals__["__name__"] == _TORCHS_CALL:
+            if name == "_call_impl" and self._is_torchs(real, name):
                 return self._module_call(proxy, index)
             table = next((table for table in _MODULE_TABLES if name in own[table]), None)
-            if table and name not in own and not hasattr(type(real), name):
+            if table and name not in own and not hasattr(type(real), name) and self._is_torchs(real, "__getattr__"):
+                self.reads.read(self.reads.fixed(type(real)), "attr", name)
+                self.reads.read(self.reads.read(index, "attr", "__dict__"), "key", name)
                 return self.entry(self.reads.read(index, "attr", table), name)
         member = inspect.getattr_static(type(real), name, None)
         if isinstance(member, property) or (isinstance(member, types.FunctionType) and name not in own):
@@ -251,6 +269,10 @@ class ProxyFactory:
         member = self._plain(self.reads.read(self.reads.fixed(kind), "attr", name))
         self._namespaces.hold(member.fget if isinstance(member, property) else member)
         return member
+
+    def _is_torchs(self, module: torch.nn.Module, method: str) -> bool:
+        member = self.class_member(type(module), method)
+        return type(member) is types.FunctionType and member.__globals__["__name__"] == _TORCHS_MODULE
 
     def _module_call(self, proxy: Any, index: int) -> Any:
         real = self.reads.values[index]

@@ -106,6 +106,9 @@ class Reads:
         self.types[index] = type(value)
         if value is not None and value is not MISSING:
             self.equal.setdefault(index, value)
+            if isinstance(value, int | float | str) and getattr(value, "__dict__", None):
+                # An equal one may carry other attributes.
+                self.identical.add(index)
 
     def expect_identical(self, index: int) -> None:
         self.expect(index, self.values[index])

@@ -156,7 +156,7 @@ class Recorder(TorchDispatchMode):
             if is_plain(value := source.reads.values[index]):
                 source.reads.expect(index, value)
                 return value
-        elif name == "requires_grad":
+        elif name == "requires_grad" and id(tensor) not in self.watcher.namespaces.outside.objects:
             return False
         self.refuse(f"it reads {name} of a tensor")
 
@@ -209,6 +209,8 @@ class Recorder(TorchDispatchMode):
             _set_hooks(*hooks)
 
     def _record(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if torch.is_grad_enabled():
+            self.refuse("it turns gradients on or off")
         if func in _LITERAL_OPS and not isinstance(args[0], FakeTensor):
             if args[0].numel() > _MAX_LITERAL_ELEMENTS:
                 self.refuse("it builds a large tensor from Python data")
@@ -301,6 +303,8 @@ class _MetadataReads(TorchFunctionMode):
         if name in _RAW_ACCESS:
             text = f"it reaches into a tensor's memory ({name}), as kernels from outside torch do"
             self._recorder.refuse(text, Code.NATIVE_CODE, sys._getframe(1).f_globals.get("__name__"))
+        if name == "requires_grad_" and is_foreign(sys._getframe(1).f_globals.get("__name__")):
+            self._recorder.refuse("it turns gradients on or off")
         if name in _VALUE_ACCESS:
             self._recorder.refuse(_VALUE_REASON)
         if name == "__set__":

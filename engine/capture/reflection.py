@@ -26,6 +26,12 @@ class Reflection:
     def install(self, namespace: dict[str, Any], name: str, builtin: Any) -> None:
         if name == "globals":
             self._stand_ins.put(namespace, name, lambda: namespace, lambda: _Globals(self._global, namespace))
+        elif name == "type":
+            # Here the name means the stand-in, as in `type(kind) is type`.
+            def kind_of(*args: Any, **kwargs: Any) -> Any:
+                return namespace[name] if (kind := self._type(*args, **kwargs)) is type else kind
+
+            self._stand_ins.put(namespace, name, builtin, kind_of)
         else:
             self._stand_ins.put(namespace, name, builtin, getattr(self, f"_{name}"))
 

@@ -8,7 +8,6 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
 from .plain import is_plain
-from .proxies import TrackedDict
 from .proxy_factory import ProxyFactory
 from .reads import MISSING
 
@@ -62,24 +61,53 @@ def _identities(container: Any) -> Any:
     return {key: id(value) for key, value in container.items()} if isinstance(container, dict) else container
 
 
+def _filled(kind: type, attributes: dict[str, Any]) -> Any:
+    made: Any = object.__new__(kind)
+    vars(made).update(attributes)
+    return made
+
+
 class _Describer:
     def __init__(self, proxies: ProxyFactory) -> None:
         self._proxies = proxies
         self._recorder = proxies.recorder
         self.outputs: list[FakeTensor] = []
         self.passed_on: set[int] = set()
-        self._views: dict[int, int] = {}
+        self._outside = proxies.recorder.watcher.namespaces.outside.objects
+        self._shared: dict[int, tuple[int, Any]] = {}
 
     def builder(self, value: Any) -> Builder:
         index = self._proxies.origin(value)
+        if index is None and not is_plain(value):
+            index = self._outside.get(id(value))
         if index is not None:
+            self._proxies.reads.wanted.add(index)
             self.passed_on.add(index)
             return lambda value_of, outputs: value_of(index)
         if is_plain(value) or isinstance(value, torch.SymInt | torch.SymFloat):
             return lambda value_of, outputs: value
         if type(value) is FakeTensor:
             return self._tensor(value)
-        kind: Any = dict if type(value) is TrackedDict else type(value)
+        # One that is both returned and stored, or stored twice, is one object.
+        key, build = self._key(value), self._compound(value)
+
+        def once(value_of: Callable[[int], Any], outputs: dict[int, Any]) -> Any:
+            if key not in outputs:
+                outputs[key] = build(value_of, outputs)
+            return outputs[key]
+
+        return once
+
+    def _key(self, value: Any) -> int:
+        """The value is kept, so that no other gets its id."""
+        return self._shared.setdefault(id(value), (-1 - len(self._shared), value))[0]
+
+    def _compound(self, value: Any) -> Builder:
+        kind: Any = value.__class__
+        if hasattr(kind, "__dataclass_fields__") and hasattr(value, "__dict__") and not isinstance(value, dict):
+            # Its `__post_init__` has run in the trace.
+            attributes = self.builder(dict(vars(value)))
+            return lambda value_of, outputs: _filled(kind, attributes(value_of, outputs))
         if dataclasses.is_dataclass(type(value)):
             fields = self.builder({field.name: getattr(value, field.name) for field in dataclasses.fields(value)})
             return lambda value_of, outputs: kind(**fields(value_of, outputs))
@@ -101,7 +129,7 @@ class _Describer:
             layout, offset = (tensor.shape, tensor.stride()), tensor.storage_offset() - owner.storage_offset()
 
             # A view that is both returned and stored is one tensor.
-            key = self._views.setdefault(id(tensor), -1 - len(self._views))
+            key = self._key(tensor)
 
             def view(value_of: Callable[[int], Any], outputs: dict[int, torch.Tensor]) -> torch.Tensor:
                 if key not in outputs:

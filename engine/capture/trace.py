@@ -212,18 +212,21 @@ class Tracer:
                 changed = recorder.watcher.writes.remove_strays(self._is_of_trace)
             if changed or recorder.refusal:
                 recorder.refuse("it changes global state")
-            self._finish_guard()
+            self._finish_guard(described[0])
         return described
 
-    def _finish_guard(self) -> None:
+    def _finish_guard(self, results: Results) -> None:
         watcher = self.recorder.watcher
         if any(not watcher.reflection.stored.isdisjoint(vars(tensor)) for tensor in self.recorder.tensors()):
             self.recorder.refuse("it sets an attribute of a tensor")
         watcher.guard_switches()
         self.proxies.guard_tensor_attributes()
         self.cast_proxies.guard_tensor_attributes()
-        if watcher.compares_identity:
-            self.proxies.guard_identities()
+        for kind in watcher.compared:
+            self.proxies.guard_identities(kind)
+        written = (self.recorder.inputs[position].read for position in self.recorder.written)
+        for index in (*written, *(index for index, _ in results.changes)):
+            self.proxies.guard_identities(type(self.reads.values[index]), index)
 
     def _real(self, value: Any) -> Any:
         for proxies in (self.proxies, self.cast_proxies):

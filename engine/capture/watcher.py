@@ -4,9 +4,12 @@ Other packs swap the host's functions and flip its globals while a server runs. 
 guarded before the line runs, and code that no guarded way leads to is refused.
 """
 
+import abc
 import gc
 import hashlib
 import importlib.util
+import logging
+import operator
 import re
 import signal
 import sys
@@ -23,7 +26,7 @@ from . import reflection
 from .bytecode import Line, fingerprint, scan
 from .libraries import Role, home_of, role_of
 from .namespaces import Namespace, Namespaces
-from .outside import LOCKS
+from .outside import CONTAINERS, LOCKS, changes_its_owner
 from .plain import is_plain, unwrapped
 from .proxies import TrackedDict
 from .reads import MISSING, Reads
@@ -33,6 +36,7 @@ from .writes import UNKNOWN, Writes
 # Torch's functions that may tell of a switch, apart from those that are compared for every graph.
 _SWITCH = re.compile(r"_?(is|get)_(?!grad_enabled|autocast|default_dtype|tracing)")
 _SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGALRM", "SIGCHLD") if hasattr(signal, name)]
+_HASH, _IS_INSTANCE = torch.Tensor.__hash__.__code__, abc.ABCMeta.__instancecheck__.__code__
 _CAPTURE = __name__.rpartition(".")[0]
 _READERS = {f"{_CAPTURE}.{name}" for name in ("proxy_factory", "reads", "plain", "namespaces")}
 
@@ -74,14 +78,16 @@ class Watcher:
         self.reflection = reflection.Reflection(
             reads, self.namespaces, self.writes, self._stand_ins, lambda value: self.type_of(value)
         )
-        # Whether the code has asked if two objects are one.
-        self.compares_identity = False
+        # `Tensor` if the code has asked whether two tensors are one, and `object` if it has of anything else.
+        self.compared: set[type] = set()
         # All by the id of the code: what has run, its lines if it is followed, and the code that it defines.
         self._entered: dict[int, types.CodeType] = {}
         self._lines: dict[int, dict[int, Line]] = {}
+        self._handlers: dict[int, list[Line]] = {}
         self._defined: set[int] = set()
         self._lines_run: set[tuple[int, int]] = set()
-        self._switches: dict[Callable[[], Any], None] = {}
+        self._switches: dict[tuple[Callable[..., Any], tuple[Any, ...]], None] = {}
+        self._has_raised = False
         # The frame whose work is none of the block's arithmetic: a log, a library's import or a signal's handler.
         self._ignored: types.FrameType | None = None
         self._printing: Any = None
@@ -91,7 +97,8 @@ class Watcher:
         profile: Any = sys.getprofile()
         tracer, collects = sys.gettrace(), gc.isenabled()
         # A pack's own method on tensors hides a native one, so the number of the class's members tells of it.
-        self.namespaces.outside.guard(self._reads.read(self._reads.fixed(vars(torch.Tensor)), "len"))
+        for kind in (torch.Tensor, torch.nn.Parameter):
+            self.namespaces.outside.guard(self._reads.read(self._reads.fixed(vars(kind)), "len"))
         self.namespaces.hold(torch.Tensor)
 
         def put_back() -> None:
@@ -106,22 +113,43 @@ class Watcher:
                 sys.setprofile(self)
                 sys.settrace(self._on_call)
                 yield
-                # Python takes away a hook that raises, and the model's code may have swallowed the error.
-                if sys.getprofile() is not self or sys.gettrace() != self._on_call:
+                # The model's code may have swallowed a hook's error.
+                if self._has_raised or sys.getprofile() is not self or sys.gettrace() != self._on_call:
                     self._refuse("its code could not be followed to the end")
             finally:
+                self._has_raised = False
                 sys.settrace(tracer)
                 # cProfile shows up here as an object that is not a profile function.
                 profile.enable() if hasattr(profile, "enable") else sys.setprofile(profile)
                 self._ignored = None
 
     def __call__(self, frame: types.FrameType, event: str, arg: Any) -> None:
+        if self._has_raised:
+            self._restore_hooks(frame)
         if self._ignored is not None:
             # It ends with the frame, or with the native call, such as `print`, that began it.
             if frame is self._ignored and (event == "return" or (event.startswith("c_") and arg is self._printing)):
                 self._ignored = self._printing = None
         elif event == "c_call":
-            self._on_native_call(frame, arg)
+            self._noting_errors(self._on_native_call, frame, arg)
+
+    def _noting_errors(self, work: Callable[..., None], *args: Any) -> None:
+        try:
+            work(*args)
+        except BaseException:
+            self._has_raised = True
+            raise
+
+    def _restore_hooks(self, frame: types.FrameType | None) -> None:
+        """Python takes away a hook that raises. The other one brings it back, since the block's clean-up may write."""
+        if _module_of(frame).startswith(_CAPTURE):
+            return
+        sys.setprofile(self)
+        sys.settrace(self._on_call)
+        while frame and _module_of(frame) != f"{_CAPTURE}.trace":
+            if id(frame.f_code) in self._lines:
+                frame.f_trace = self._on_event
+            frame = frame.f_back
 
     def _on_native_call(self, frame: types.FrameType, function: Any) -> None:
         module = _module_of(frame)
@@ -129,14 +157,18 @@ class Watcher:
         if role is Role.ENGINE:
             return
         self.writes.check_method(function)
+        if function is torch.get_autocast_dtype:
+            self._switches |= {(function, (device,)): None for device in ("cpu", "cuda")}
         if role is not Role.FOREIGN and not (module == "torch" or module.startswith("torch.backends")):
             return
         home, name = home_of(function), function.__name__
         if home.startswith("torch") and _SWITCH.match(name) and not issubclass(type(owner), torch.Tensor):
             if role is Role.FOREIGN or role_of(_caller(frame)) is Role.FOREIGN:
-                self._switches[function] = None
-        elif role is not Role.FOREIGN or type(owner) in LOCKS:
+                self._switches[function, ()] = None
+        elif role is not Role.FOREIGN or (type(owner) in LOCKS and name in ("__enter__", "__exit__")):
             return
+        elif function in (operator.is_, operator.is_not):
+            self.compared.add(object)
         elif type(owner) is TrackedDict:
             self._refuse(f"it calls dict.{name} past the dictionary's own method")
         elif (called := role_of(home, name)) is Role.UNREPEATABLE:
@@ -147,20 +179,33 @@ class Watcher:
             self._refuse(f"it calls {home}.{name}, native code that is not a torch operator", Code.NATIVE_CODE, home)
 
     def _on_call(self, frame: types.FrameType, event: str, arg: Any) -> Any:
-        if self._ignored is not None:
-            return None
+        if self._ignored is None:
+            self._noting_errors(self._note_call, frame)
+        return self._on_event if self._ignored is None and id(frame.f_code) in self._lines else None
+
+    def _note_call(self, frame: types.FrameType) -> None:
         code, module = frame.f_code, _module_of(frame)
         role = role_of(module, code.co_name)
         if role is Role.UNREPEATABLE and role_of(_caller(frame)) is Role.FOREIGN:
             self._refuse(f"it calls {module}.{code.co_name}, which a graph cannot repeat")
-        is_import = code.co_name == "_find_and_load" and role_of(_caller(frame)) is not Role.FOREIGN
+        is_import = code.co_name in ("_find_and_load", "find_spec") and role_of(_caller(frame)) is not Role.FOREIGN
         # The proxies look at the real objects, and the guard repeats what that runs.
         is_lookup = code.co_name in ("__getattribute__", "__getattr__") and _caller(frame) in _READERS
         if role is Role.OUTPUT or is_import or (is_lookup and role is Role.FOREIGN):
             self._ignored = frame
         elif role is not Role.ENGINE and id(code) not in self._entered:
             self._enter(frame, module, role)
-        return self._on_event if id(code) in self._lines else None
+        if code is _HASH:
+            self.compared.add(torch.Tensor)
+        elif (
+            code is _IS_INSTANCE
+            and role_of(_caller(frame)) is Role.FOREIGN
+            and role_of(frame.f_locals["cls"].__module__) is Role.FOREIGN
+        ):
+            # A class can be registered with an abstract one at any time.
+            self._switches[issubclass, (self.type_of(frame.f_locals["instance"]), frame.f_locals["cls"])] = None
+        elif code is logging.Logger.isEnabledFor.__code__ and role_of(_caller(frame)) is Role.FOREIGN:
+            self._switches[frame.f_locals["self"].isEnabledFor, (frame.f_locals["level"],)] = None
 
     def _enter(self, frame: types.FrameType, module: str, role: Role) -> None:
         code, caller = frame.f_code, _caller(frame)
@@ -181,16 +226,19 @@ class Watcher:
                 f"it gets to {module}.{code.co_name} by a way that cannot be guarded", Code.FOREIGN_CODE, module
             )
         if role in (Role.FOREIGN, Role.FOLLOWED):
-            self._lines[id(code)] = scan(code)
+            self._lines[id(code)] = lines = scan(code)
+            self._handlers[id(code)] = [line for line in lines.values() if line.is_handler and role is Role.FOREIGN]
 
     def _on_event(self, frame: types.FrameType, event: str, arg: Any) -> Any:
+        if self._has_raised:
+            self._restore_hooks(frame)
         if event == "line":
             if line := self._lines[id(frame.f_code)].get(frame.f_lineno):
-                self._before(frame, line)
+                self._noting_errors(self._before, frame, line)
         elif event == "return":
-            self.writes.check_result(frame, arg)
+            self._noting_errors(self.writes.check_result, frame, arg)
         elif event == "exception" and isinstance(arg[1], AttributeError) and arg[1].name:
-            self.reflection.note_missing(arg[1].obj, arg[1].name)
+            self._noting_errors(self.reflection.note_missing, arg[1].obj, arg[1].name)
         return self._on_event
 
     def _before(self, frame: types.FrameType, line: Line) -> None:
@@ -202,7 +250,12 @@ class Watcher:
                     self._follow(frame, chain, is_foreign)
                 if is_foreign:
                     self._note_names(frame, line)
-        self.writes.check_line(frame, line)
+        # No hook could stop a handler in the frame where one has raised, so those are looked at before their `try`.
+        for each in (*self._handlers[id(frame.f_code)], line) if not self._has_raised else (line,):
+            self.writes.check_line(frame, each)
+        for operand in line.classes if is_foreign else ():
+            if operand.is_exact and issubclass(type(self.writes.values(frame, operand)[-1]), torch.Tensor):
+                self._refuse(f"{frame.f_code.co_name} reads a tensor's __class__")
         for operand in line.opened if is_foreign else ():
             value = self.writes.values(frame, operand)[-1] if operand.is_exact else UNKNOWN
             if value is UNKNOWN or issubclass(type(value), torch.Tensor):
@@ -211,8 +264,9 @@ class Watcher:
                 self.namespaces.guard_all(value)
         for pair in line.compared:
             # Plain values are never proxies.
-            values = (self.writes.values(frame, operand)[-1] for operand in pair if operand.is_exact)
-            self.compares_identity |= not any(value is not UNKNOWN and is_plain(value) for value in values)
+            values = [self.writes.values(frame, operand)[-1] for operand in pair if operand.is_exact]
+            if not any(value is not UNKNOWN and is_plain(value) for value in values):
+                self.compared.add(torch.Tensor if any(map(torch.is_tensor, values)) else object)
 
     def _note_names(self, frame: types.FrameType, line: Line) -> None:
         if line.problem:
@@ -253,15 +307,24 @@ class Watcher:
             elif not isinstance(holder, dict | torch.Tensor | Namespace) and name in getattr(holder, "__dict__", ()):
                 index = reads.read(index, "attr", name)
             else:
+                if type(holder) in CONTAINERS and changes_its_owner(getattr(holder, name, None)):
+                    self.namespaces.outside.guard(index)
+                    self._refuse(f"it changes global state ({reads.path(index)})")
                 break
+        value = reads.values[index]
+        # Torch's own decorators stand between such a function and its caller.
+        if is_foreign and type(value) is types.FunctionType and str(value.__module__).startswith("torch"):
+            if role_of(value.__module__, value.__name__) is Role.UNREPEATABLE:
+                self._refuse(f"it calls {value.__module__}.{value.__name__}, which a graph cannot repeat")
         return self.namespaces.outside.guard(index)
 
     def guard_switches(self) -> None:
         """After the trace, when torch's switches are the caller's again."""
-        for function in self._switches:
+        for function, args in self._switches:
             try:
-                index = self._reads.read(self._reads.fixed(function), "call", ((), ()))
+                index = self._reads.read(self._reads.fixed(function), "call", (args, ()))
             except TypeError:
+                # It needs arguments.
                 continue
             self.namespaces.outside.guard(index)
             if function is torch.is_inference_mode_enabled and not function():

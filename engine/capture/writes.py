@@ -3,7 +3,6 @@
 Taking writes back afterwards would also take back those of other threads, so the target of each is looked at first.
 """
 
-import collections
 import types
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -11,14 +10,10 @@ from typing import Any, NoReturn
 from .bytecode import Line, Operand
 from .libraries import Role, role_of
 from .namespaces import Namespaces
+from .outside import CONTAINERS, changes_its_owner
 from .reads import MISSING, class_member
 
 UNKNOWN = object()
-_CONTAINERS = (dict, list, set, collections.deque)
-_READING = frozenset({
-    "get", "keys", "values", "items", "copy", "index", "count", "__getitem__", "__contains__", "__reversed__",
-    "isdisjoint", "issubset", "issuperset", "union", "intersection", "difference", "symmetric_difference",
-})  # fmt: skip
 _REASON = "it changes global state"
 
 
@@ -31,6 +26,16 @@ class Writes:
 
     def check_line(self, frame: types.FrameType, line: Line) -> None:
         self._unsure.discard(id(frame))
+        if line.sets_global:
+            self._refuse(f"{frame.f_code.co_name} sets the global {line.sets_global}")
+        for function, first in line.writers:
+            is_unbound = self._written_by(frame, function, first) is first
+            if (
+                is_unbound
+                and (value := self.values(frame, first)[-1]) is not self._real(value)
+                and type(value) is not list
+            ):
+                self._refuse(f"it keeps state between calls in {first.name}")
         if line.nonlocals and self._namespaces.has_function(frame.f_code):
             self._refuse(f"{_REASON} ({line.nonlocals[0]})")
         for target in (*line.targets, *(self._written_by(frame, *call) for call in line.writers)):
@@ -44,7 +49,7 @@ class Writes:
         for target in line.updated:
             # Where it has attributes, the result is stored again, which makes it a target too.
             value = None if target.attributes else self.values(frame, target)[0]
-            if isinstance(value, _CONTAINERS) and self.is_outside(value):
+            if isinstance(value, CONTAINERS) and self.is_outside(value):
                 self._refuse(f"{_REASON} ({target.name})")
 
     def _written_by(self, frame: types.FrameType, function: Operand, first: Operand) -> Operand:
@@ -68,7 +73,7 @@ class Writes:
 
     def check_method(self, method: Any) -> None:
         """For a native method that is about to be called."""
-        if isinstance(method.__self__, _CONTAINERS) and method.__name__ not in _READING:
+        if changes_its_owner(method):
             self.check(method.__self__)
 
     def check(self, target: Any) -> None:
@@ -77,7 +82,10 @@ class Writes:
 
     def is_outside(self, value: Any) -> bool:
         is_shared = issubclass(type(value), type | types.ModuleType)
-        return is_shared or id(value) in self._outside.objects or id(value) in self._namespaces.held
+        if is_shared or id(value) in self._outside.objects or id(value) in self._namespaces.held:
+            return True
+        # Looking a key up is enough to add an entry to these.
+        return any(value is entry for table in self._outside.growing for entry in list(dict.values(table)))
 
     def values(self, frame: types.FrameType, operand: Operand) -> list[Any]:
         """The variable's value and each attribute in turn, found without running any code."""
@@ -93,6 +101,7 @@ class Writes:
         if not depth or type(value) not in (dict, list, tuple):
             return False
         items = list(value.values() if isinstance(value, dict) else value)
+        items = [item for item in items if type(item) not in (types.FunctionType, types.BuiltinFunctionType)]
         return any(self.is_outside(item) or self._holds_outside(item, depth - 1) for item in items)
 
     def remove_strays(self, is_of_trace: Callable[[Any], bool]) -> bool:

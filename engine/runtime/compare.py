@@ -50,6 +50,8 @@ class Comparison:
         self.backend, self.trace, self.binding = backend, trace, binding
         self._host, self._values, self._written = host, values, trace.written
         self.inputs = {slot: values[slot] for slot in (trace.input_slots[index] for index in trace.activations)}
+        # What the last call of each gave besides tensors.
+        self._plain: dict[str, list[str]] = {}
         # What the graph and the host took.
         self.seconds = 0.0, 0.0
 
@@ -68,6 +70,8 @@ class Comparison:
         self.seconds = end - start, host
         if [(t.shape, t.dtype) for t in actual] != [(t.shape, t.dtype) for t in expected]:
             raise WrongResultError("other tensors than the block's")
+        if self._plain["graph"] != self._plain["host"]:
+            raise WrongResultError("other numbers or texts than the block's")
         errors = list(map(relative_error, actual, expected))
         floors = [noise_floor(tensor.dtype) for tensor in expected]
         if all(map(operator.le, errors, tolerances if len(tolerances) == len(errors) else floors)):
@@ -119,7 +123,7 @@ class Comparison:
         except Exception as error:
             self._host.recover(module)
             raise HostError from error
-        return [tensor.cpu() for tensor in self._effects(returned, values)]
+        return [tensor.cpu() for tensor in self._effects("host", returned, values)]
 
     def _compiled(self, change: Change, stamps: list[Any]) -> tuple[Outputs, list[torch.Tensor]]:
         values = self._copied(change)
@@ -128,11 +132,13 @@ class Comparison:
             self._host, self.backend, self.trace, values, self.binding.graph.kernel, self.binding.sizes
         )
         stamps.append(self.backend.timestamp())
-        return outputs, self._effects(launch.deliver(self.trace, values, outputs), values)
+        return outputs, self._effects("graph", launch.deliver(self.trace, values, outputs), values)
 
-    def _effects(self, returned: Any, values: list[Any]) -> list[torch.Tensor]:
+    def _effects(self, side: str, returned: Any, values: list[Any]) -> list[torch.Tensor]:
         """Every tensor that the call returned, wrote into or stored in an argument."""
         stored = [values[self.trace.guard.slots[index]] for index, _ in self.trace.results.changes]
+        leaves = tree_leaves([returned, stored])
+        self._plain[side] = sorted(repr(leaf) for leaf in leaves if type(leaf) in (bool, int, float, str))
         found = _tensors([returned, [values[slot] for slot in self._written], stored])
         written = {id(values[slot]) for slot in self._written}
         untouched = set(map(id, [*self._values, *values])) - written

@@ -71,7 +71,31 @@ FOLLOWED = {
     "type in a tuple": gain("G = (1,)", "1.5 + isinstance(G[0], float)", "G = (1.0,)"),
     "type in a dict": gain("G = {'k': 1}", "1.5 + (G['k'] is True)", "G['k'] = True"),
     "under a lock": body("L = threading.Lock(); G = 1.5", "with L:\n    return self.layer(x) * G", "G = 2.5"),
+    "enum's value": gain("class E(enum.Enum): A = {'k': 1.5}", "E.A.value['k']", "E.A.value['k'] = 2.5"),
+    "enum's members": gain("E = enum.Enum('E', 'a'); E.a.k = 1.5", "sum(e.k for e in E)", "E.a.k = 2.5"),
+    "text with attributes": gain("class S(str): pass\nG, H = S(), S(); G.k, H.k = 1.5, 2.5", "G.k", "G = H"),
+    "type in a long list": gain("G = [1] * 40", "1.5 + isinstance(G[0], float)", "G[0] = 1.0"),
+    "logger's level": gain(
+        "import logging; L = logging.Logger('a', 20)", "1.5 + L.isEnabledFor(10)", "L.setLevel(10); L._cache.clear()"
+    ),
     # Ways to reach one
+    "format string": gain("class C: k = 1.5", "float('{0.k}'.format(C))", "C.k = 2.5"),
+    "class's name": gain("", "len(type(self).__name__)", "Block.__name__ = 'B'"),
+    "abstract class": gain("import abc\nclass A(abc.ABC): pass", "1.5 + isinstance(self, A)", "A.register(Base)"),
+    "type of a type": gain("K = False", "1.5 + (type(Base) is type and K)", "K = True"),
+    "version and a failed import": body(
+        "K = 1.5",
+        "try: import kiln_absent\nexcept ImportError: k = K * (sys.version_info >= (3,))\nreturn self.layer(x) * k",
+        "K = 2.5",
+    ),
+    "property over a weight": gain("", "1", "patch(nn.Linear, 'bias', property(lambda s: s._parameters['bias'] * 2))"),
+    "attribute over a weight": gain("", "1", "for b in blocks: vars(b.layer)['bias'] = b.layer.bias * 2"),
+    "tied weights": gain(
+        "",
+        "len(list(self.parameters()))",
+        "for b in blocks: b.w = b.layer.bias",
+        "self.w = nn.Parameter(torch.ones(8))",
+    ),
     "closure behind no_grad": gain(
         "def make(s):\n    return torch.no_grad()(lambda: s['k'])\nS = {'k': 1.5}; f = make(S)", "f()", "S['k'] = 2.5"
     ),
@@ -199,6 +223,10 @@ GIVEN_UP = {
     "attribute on all weights": (
         *gain("", "getattr(self.layer.weight, 'k', 1.5)", "patch(nn.Parameter, 'k', 2.5)"),
         "added to layer.weight",
+    ),
+    "method on all weights": (
+        *body("", "return x + self.layer.bias.float()", "patch(nn.Parameter, 'float', lambda w: w.data * 2)"),
+        "added to layer.bias",
     ),
     "is a global": (*gain("A = Thing()", "1.5 + (self.a is A)", "each('a', A)", "self.a = Thing()"), "also a global"),
     "among globals": (

@@ -66,6 +66,19 @@ WRITES = {
     "partial": ("", "self.f.keywords['n'] += 1", "blocks[0].f()"),
     "dict's attribute": ("", "self.options.n += 1", "blocks[0].options"),
     "weight's attribute": ("", "self.layer.weight.tag = 1", "vars(blocks[0].layer.weight)"),
+    "default dict": ("G = collections.defaultdict(list)", "G['a'].append(1)", "G"),
+    "through map": (LIST, "list(map(G.append, [1]))", "G"),
+    "past the setter": ("", "object.__setattr__(self, 'n', getattr(self, 'n', 0) + 1)", "blocks[0].n"),
+    "finally": (TABLE, "try: G['n'] += 2\n        finally: G['n'] -= 1", "G"),
+    "finally, by a method": (LIST, "try: G.extend([1, 2])\n        finally: G.pop()", "G"),
+    "handler of a refusal": (TABLE, "try: os.getpid()\n        except: G['n'] = 9", "G"),
+    "exit after a refusal": (
+        TABLE + "\nclass C(contextlib.nullcontext):\n    def __exit__(s, *a): G['n'] += 1",
+        "with C(): os.getpid()",
+        "G",
+    ),
+    "lock": ("G = threading.RLock()", "G.acquire(); os.getpid(); G.release()", "G._is_owned()"),
+    "seed": ("", "torch.manual_seed(5)", "torch.initial_seed()"),
     "a tensor, kept": ("class D(dict): pass\nG = D()", "G['x'] = x", "G['x'].tolist()"),
 }
 
@@ -96,6 +109,30 @@ def test_writes_to_a_calls_own_objects_are_compiled(write):
     with scripted(SOURCE.format(setup=OPTIONS + TABLE, write=write)) as script, counted() as rise:
         torch.testing.assert_close(kiln.compile_module(script.model)(noise(2, 8)), script.eager(noise(2, 8)))
     assert (rise["graph_calls"], rise["eager_calls"]) == (2, 0), last_reason()
+
+
+def test_an_argument_that_is_also_a_global_shows_its_writes():
+    source = """
+    G = {'k': 1.5}
+    class Block(Base):
+        def forward(self, x, options):
+            options['k'] = 2.5
+            return self.layer(x) * G['k']
+    """
+    with scripted(source) as script:
+        model, x = kiln.compile_module(script.model), noise(2, 8)
+        for is_global, graph_calls in ((False, 2), (True, 0)):
+            with counted() as rise:
+                result = model(x, script.module.G if is_global else {})
+            torch.testing.assert_close(result, script.eager(x, {}))
+            assert rise["eager_calls"] == 2 - graph_calls
+
+
+def test_a_proxy_is_no_news_to_its_classes_registry():
+    source = SOURCE.format(setup=OPTIONS + "G = []; Base.__init_subclass__ = classmethod(G.append)", write="pass")
+    with scripted(source) as script, counted() as rise:
+        kiln.compile_module(script.model)(noise(2, 8))
+    assert (len(script.module.G), rise["graph_calls"]) == (1, 2)
 
 
 def test_another_threads_writes_during_a_trace_stay():

@@ -87,7 +87,7 @@ class Branching(nn.Module):
 class Deceived(Branching):
     def forward(self, x):
         # A trace takes the second way, which gives the program of the class above.
-        return self.layer(x).softmax(1 if x.__class__ is torch.Tensor else 0)
+        return self.layer(x).softmax(0 if isinstance(x, torch._subclasses.FakeTensor) else 1)
 
 
 def test_other_code_with_the_same_program_is_verified_again(own_cache):
