@@ -16,7 +16,10 @@ _forking = threading.local()
 
 def new_lock(delays_fork: bool = False) -> "threading.RLock":
     """One that is free in the child. A fork waits a while for one that guards work which no reset can repair."""
-    lock = threading.RLock()
+    return adopt(threading.RLock(), delays_fork)
+
+
+def adopt(lock: "threading.RLock", delays_fork: bool) -> "threading.RLock":
     _locks.add(lock)
     if delays_fork:
         _awaited.append(lock)

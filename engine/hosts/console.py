@@ -6,11 +6,16 @@ from contextlib import contextmanager
 from typing import Any
 
 from tqdm.auto import tqdm
+from tqdm.std import TqdmDefaultWriteLock
 
+from .. import forks
 from ..diagnostics.stats import log
 from ..diagnostics.summary import Summary, plural
 
 _MAX_REMEMBERED = 4096
+
+# A child that is forked while another thread draws a bar would wait for this forever.
+forks.adopt(TqdmDefaultWriteLock.th_lock, delays_fork=True)
 
 
 class Console:

@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager
 import psutil
 import pytest
 import torch
+from tqdm.std import TqdmDefaultWriteLock, tqdm
 
 import kiln
 from devkit.compiler import until, workers_of
@@ -73,12 +74,12 @@ def test_locks_that_another_thread_holds_are_free_in_the_child(monkeypatch):
 
     def hold(pause):
         with ExitStack() as held:
-            for lock in (*forks._locks, DEFAULT.stats._lock):
+            for lock in (*forks._locks, DEFAULT.stats._lock, TqdmDefaultWriteLock.th_lock):
                 held.enter_context(lock)
             pause()
 
     with another_thread_paused(hold):
-        in_child(lambda: (served(model, 6), kiln.free_cache(), served(model)))
+        in_child(lambda: (served(model, 6), kiln.free_cache(), served(model), tqdm().close()))
 
 
 def test_a_step_and_a_trace_of_another_thread_are_undone_in_the_child(monkeypatch):
