@@ -23,7 +23,7 @@ from devkit.paths import DEV, ROOT
 
 VENV = DEV / "venv"
 PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
-TOOLS = ["ruff", "mypy", "pytest", "diffusers", "peft", "accelerate", "playwright", "hatchling"]
+TOOLS = "ruff mypy pytest diffusers peft accelerate gguf torchao bitsandbytes playwright hatchling".split()
 UNNEEDED = "comfyui-workflow-templates"  # large, and the host only logs its absence
 SECOND_HALF = ("tests/product", "tests/server", "tests/store")
 CUDA_TESTS = "tests/cuda"

@@ -36,8 +36,9 @@ ModuleT = TypeVar("ModuleT", bound=nn.Module)
 def compile_module(module: ModuleT, *, options: arguments.GivenOptions = None) -> ModuleT:
     """Graphs are built when the module is called with gradients off. Returns the same module."""
     _check_module(module)
-    attach.check(module, type(module).__name__)
-    attach.attach(module, HOST, arguments.read(options), Console())
+    chosen, console = arguments.read(options), Console()
+    if not attach.steps_aside(module, console):
+        attach.attach(module, HOST, chosen, console)
     return module
 
 

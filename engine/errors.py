@@ -7,7 +7,6 @@ class Code(enum.Enum):
     """Why the host runs a block. Remedies are looked up by this, and never by a message's words."""
 
     FOREIGN_CODE = enum.auto()
-    REPLACED_FORWARD = enum.auto()
     FOREIGN_WEIGHTS = enum.auto()
     NATIVE_CODE = enum.auto()
     UNTRACEABLE_CALL = enum.auto()

@@ -44,12 +44,12 @@ def flops_outside_graphs(run: Callable[[], Any]) -> int:
     """Matrix products, convolutions and attention. Graphs must exist already, or their verification counts too."""
     from kiln.engine.runtime import launch
 
-    compute = launch.compute
+    run_kernel = launch.run_kernel
 
     def uncounted(*args: Any) -> Any:
         with _disable_current_modes():
-            return compute(*args)
+            return run_kernel(*args)
 
-    with mock.patch.object(launch, "compute", uncounted), _Counter() as counter:
+    with mock.patch.object(launch, "run_kernel", uncounted), _Counter() as counter:
         run()
     return counter.total

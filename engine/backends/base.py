@@ -14,13 +14,13 @@ import torch
 
 from ..capture.host import Host
 from ..capture.trace import Trace
-from ..ir import dump
+from ..ir import dump, pieces
 from ..ir.program import Program, digest
 from ..ir.sizes import Expr
 from ..passes.base import Pass
 from ..store.cache import Cache
 from ..store.sources import source_hash
-from .graph import Artifact, Binding, Kernel
+from .graph import PIECES, Artifact, Binding, Kernel, Pieces
 
 _AS_USUAL = nullcontext()
 
@@ -91,6 +91,16 @@ class Backend:
         return []
 
     def compile(self, program: Program, autotune: bool, dump_dir: Path | None = None) -> bytes:
+        if not pieces.has_cuts(program):
+            kind, code, guards = self._lower(program, autotune, dump_dir)
+        else:
+            cut = pieces.cut(program)
+            built = [self._lower(piece.program, autotune, dump_dir) if piece.program else None for piece in cut]
+            kind, code = PIECES, ([each and each[:2] for each in built], pieces.boundaries(cut))
+            guards = list(dict.fromkeys(guard for each in built if each for guard in each[2]))
+        return pickle.dumps(tuple(Artifact(kind, code, tuple(program) if program.symbols else None, guards)))
+
+    def _lower(self, program: Program, autotune: bool, dump_dir: Path | None) -> tuple[str, Any, list[Expr]]:
         lowered = program
         for number, each in enumerate(self.passes(autotune), 1):
             before, lowered = lowered, each(lowered)
@@ -99,8 +109,13 @@ class Backend:
                 dump.write(dump_dir, name, functools.partial(_before_and_after, before, lowered))
         with torch.inference_mode(False), torch.no_grad():
             kind, code, assumptions = self.build(lowered, autotune)
-        guards = list(dict.fromkeys((*lowered.assumptions, *assumptions)))
-        return pickle.dumps(tuple(Artifact(kind, code, tuple(program) if program.symbols else None, guards)))
+        return kind, code, list(dict.fromkeys((*lowered.assumptions, *assumptions)))
+
+    def kernel(self, artifact: Artifact) -> Kernel:
+        if artifact.kind != PIECES:
+            return self.load(artifact)
+        built, boundaries = artifact.code
+        return Pieces([each and self.load(artifact._replace(kind=each[0], code=each[1])) for each in built], boundaries)
 
     def build(self, program: Program, autotune: bool) -> tuple[str, Any, list[Expr]]:
         """An artifact's kind and code, and what it assumes about the program's symbols."""

@@ -12,6 +12,23 @@ from ..ir.program import Program
 
 # Takes the values of the program's symbols and then its tensors, in a list that it may empty.
 Kernel = Callable[[list[Any]], Any]
+# The kind of artifact that holds a kind and a code for each piece of a program with call-outs.
+PIECES = "pieces"
+
+
+@dataclass(frozen=True)
+class Pieces:
+    """In place of the kernel of a program with call-outs."""
+
+    kernels: list[Kernel | None]
+    boundaries: list[Any]
+
+    @property
+    def needs_tuning(self) -> bool:
+        return any(getattr(kernel, "needs_tuning", False) for kernel in self.kernels)
+
+    def __call__(self, inputs: list[Any]) -> Any:
+        raise CompileError("its graph has call-outs, and runs in pieces")
 
 
 class Artifact(NamedTuple):

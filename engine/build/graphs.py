@@ -50,7 +50,7 @@ class GraphTable:
             if graph is None:
                 try:
                     artifact = artifact or Artifact.unpack(payload)
-                    graph = self._loaded[name] = Graph(name, payload, artifact, backend.load(artifact))
+                    graph = self._loaded[name] = Graph(name, payload, artifact, backend.kernel(artifact))
                 except Exception as error:
                     raise CompileError(f"its graph could not be loaded ({first_line(error)})") from error
             return graph

@@ -19,6 +19,7 @@ from ..capture.dry_run import dry_run
 from ..capture.host import Host
 from ..capture.trace import Trace
 from ..diagnostics.reasons import LeftToHost
+from ..diagnostics.stats import log
 from ..errors import CompileError
 from .resolver import Resolver
 
@@ -85,7 +86,10 @@ class LookAhead:
             tensors = (value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
             key = (type(module), *((t.shape, t.stride(), t.dtype) for t in (*tensors, *module.parameters())))
             trace = known.get(key) or capture.trace(self._host, module, args, kwargs)
-            if not isinstance(trace, Trace):
+            if not isinstance(trace, Trace) or trace.is_unfinished:
+                log.debug(
+                    "Kiln looks no further than %s: %s", paths[id(module)], getattr(trace, "reason", "a call-out")
+                )
                 return None
             if key not in known:
                 known[key] = trace
@@ -93,7 +97,7 @@ class LookAhead:
                     self._resolver.request(
                         paths[id(module)],
                         trace.program,
-                        lambda: capture.trace_generic(self._host, module, args, kwargs, trace.program),
+                        lambda: capture.trace_generic(self._host, module, args, kwargs, trace),
                     )
             return trace, trace.guard.values(module, args, kwargs)
 

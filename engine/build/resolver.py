@@ -114,9 +114,10 @@ class Resolver:
         variants.add(exact.key())
 
     def _submit(self, backend: Backend, name: str, program: Program) -> Job:
+        # Also for a graph that this very run has built, and has dropped since.
+        if error := self.graphs.failure(name):
+            raise type(error)(str(error))
         if name not in self.jobs or (self.jobs[name].cancelled and name not in self._reported):
-            if error := self.graphs.failure(name):
-                raise type(error)(str(error))
             _check_toolchain(backend)
             if self._lost_workers >= _MAX_LOST_WORKERS:
                 raise WorkerLostError("the compiler's process keeps ending, so the rest waits for the next run.")

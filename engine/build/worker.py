@@ -19,6 +19,7 @@ from .. import forks, settings
 from ..backends.base import Backend
 from ..diagnostics.stats import log
 from ..errors import CompileError, WorkerLostError
+from ..ir import operators
 from ..ir.program import Program
 
 # A child forked in mid-start would keep the pipe open on which `Popen` waits for the start to succeed.
@@ -41,14 +42,6 @@ def _temporary_folder() -> str:
         if re.fullmatch(r"[\w./\\:~+@=-]+", folder, re.ASCII) and os.access(folder, os.W_OK):
             return folder
     return usual
-
-
-def _operator_modules(program: Program) -> list[str]:
-    """Those that register its custom operators."""
-    from torch._library.custom_ops import OPDEFS
-
-    names = {"::".join(name.split(".")[:2]) for name, _, _ in program.ops}
-    return sorted({OPDEFS[name]._init_fn.__module__ for name in names if name in OPDEFS})
 
 
 class Worker:
@@ -126,7 +119,7 @@ class Worker:
         watchdog.start()
         try:
             folders = [folder and os.fsencode(folder) for folder in (settings.cache_dir(), settings.dump_dir())]
-            self._send((backend.kind, tuple(program), autotune, _operator_modules(program), *folders))
+            self._send((backend.kind, tuple(program), autotune, operators.modules_for(program), *folders))
             outcome, result, details = pickle.load(self._process.stdout)
         except (OSError, EOFError, pickle.UnpicklingError):
             self.kill()

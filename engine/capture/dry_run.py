@@ -3,10 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.overrides import _pop_mode_temporarily
 from torch.utils._pytree import tree_map_only
 
 from ..diagnostics.stats import log
+from .call_outs import Known
 from .host import Host
 from .proxies import TrackedDict
 from .refusal import Uncapturable
@@ -20,14 +23,16 @@ def dry_run(
     host: Host, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], block_ids: set[int], visit: Visitor
 ) -> bool:
     """Returns whether it got to the model's end."""
-    tracer = Tracer(host, model, args, kwargs)
+    tracer = Tracer(host, model, args, kwargs, Known())
     recorder, proxies = tracer.recorder, tracer.proxies
 
     def intercept(block: Any, *args: Any, **kwargs: Any) -> Any:
         index = proxies.origin(block)
         assert index is not None
         with recorder.paused():
-            visited = visit(tracer.reads.values[index], _as_real(args), _as_real(kwargs))
+            # The block's own trace needs its torch function mode, and not this one's.
+            with _pop_mode_temporarily(), torch._C._EnableTorchFunction():
+                visited = visit(tracer.reads.values[index], _as_real(args), _as_real(kwargs))
             if visited is None:
                 raise Uncapturable("a block cannot be traced")
             trace, values = visited

@@ -12,6 +12,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 from operator import itemgetter
+from types import CodeType
 from typing import Any
 
 from torch._C._dynamo.guards import TensorGuards
@@ -19,6 +20,7 @@ from torch._C._dynamo.guards import TensorGuards
 from .. import settings
 from .listing import Listing
 from .reads import HEAP_TYPE, MISSING, READERS, Reads, layout
+from .redirect import own_code
 from .shared_reads import SharedReads
 from .stable_reads import StableReads
 
@@ -168,6 +170,11 @@ class _Writer:
         if kind in (dict, OrderedDict, list, set) and not expected:
             return [*lines, f"if {differs} or {name}: return"]
         constant = self._constant(expected)
+        if kind is CodeType:
+            return [
+                *lines,
+                f"if {name} is not {constant} and {self._constant(own_code)}({name}) is not {constant}: return",
+            ]
         if index in reads.identical:
             return [*lines, f"if {name} is not {constant}: return"]
         is_exact = (kind is not tuple or how == "keys") and not (kind is float and expected == 0)

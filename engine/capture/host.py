@@ -14,6 +14,17 @@ class Cast(NamedTuple):
     arguments: dict[str, Any]
 
 
+class Loan(NamedTuple):
+    """How a layer's own `forward` finds things, inside the one that has replaced it."""
+
+    # Its tensors, which `gather` gives for `{"names": names}`.
+    names: tuple[str, ...]
+    # Where its arguments have been sent.
+    device: torch.device | None
+    # Its attributes that have other values.
+    settings: tuple[tuple[str, Any], ...]
+
+
 class Substitute(NamedTuple):
     """For the length of a trace or a check, `holder.name` is `function` on that thread."""
 
@@ -61,9 +72,9 @@ class Host:
         """Functions that must not run on fake tensors, even if a block reaches them past their substitutes."""
         return []
 
-    def can_unwrap(self, tensor: torch.Tensor) -> bool:
-        """Whether a tensor subclass is fully described by `__tensor_flatten__`."""
-        return False
+    def loan(self, layer: Any) -> Loan | None:
+        """For a layer whose replaced `forward` only brings it into shape for the length of a call."""
+        return None
 
     def open_operator(self, operator: Any, args: Sequence[Any]) -> Callable[..., Any] | None:
         """A custom operator's equivalent in plain torch operators, where fusing those is faster."""
@@ -78,7 +89,7 @@ class Host:
         return False
 
     def holds_strengths(self, layer: Any, name: Any) -> bool:
-        """Whether the floats in a layer's dict of this name are inputs, which `gather` gives for `{"key": key}`."""
+        """Whether the floats in a layer's dict of this name are inputs, which `gather` gives for a key and a device."""
         return False
 
     def gather(self, casts: Sequence[Cast]) -> AbstractContextManager[list[tuple[Any, ...]]]:

@@ -14,6 +14,7 @@ from .libraries import Role, is_foreign, role_of
 from .outside import Outside
 from .plain import is_plain, unwrapped
 from .reads import HEAP_TYPE, Reads, class_member
+from .redirect import own_code
 from .stand_ins import Place, StandIns
 
 Namespace = types.ModuleType | type | types.FunctionType
@@ -57,8 +58,8 @@ class Namespaces:
                 self._take(value, set(getattr(value, "__dataclass_fields__", ())))
                 self.hold(tuple(value.__members__.values()) if isinstance(value, enum.EnumMeta) else ())
             elif isinstance(value, types.FunctionType):
-                self._functions[id(value.__code__)].append(value)
-                if id(value.__code__) in self._ran:
+                self._functions[code := id(own_code(value.__code__))].append(value)
+                if code in self._ran:
                     self._guard_function(value)
             self._take(value, self.names)
         elif isinstance(value, enum.Enum | int | float | str) and is_foreign(type(value).__module__):
@@ -104,12 +105,18 @@ class Namespaces:
 
     def enter(self, code: types.CodeType) -> bool:
         """Code is about to run for the first time. Returns whether a guarded way leads to it."""
-        for member in list(self._members.get(id(code), ())):
-            self._guard_member(*member)
+        self.guard_ways_to(code)
         self._ran.add(id(code))
         for function in list(self._functions.get(id(code), ())):
             self._guard_function(function)
         return id(code) in self._functions
+
+    def guard_ways_to(self, code: types.CodeType) -> None:
+        for member in list(self._members.get(id(code), ())):
+            self._guard_member(*member)
+
+    def functions_with(self, code: types.CodeType) -> tuple[types.FunctionType, ...]:
+        return tuple(self._functions.get(id(code), ()))
 
     def has_function(self, code: types.CodeType) -> bool:
         return id(code) in self._functions
@@ -176,7 +183,7 @@ class Namespaces:
         role, reads = role_of(function.__globals__.get("__name__")), self._reads
         if role is Role.ENGINE:
             return
-        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        for name, cell in zip(own_code(function.__code__).co_freevars, function.__closure__ or (), strict=True):
             if name != "__class__":
                 self.outside.guard(reads.read(reads.fixed(cell), "content", name))
         if role is Role.FOREIGN:
@@ -225,4 +232,4 @@ def _code_of(member: Any) -> types.CodeType | None:
         member = member.func
     elif issubclass(kind, property):
         member = member.fget
-    return member.__code__ if type(member) is types.FunctionType else None
+    return own_code(member.__code__) if type(member) is types.FunctionType else None

@@ -129,6 +129,32 @@ class ForeignCallable(Foreign):
     __call__ = Foreign._use
 
 
+class FunctionProxy:
+    """For a function that closes over objects. A call runs a copy of it, which closes over their proxies."""
+
+    def __init__(self, source: Source, index: int) -> None:
+        object.__setattr__(self, "_state", (source, index))
+
+    def __getattribute__(self, name: str) -> Any:
+        source, index = object.__getattribute__(self, "_state")
+        return types.FunctionType if name == "__class__" else source.function_attribute(index, name)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        source, index = object.__getattribute__(self, "_state")
+        return source.call_function(index, args, kwargs)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        object.__getattribute__(self, "_state")[0].refuse(f"it keeps state between calls in a function's {name}")
+
+    def __eq__(self, other: object) -> Any:
+        object.__getattribute__(self, "_state")[0].note_comparison()
+        return NotImplemented
+
+    def __hash__(self) -> int:
+        object.__getattribute__(self, "_state")[0].refuse("it looks up a function in a table of its own")
+        raise AssertionError
+
+
 class _Unannounced:
     """Comes first among a proxy's bases, since the real class's `__init_subclass__` may keep a registry."""
 

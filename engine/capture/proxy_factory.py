@@ -7,20 +7,25 @@ import functools
 import inspect
 import types
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import nullcontext
 from typing import Any, NoReturn
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from ..errors import Code
+from .candidates import package_of
+from .packed import holds_its_data, raw_data
 from .plain import is_named_function, is_plain, is_python_class, is_stateless_function
-from .proxies import Foreign, ForeignCallable, TrackedDict, object_proxy
-from .reads import MISSING, Reads
+from .proxies import Foreign, ForeignCallable, FunctionProxy, TrackedDict, object_proxy
+from .reads import MISSING, READERS, Reads, class_member
 from .recorder import Recorder
+from .redirect import own_code
 
 _MODULE_TABLES = ("_parameters", "_modules", "_buffers")
 _LOOKUPS = ("__getitem__", "__contains__", "__iter__", "__len__", "__bool__", "get", "keys", "values", "items", "copy")
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 _TORCHS_MODULE = "torch.nn.modules.module"
 
 
@@ -35,7 +40,17 @@ class ProxyFactory:
         # Calls to run in place of some modules, by the id of the real module.
         self.intercepted: dict[int, Callable[..., Any]] = {}
         self.record_cast: Callable[[Any, dict[str, Any]], tuple[Any, ...]] | None = None
+        # Takes the trace's object for a function that is cut out, its code and its arguments.
+        self.cuts: Container[int] = ()
+        self.call_out: Callable[..., Any] | None = None
         self._call_roots = call_roots
+        # The reads that gave callables. What those hold is their own, even if they came with the call.
+        self._callables: set[int] = set()
+        self._functions: dict[int, types.FunctionType] = {}
+        self._cells: list[tuple[int, types.CellType, Any]] = []
+        # While a layer runs whose weights the host has lent: their proxies, by the layer's read and their name.
+        self._lent: dict[tuple[int, str], Any] = {}
+        self._candidates = recorder.watcher.candidates
         self._made: dict[int, Any] = {}
         self._first_read: dict[int, int] = {}
         self._origins: dict[int, int] = {}
@@ -54,8 +69,28 @@ class ProxyFactory:
     def from_call(self, index: int) -> bool:
         """Whether a value came with the arguments, as against belonging to the module."""
         while (parent := self.reads.steps[index].parent) is not None:
+            if parent in self._callables:
+                return False
             index = parent
         return index in self._call_roots
+
+    def kept_state(self) -> int | None:
+        """The read of something that outlives the call, and whose copy the trace has changed."""
+        changed = [index for index, now, before in self.copies if _identities(now) != _identities(before)]
+        changed += [index for index, cell, before in self._cells if READERS["content"](cell, "") is not before]
+        return next(iter([*changed, *(index for index in self.changes() if not self.from_call(index))]), None)
+
+    def check_copies(self) -> None:
+        if (index := self.kept_state()) is not None:
+            self.refuse(f"it keeps state between calls in {self.reads.path(index)}")
+
+    def changes(self) -> dict[int, Any]:
+        """For each dict and list that the trace has written to, its new entries or its items."""
+        changed: dict[int, Any] = {index: dict(each.changes) for index, each in self.dicts.items() if each.changes}
+        for index, (items, before) in self.lists.items():
+            if list(map(id, items)) != list(map(id, before)):
+                changed[index] = list(items)
+        return changed
 
     def proxy(self, index: int) -> Any:
         if index not in self._made:
@@ -67,6 +102,8 @@ class ProxyFactory:
         if is_plain(value) or self._is_own_function(index, value, from_call):
             self.reads.expect(index, value)
             self._namespaces.hold(value)
+            if isinstance(value, types.FunctionType):
+                self._candidates.give(own_code(value.__code__), is_patch=self._is_in_patch(index))
             return self.recorder.vary(value) if from_call and not self._is_option(index) else value
         first = self._first_read.setdefault(id(value), index)
         if first != index:
@@ -83,7 +120,9 @@ class ProxyFactory:
         """Text encoders hand each layer its attention function. What comes in an options dict is a patch."""
         if from_call:
             return is_named_function(value) and not self._is_option(index)
-        return is_stateless_function(value)
+        # A patch is a new function each time that its node runs.
+        is_patch = isinstance(value, types.FunctionType) and self._is_in_patch(index)
+        return is_stateless_function(value) and (not is_patch or is_named_function(value))
 
     def _make_compound(self, index: int, value: Any, from_call: bool) -> Any:
         kind = type(value)
@@ -104,8 +143,10 @@ class ProxyFactory:
         if kind in (set, frozenset) and all(map(is_plain, value)):
             self.reads.expect(index, kind(value))
             return self._copy(index, kind(value))
-        if from_call and callable(value):
-            return self._foreign(index)
+        if callable(value):
+            self._callables.add(index)
+        if kind is types.FunctionType:
+            return FunctionProxy(self, index)
         if kind is types.MethodType:
             return types.MethodType(self._field(index, "__func__"), self._field(index, "__self__"))
         if kind is functools.partial:
@@ -127,8 +168,54 @@ class ProxyFactory:
             except TypeError:
                 return self._foreign(index)
             self._namespaces.add_class(kind)
+            is_module = isinstance(value, torch.nn.Module)
+            method = class_member(kind, "forward" if is_module else "__call__")
+            if isinstance(method, types.FunctionType) and (from_call or not is_module):
+                self._candidates.give(own_code(method.__code__), is_patch=self._is_in_patch(index))
             return proxy
         return self._foreign(index)
+
+    def _is_in_patch(self, index: int) -> bool:
+        """Whether a value is a hook or comes from a table of options, or is held by something that is or does."""
+        steps = self.reads.steps
+        while (parent := steps[index].parent) is not None:
+            if steps[index].key in _HOOKS or steps[index].kind == "content" or self._is_option(index):
+                return True
+            index = parent
+        return False
+
+    def function_attribute(self, index: int, name: str) -> Any:
+        read = self.reads.read(index, "attr", name)
+        if name == "__code__":
+            self.reads.expect_identical(read)
+            return self.reads.equal[read]
+        if (value := self.proxy(read)) is MISSING:
+            raise AttributeError(f"'function' object has no attribute {name!r}")
+        return value
+
+    def call_function(self, index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        code = self.function_attribute(index, "__code__")
+        if id(code) in self.cuts and self.call_out:
+            return self.call_out(self.proxy(index), code, args, kwargs)
+        if index not in self._functions:
+            self._candidates.give(code, is_patch=True)
+            self._candidates.copied.add(id(code))
+            with self.recorder.blaming(code):
+                self._functions[index] = self._copy_function(index, code)
+        return self._functions[index](*args, **kwargs)
+
+    def _copy_function(self, index: int, code: types.CodeType) -> types.FunctionType:
+        reads, cells = self.reads, []
+        reads.expect_identical(reads.read(index, "attr", "__globals__"))
+        for position, name in enumerate(code.co_freevars):
+            read = reads.read(reads.read(reads.read(index, "attr", "__closure__"), "item", position), "content", name)
+            value = self.proxy(read)
+            cells.append(types.CellType() if value is MISSING else types.CellType(value))
+            self._cells.append((read, cells[-1], value))
+        defaults, keywords = self._field(index, "__defaults__"), self._field(index, "__kwdefaults__")
+        function = types.FunctionType(code, reads.values[index].__globals__, None, defaults, tuple(cells))
+        function.__kwdefaults__ = keywords and {**keywords}
+        return function
 
     def _copy(self, index: int, container: Any) -> Any:
         self.copies.append((index, container, container.copy()))
@@ -167,7 +254,9 @@ class ProxyFactory:
     def _tensor(self, index: int, value: Any, from_call: bool) -> Any:
         if type(value) in (torch.Tensor, torch.nn.Parameter) or self.recorder.is_from_dry_run(value):
             return self.recorder.placeholder(self.reads, index, is_weight=not from_call)
-        if not self.recorder.host.can_unwrap(value):
+        if holds_its_data(value):
+            return self._packed(index, value, from_call)
+        if not hasattr(value, "__tensor_flatten__"):
             text = f"{self.reads.path(index)} is a {type(value).__name__}, which only its owner can run"
             self.refuse(text, Code.FOREIGN_WEIGHTS, value)
         self.reads.expect_tensor(index)
@@ -177,6 +266,17 @@ class ProxyFactory:
         inner = {name: self.proxy(self.reads.read(parts, "item", 1 + i)) for i, name in enumerate(names)}
         with self.recorder.paused():
             return type(value).__tensor_unflatten__(inner, context, value.shape, value.stride())
+
+    def _packed(self, index: int, value: Any, from_call: bool) -> Any:
+        self._namespaces.hold(type(value))
+        self._candidates.weight_packages.add(package_of(type(value).__module__))
+        with self.recorder.paused():
+            data = self.reads.read(index, "test", raw_data)
+            fake = self.recorder.placeholder(self.reads, data, is_weight=not from_call)
+            proxy = self._made[index] = self.recorder.packed.stand_in(fake, type(value))
+        vars(proxy).update(self._field(index, "__dict__"))
+        self._copy(index, vars(proxy))
+        return proxy
 
     def guard_tensor_attributes(self) -> None:
         """Packs hang attributes on tensors. A fake has none, so code that asks for one has taken the wrong path."""
@@ -217,7 +317,7 @@ class ProxyFactory:
         layer, _, name = self.reads.steps[index]
         if type(self.reads.values[read]) is float and self.record_cast and layer is not None:
             if self.recorder.host.holds_strengths(self.reads.values[layer], name):
-                return self.record_cast(self.proxy(layer), {"key": key})[0]
+                return self.record_cast(self.proxy(layer), {"key": key, "device": self.recorder.device()})[0]
         return self.proxy(read)
 
     def has_entry(self, index: int, key: Any) -> bool:
@@ -245,6 +345,10 @@ class ProxyFactory:
                 return None
             if name == "_call_impl" and self._is_torchs(real, name):
                 return self._module_call(proxy, index)
+            if name == "forward" and name in own and (forward := self._with_lent_weights(proxy, index)):
+                return forward
+            if (index, name) in self._lent:
+                return self._lent[index, name]
             table = next((table for table in _MODULE_TABLES if name in own[table]), None)
             if table and name not in own and not hasattr(type(real), name) and self._is_torchs(real, "__getattr__"):
                 self.reads.read(self.reads.fixed(type(real)), "attr", name)
@@ -279,15 +383,44 @@ class ProxyFactory:
         if self.intercepted:
             # In a dry run Kiln's own `forward` is on the blocks and their containers, and hooks are passed over.
             return functools.partial(self.intercepted.get(id(real), type(real).forward), proxy)
-        for name in ("_forward_pre_hooks", "_forward_hooks"):
+        has_hooks = False
+        for name in _HOOKS:
             hooks = self.reads.read(index, "attr", name)
             if not self.reads.values[hooks]:
                 self.reads.expect(hooks, OrderedDict())
                 continue
             with self.recorder.paused():
                 idle = self._plain(self.reads.read(hooks, "test", self.recorder.host.are_idle))
-            if not idle:
-                self._plain(self.reads.read(hooks, "len"))
-                first = next(iter(self.reads.values[hooks].values()))
-                self.refuse(f"it calls foreign code (a hook on {self.reads.path(index)})", Code.FOREIGN_CODE, first)
-        return proxy.forward
+            has_hooks |= not idle
+        return types.MethodType(self.class_member(type(real), "_call_impl"), proxy) if has_hooks else proxy.forward
+
+    def _with_lent_weights(self, proxy: Any, index: int) -> Any:
+        """A layer's own `forward`, if the one that has replaced it only fetches its weights."""
+        real = self.reads.values[index]
+        with self.recorder.paused():
+            loan = self._plain(self.reads.read(index, "test", self.recorder.host.loan))
+        if loan is None or not self.record_cast:
+            return None
+        record_cast, (names, device, settings) = self.record_cast, loan
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            weights = dict(zip(((index, name) for name in names), record_cast(proxy, {"names": names}), strict=True))
+            weights |= {(index, name): value for name, value in settings}
+            if device is not None:
+                args, kwargs = tree_map_only(torch.Tensor, lambda each: each.to(device), (args, kwargs), _is_leaf)
+            self._lent |= weights
+            try:
+                return self.class_member(type(real), "forward")(proxy, *args, **kwargs)
+            finally:
+                for key in weights:
+                    self._lent.pop(key, None)
+
+        return forward
+
+
+def _is_leaf(value: Any) -> bool:
+    return type(value) not in (tuple, list, dict)
+
+
+def _identities(container: Any) -> Any:
+    return {key: id(value) for key, value in container.items()} if isinstance(container, dict) else container

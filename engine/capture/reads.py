@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .redirect import own_code
+
 
 class _Missing:
     def __repr__(self) -> str:
@@ -111,7 +113,8 @@ class Reads:
                 self.identical.add(index)
 
     def expect_identical(self, index: int) -> None:
-        self.expect(index, self.values[index])
+        value = self.values[index]
+        self.expect(index, own_code(value) if isinstance(value, types.CodeType) else value)
         self.identical.add(index)
 
     def expect_tensor(self, index: int) -> None:

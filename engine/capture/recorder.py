@@ -5,23 +5,25 @@ keeps tracing quick enough to repeat at every start; the worker does the rest.
 """
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import CodeType
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException, FakeTensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves
 
 from ..diagnostics.reasons import Reason
 from ..errors import Code, first_line
-from ..ir import fakes, flags
-from ..ir.execute import as_values
-from ..ir.program import ATTENTION_BACKENDS, InputType, Op, Operand
+from ..ir import execute, fakes, flags, operators
+from ..ir.program import ATTENTION_BACKENDS, CALL_OUT, InputType, Op, Operand
+from . import strengths
+from .candidates import stack
 from .host import Host
 from .libraries import is_foreign
+from .packed import Packed
 from .plain import is_plain
 from .reads import Reads
 from .refusal import Uncapturable
@@ -61,6 +63,14 @@ class Recorder(TorchDispatchMode):
         self.mode = fakes.new_mode(symbolic=generic)
         self.watcher = Watcher(reads, self.refuse, forbidden, self.paused)
         self.refusal: Reason | None = None
+        # The function to call out to, which might get past the refusal.
+        self.culprit: CodeType | None = None
+        self.culprits_arguments: list[Any] = []
+        self.packed = Packed()
+        # The tracer sets this. It takes an operator's call, the tensors that it writes into and its result.
+        self.call_operator: Callable[..., None] = lambda *call: None
+        self.reshapes_in_place = False
+        self._unwritable: set[int] = set()
         self.inputs: list[Input] = []
         self.ops: list[Op] = []
         self.written: set[int] = set()
@@ -72,15 +82,29 @@ class Recorder(TorchDispatchMode):
         self._aliases: dict[int, FakeTensor] = {}
         self._owners: dict[int, FakeTensor] = {}
 
-    def refuse(self, text: str, code: Code = Code.UNTRACEABLE, culprit: Any = None) -> NoReturn:
-        ending = Uncapturable(text, code, culprit)
+    def refuse(self, text: str, code: Code = Code.UNTRACEABLE, culprit: Any = None, frames: Any = None) -> NoReturn:
+        """`frames` are those that an error has come through, from the innermost on."""
+        candidate = self.watcher.candidates.around(frames or stack(), code)
+        ending = Uncapturable(text, code, culprit or self.watcher.candidates.pack_module(frames or stack()))
         # Remembered, because a bare `except` in the model's code would swallow the exception.
-        self.refusal = self.refusal or ending.reason
+        if self.refusal is None:
+            self.culprits_arguments = list(candidate.f_locals.values()) if candidate else []
+            self.refusal, self.culprit = ending.reason, candidate and candidate.f_code
         try:
             raise ending
         finally:
             # Its traceback holds this frame.
-            del ending
+            del ending, candidate, frames
+
+    @contextmanager
+    def blaming(self, code: CodeType) -> Iterator[None]:
+        """For work that is done for a function before it runs."""
+        is_first = self.refusal is None
+        try:
+            yield
+        except Uncapturable:
+            self.culprit = code if is_first else self.culprit
+            raise
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -123,6 +147,28 @@ class Recorder(TorchDispatchMode):
             tensor._is_param = isinstance(real, torch.nn.Parameter)  # type: ignore[attr-defined]
         return self._add_placeholder(Input(tensor, is_weight, reads, index))
 
+    def new_fake(self, shape: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> FakeTensor:
+        if self.generic:
+            shape, strides = fakes.generic_layout(self.mode, shape, strides)
+        return fakes.fake(self.mode, shape, strides, dtype, device)
+
+    def call_out(self, given: list[Any], written: list[Any], results: list[Any]) -> list[Any]:
+        types = [[list(each.shape), list(each.stride()), each.dtype, each.device] for each in results]
+        owners = [self.owner(self.packed.fake(tensor)) for tensor in written]
+        self._add_op((CALL_OUT, tuple(map(self.operand, (given, owners, types))), ()), results)
+        return results
+
+    def forbid_writes(self, tensors: list[Any]) -> None:
+        """For those that may share memory in a way that the trace cannot see."""
+        self._unwritable.update(map(fakes.storage_id, tensors))
+
+    def is_in_patch(self) -> bool:
+        return self.watcher.candidates.is_in_patch(stack())
+
+    def number(self, value: Any, dtype: torch.dtype, device: torch.device) -> FakeTensor:
+        with self.paused():
+            return self._literal(torch.tensor(fakes.hint(value), dtype=dtype, device=device))
+
     def _literal(self, real: torch.Tensor) -> FakeTensor:
         """Literals are inputs, so that a new value needs no new graph."""
         tensor = fakes.fake(self.mode, real.shape, real.stride(), real.dtype, real.device)
@@ -136,6 +182,12 @@ class Recorder(TorchDispatchMode):
         self._placeholders[id(placeholder.tensor)] = placeholder
         self._owners[fakes.storage_id(placeholder.tensor)] = placeholder.tensor
         return placeholder.tensor
+
+    def device(self) -> torch.device:
+        """Where the block computes at this point, which need not be where a weight is stored."""
+        return (
+            next((each.device for each in reversed(self._values) if each is not None), None) or self.tensors()[0].device
+        )
 
     def source(self, tensor: torch.Tensor) -> Input | None:
         return self._placeholders.get(id(tensor))
@@ -187,6 +239,8 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if self.packed:
+            args, kwargs = self.packed.on_fakes(args, kwargs)
         if any(kind is not FakeTensor and kind is not torch.Tensor for kind in types):
             # A quantised tensor turns the call into operators on its parts, which come back here.
             return NotImplemented
@@ -200,7 +254,7 @@ class Recorder(TorchDispatchMode):
         hooks = _set_hooks(None, None)
         try:
             with torch._C.DisableTorchFunction(), fakes.computing(self.generic):
-                return self._record(func, args, kwargs)
+                return self.record(func, args, kwargs)
         except (DataDependentOutputException, DynamicOutputShapeException):
             self.refuse(_VALUE_REASON)
         except Exception as error:
@@ -208,7 +262,7 @@ class Recorder(TorchDispatchMode):
         finally:
             _set_hooks(*hooks)
 
-    def _record(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def record(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if torch.is_grad_enabled():
             self.refuse("it turns gradients on or off")
         if func in _LITERAL_OPS and not isinstance(args[0], FakeTensor):
@@ -216,23 +270,26 @@ class Recorder(TorchDispatchMode):
                 self.refuse("it builds a large tensor from Python data")
             with self.paused():
                 func, args = aten.clone.default, (self._literal(args[0].clone()),)
-        elif func is aten.mul.Tensor and _is_strength(*args):
-            with self.paused():
-                dtype = torch.promote_types(args[0].dtype, torch.float32)
-                args = (args[0], self._literal(torch.tensor(fakes.hint(args[1]), dtype=dtype, device=args[0].device)))
+        else:
+            func, args, kwargs = strengths.as_inputs((func, args, kwargs), self)
         named = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
         if torch.Tag.nondeterministic_seeded in func.tags and _draws(func, named):
             self.refuse("it draws random numbers")
+        name, written = f"{func.namespace}.{func.__name__}", execute.written_by(func, args, kwargs)
+        if not operators.is_portable(name):
+            self._note_writes(func, written)
+            self.call_operator(func, args, kwargs, written, result := func(*args, **kwargs))
+            return result
         operands = tuple(map(self.operand, args))
         keywords = tuple((name, self.operand(value)) for name, value in kwargs.items())
         attends = func is aten.scaled_dot_product_attention.default
         if (backends := flags.attention_backends(args[0].device) if attends else None) is not None:
             keywords += ((ATTENTION_BACKENDS, ("list", *map(str, backends))),)
-        self._note_writes(func, named)
+        self._note_writes(func, written)
         result = func(*args, **kwargs)
         if attends and backends != flags.attention_backends(args[0].device):
             self.reordered_attention = True
-        results = as_values(result)
+        results = execute.as_values(result)
         if not all(item is None or isinstance(item, FakeTensor) for item in results):
             self.refuse(_VALUE_REASON)
         if args and result is args[0] and not func._schema.is_mutable:
@@ -243,30 +300,36 @@ class Recorder(TorchDispatchMode):
             self._aliases[id(result)] = result
             self._aliases[id(args[0])] = args[0]
             return result
-        self.ops.append((f"{func.namespace}.{func.__name__}", operands, keywords))
+        self._add_op((name, operands, keywords), results)
+        return result
+
+    def _add_op(self, op: Op, results: list[Any]) -> None:
+        self.ops.append(op)
         for tensor in results:
             if tensor is not None:
                 self._operands.setdefault(id(tensor), ("val", len(self._values)))
                 self._owners.setdefault(fakes.storage_id(tensor), tensor)
+                if self.packed:
+                    self.packed.let_take_classes(tensor)
             self._values.append(tensor)
-        return result
 
-    def _note_writes(self, func: Any, named: dict[str, Any]) -> None:
-        if not func._schema.is_mutable:
-            return
-        for argument in func._schema.arguments:
-            if not (argument.alias_info and argument.alias_info.is_write):
-                continue
-            for tensor in tree_leaves(named.get(argument.name)):
-                if tensor is None or func is aten.detach_.default:
-                    continue
-                if torch.Tag.inplace_view in func.tags:
-                    if self.source(tensor) or id(tensor) in self._aliases:
-                        self.refuse("it reshapes an argument in place")
-                elif target := self.source(self.owner(tensor)):
-                    if target.is_weight:
-                        self.refuse("it writes into its own weights or buffers")
-                    self.written.add(self.operand(target.tensor)[1])
+    def _note_writes(self, func: Any, written: list[Any]) -> None:
+        for tensor in written if func is not aten.detach_.default else ():
+            if torch.Tag.inplace_view not in func.tags:
+                self.note_write(tensor)
+            elif self.source(tensor) or id(tensor) in self._aliases:
+                self.refuse("it reshapes an argument in place")
+            else:
+                self.reshapes_in_place = True
+
+    def note_write(self, tensor: Any) -> None:
+        tensor = self.packed.fake(tensor)
+        if fakes.storage_id(tensor) in self._unwritable:
+            self.refuse("it writes into memory that foreign code has made a view of", Code.FOREIGN_CODE)
+        if target := self.source(self.owner(tensor)):
+            if target.is_weight:
+                self.refuse("it writes into its own weights or buffers")
+            self.written.add(self.operand(target.tensor)[1])
 
 
 def _set_hooks(profile: Any, tracer: Any) -> tuple[Any, Any]:
@@ -274,11 +337,6 @@ def _set_hooks(profile: Any, tracer: Any) -> tuple[Any, Any]:
     sys.setprofile(profile)
     sys.settrace(tracer)
     return previous
-
-
-def _is_strength(tensor: Any, factor: Any) -> bool:
-    """A factor such as a LoRA's strength, which would otherwise be baked into the graph."""
-    return isinstance(factor, float | torch.SymFloat) and tensor.is_floating_point() and tensor.dim() > 0
 
 
 def _draws(func: Any, named: dict[str, Any]) -> bool:
@@ -311,7 +369,12 @@ class _MetadataReads(TorchFunctionMode):
             self._recorder.refuse("it sets an attribute of a tensor")
         member = func.__self__.__name__ if name == "__get__" and hasattr(func.__self__, "__name__") else name
         if member in _BOOKKEEPING and is_foreign(sys._getframe(1).f_globals.get("__name__")):
-            return self._recorder.read_bookkeeping(args[0], member)
+            return self._recorder.read_bookkeeping(self._recorder.packed.fake(args[0]), member)
+        if packed := self._recorder.packed:
+            return packed.call(func, types, args, kwargs or {}, self._run, self)
+        return self._run(func, args, kwargs or {})
+
+    def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         for value in (*args, *kwargs.values()) if kwargs else args:
             self._recorder.look_at(value)
-        return func(*args, **kwargs or {})
+        return func(*args, **kwargs)

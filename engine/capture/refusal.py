@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..diagnostics.reasons import Reason, pack_of
+from ..diagnostics.reasons import Reason, pack_of, without_addresses
 from ..errors import Code
 
 
@@ -11,4 +11,4 @@ class Uncapturable(BaseException):
 
     def __init__(self, text: str, code: Code = Code.UNTRACEABLE, culprit: Any = None) -> None:
         super().__init__(text)
-        self.reason = Reason(code, text, pack_of(culprit))
+        self.reason = Reason(code, without_addresses(text), pack_of(culprit))

@@ -1,13 +1,16 @@
 """Rebuilds what a block returns, and what it does to its arguments, from a graph's flat outputs."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import types
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
-from .plain import is_plain
+from ..errors import Code
+from .plain import is_plain, unwrapped
 from .proxy_factory import ProxyFactory
 from .reads import MISSING
 
@@ -29,36 +32,72 @@ class Results:
     def deliver(self, value_of: Callable[[int], Any], computed: Sequence[torch.Tensor]) -> Any:
         outputs = dict(enumerate(computed))
         for index, build in self.changes:
-            target, new = value_of(index), build(value_of, outputs)
-            if isinstance(target, list):
-                target[:] = new
-                continue
-            for key, value in new.items():
-                if value is MISSING:
-                    target.pop(key, None)
-                else:
-                    target[key] = value
+            _write(value_of(index), build(value_of, outputs))
         return self.returned(value_of, outputs)
+
+
+@dataclasses.dataclass
+class Arguments:
+    """Gives a call-out its function, arguments and keywords, with the block's writes so far made in them."""
+
+    call: Builder
+    changes: list[tuple[int, Builder]]
+    passed_on: set[int]
+
+    @contextmanager
+    def made(self, value_of: Callable[[int], Any], tensors: Sequence[torch.Tensor]) -> Iterator[tuple[Any, list[Any]]]:
+        """Also gives the containers that are as they are only for this call, after which the writes are taken back."""
+        outputs: dict[int, Any] = dict(enumerate(tensors))
+        undo = []
+        try:
+            for index, build in self.changes:
+                target, new = value_of(index), build(value_of, outputs)
+                undo.append(
+                    (target, list(target) if isinstance(new, list) else {k: target.get(k, MISSING) for k in new})
+                )
+                _write(target, new)
+            call = self.call(value_of, outputs)
+            made = [each for each in outputs.values() if type(each) in (dict, list) and each is not call[2]]
+            yield call, [*made, *(target for target, _ in undo)]
+        finally:
+            for target, old in undo:
+                _write(target, old)
+
+
+def _write(target: Any, new: Any) -> None:
+    if isinstance(target, list):
+        target[:] = new
+        return
+    for key, value in new.items():
+        if value is MISSING:
+            target.pop(key, None)
+        else:
+            target[key] = value
 
 
 def describe(proxies: ProxyFactory, returned: Any) -> tuple[Results, list[FakeTensor]]:
     """The recipe, and the tensors that the graph has to return for it. The recipe holds no tensor."""
     describer = _Describer(proxies)
-    changed: dict[int, Any] = {index: tracked.changes for index, tracked in proxies.dicts.items() if tracked.changes}
-    for index, (items, before) in proxies.lists.items():
-        if list(map(id, items)) != list(map(id, before)):
-            changed[index] = list(items)
-    kept = [index for index, now, before in proxies.copies if _identities(now) != _identities(before)]
-    for index in kept or [index for index in changed if not proxies.from_call(index)]:
-        proxies.refuse(f"it keeps state between calls in {proxies.reads.path(index)}")
+    proxies.check_copies()
     build = describer.builder(returned)
-    changes = [(index, describer.builder(new)) for index, new in changed.items()]
+    changes = [(index, describer.builder(new)) for index, new in proxies.changes().items()]
     is_first_output = not changes and bool(describer.outputs) and returned is describer.outputs[0]
     return Results(build, changes, describer.passed_on, is_first_output), describer.outputs
 
 
-def _identities(container: Any) -> Any:
-    return {key: id(value) for key, value in container.items()} if isinstance(container, dict) else container
+def describe_arguments(proxies: ProxyFactory, call: Any) -> tuple[Arguments, list[FakeTensor]]:
+    """As `describe`, for what a call-out gets."""
+    describer = _ArgumentDescriber(proxies)
+    proxies.check_copies()
+    build = describer.builder(call)
+    changes = [(index, describer.builder(new)) for index, new in proxies.changes().items()]
+    return Arguments(build, changes, describer.passed_on), describer.outputs
+
+
+def _with_class(kind: type, tensor: torch.Tensor, attributes: dict[str, Any]) -> Any:
+    made = torch.Tensor._make_subclass(kind, tensor)
+    vars(made).update(attributes)
+    return made
 
 
 def _filled(kind: type, attributes: dict[str, Any]) -> Any:
@@ -77,7 +116,7 @@ class _Describer:
         self._shared: dict[int, tuple[int, Any]] = {}
 
     def builder(self, value: Any) -> Builder:
-        index = self._proxies.origin(value)
+        index = self._origin(value)
         if index is None and not is_plain(value):
             index = self._outside.get(id(value))
         if index is not None:
@@ -88,6 +127,9 @@ class _Describer:
             return lambda value_of, outputs: value
         if type(value) is FakeTensor:
             return self._tensor(value)
+        if (fake := self._recorder.packed.fake(value)) is not value:
+            kind, data, attributes = type(value), self._tensor(fake), self.builder(dict(vars(value)))
+            return lambda *given: _with_class(kind, data(*given), attributes(*given))
         # One that is both returned and stored, or stored twice, is one object.
         key, build = self._key(value), self._compound(value)
 
@@ -97,6 +139,9 @@ class _Describer:
             return outputs[key]
 
         return once
+
+    def _origin(self, value: Any) -> int | None:
+        return self._proxies.origin(value)
 
     def _key(self, value: Any) -> int:
         """The value is kept, so that no other gets its id."""
@@ -117,6 +162,9 @@ class _Describer:
         if kind in (list, tuple) or (isinstance(value, tuple) and hasattr(kind, "_make")):
             items, make = list(map(self.builder, value)), getattr(kind, "_make", kind)
             return lambda value_of, outputs: make([build(value_of, outputs) for build in items])
+        return self._other(value, kind)
+
+    def _other(self, value: Any, kind: type) -> Builder:
         self._proxies.refuse(f"it returns a {kind.__name__}")
 
     def _tensor(self, tensor: FakeTensor) -> Builder:
@@ -138,9 +186,46 @@ class _Describer:
                 return outputs[key]
 
             return view
+        return self._output(tensor)
+
+    def _output(self, tensor: FakeTensor) -> Builder:
         if self._recorder.source(tensor):
             self._proxies.refuse("it returns one of its weights")
+        return self._operand(tensor)
+
+    def _operand(self, tensor: FakeTensor) -> Builder:
         known = [id(output) for output in self.outputs]
         position = known.index(id(tensor)) if id(tensor) in known else len(known)
         self.outputs[position : position + 1] = [tensor]
         return lambda value_of, outputs: outputs[position]
+
+
+class _ArgumentDescriber(_Describer):
+    def _origin(self, value: Any) -> int | None:
+        """An argument that the block has written into has its new value in the graph, until the call has succeeded."""
+        index, steps = super()._origin(value), self._proxies.reads.steps
+        for position in self._recorder.written if index is not None else ():
+            read: int | None = self._recorder.inputs[position].read
+            while read is not None and read != index:
+                read = steps[read].parent
+            if read is not None and (type(value) is list or isinstance(value, tuple | torch.Tensor)):
+                return None
+            if read is not None:
+                self._proxies.refuse(f"it writes into a part of {self._proxies.reads.path(read)}, and passes that on")
+        return index
+
+    def _output(self, tensor: FakeTensor) -> Builder:
+        return self._operand(tensor)
+
+    def _other(self, value: Any, kind: type) -> Builder:
+        if type(value) is types.MethodType:
+            function, owner = self.builder(value.__func__), self.builder(value.__self__)
+            return lambda *given: types.MethodType(function(*given), owner(*given))
+        if hasattr(type(value), "__tensor_flatten__"):
+            names, context = value.__tensor_flatten__()
+            parts, layout = self.builder({name: getattr(value, name) for name in names}), (value.shape, value.stride())
+            return lambda *given: kind.__tensor_unflatten__(parts(*given), context, *layout)  # type: ignore[attr-defined]
+        held = unwrapped(value)
+        if id(held) in self._recorder.watcher.namespaces.held or isinstance(held, torch._ops.OpOverload):
+            return lambda value_of, outputs: held
+        self._proxies.refuse(f"it passes a {kind.__name__} of its own making to foreign code", Code.FOREIGN_CODE)

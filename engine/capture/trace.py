@@ -1,11 +1,14 @@
 """Traces one call of one block."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+import traceback
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import repeat
-from typing import Any
+from types import CodeType
+from typing import Any, NamedTuple
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
@@ -17,12 +20,15 @@ from ..diagnostics.stats import log
 from ..errors import Code, GatherError, first_line, is_out_of_memory
 from ..ir import flags, sizes
 from ..ir.program import InputType, Operand, Program
+from .call_outs import CallOut, CallOuts, Cut, Known, UnknownOutcome
+from .candidates import package_of
 from .guard import Guard, picker
 from .host import Cast, Host, Substitute
 from .proxies import TrackedDict
 from .proxy_factory import ProxyFactory
-from .reads import Reads
+from .reads import MISSING, Reads
 from .recorder import Recorder
+from .redirect import redirected
 from .refusal import Uncapturable
 from .results import Results, describe
 
@@ -36,6 +42,27 @@ _STANDS_FOR: dict[type, type] = {
     torch.SymFloat: float,
     torch.SymBool: bool,
 }
+
+
+class Replacement(NamedTuple):
+    """Leads a call's arguments where a patch has replaced the block's `forward`."""
+
+    forward: Any
+
+
+def call_block(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], forward: Any = None) -> Any:
+    """As the host would. The instance's own `forward` is Kiln's at this point."""
+    if args and type(args[0]) is Replacement:
+        return args[0].forward(*args[1:], **kwargs)
+    return (forward or type(module).forward)(module, *args, **kwargs)
+
+
+class CastGroup(NamedTuple):
+    """Which of the casts, a guard for what they return, and where its values stand."""
+
+    positions: range
+    guard: Guard
+    slots: range
 
 
 @dataclass(eq=False)
@@ -63,19 +90,30 @@ class Refusal(Signature):
 class Trace(Signature):
     program: Program
     results: Results
-    # The slot of each layer that casts its weights, with the arguments; and a guard for what the casts return.
+    # The slot of each layer that casts its weights, with the arguments; and those of each piece of the program.
     casts: list[tuple[int, dict[str, Any]]]
-    cast_guard: Guard
+    cast_groups: list[CastGroup]
     literals: list[torch.Tensor]
-    # Where each input stands in the guard's values, the cast guard's values and the literals, laid end to end.
+    # Where each input stands in the guard's values, those of the casts' guards and the literals, laid end to end.
     input_slots: list[int]
     output_types: list[InputType]
     # Of the Python code that gave the program.
     code_hash: str
-    # The runtime's own notes on which graph serves this trace.
+    call_outs: list[CallOut]
+    # The patches that it has gone through, in case they have to be cut out too.
+    patches: dict[int, Cut]
+    # With call-outs: each read whose value they might change, as a slot, a way and a key, with the slot or the value.
+    watched: list[tuple[int, str, Any, int | None, Any]]
+    # The runtime's own notes: which graph serves this trace, how its pieces run, and why it may not be used.
     bindings: dict[Any, Any] = field(default_factory=dict)
+    plan: Any = None
+    withdrawn: Reason | None = None
+    is_superseded: bool = False
 
     def __post_init__(self) -> None:
+        self.cast_guard = self.cast_groups[0].guard
+        self.literal_slots = range(end := self.cast_groups[-1].slots.stop, end + len(self.literals))
+        self.is_unfinished = any(each.cut and not each.outcome for each in self.call_outs)
         self.pick_inputs = picker(self.input_slots)
         self.device: torch.device = self.program.device
         self.autocasts = flags.autocasting()
@@ -84,36 +122,53 @@ class Trace(Signature):
         self.written = [self.input_slots[index] for index in self.program.written]
         self.returns_only_output = self.results.is_first_output and not self.written
         self.is_on_one_device = all(kind[3] == self.device and 0 not in kind[0] for kind in self.program.inputs)
-        self.cast_dtypes = self.guard.dtypes | self.cast_guard.dtypes if self.casts else set()
+        self.cast_dtypes = (
+            self.guard.dtypes.union(*(each.guard.dtypes for each in self.cast_groups)) if self.casts else set()
+        )
         self._pick_layers = picker([slot for slot, _ in self.casts])
         self._cast_arguments = [arguments for _, arguments in self.casts]
 
     def casts_for(self, values: Sequence[Any]) -> list[Cast]:
         return list(map(tuple.__new__, repeat(Cast), zip(self._pick_layers(values), self._cast_arguments)))  # noqa: B905
 
+    def state(self, values: Sequence[Any]) -> Iterator[tuple[int, str, Any, Any]]:
+        """What each of `watched` gave when the guard matched."""
+        return (
+            (parent, how, key, old if slot is None else values[slot]) for parent, how, key, slot, old in self.watched
+        )
 
-def trace(host: Host, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace | Refusal:
-    found, settled = _trace_once(host, module, args, kwargs)
-    # A process's first attention reorders torch's kernels on some cards. The graph is for the calls after that one.
-    return found if settled else _trace_once(host, module, args, kwargs)[0]
 
-
-def _trace_once(host: Host, module: torch.nn.Module, args: Any, kwargs: Any) -> tuple[Trace | Refusal, bool]:
-    tracer = Tracer(host, module, args, kwargs)
-    try:
-        return tracer.exact(), not tracer.recorder.reordered_attention
-    except Uncapturable as ending:
-        return Refusal(Guard(tracer.reads), flags.current(), tracer.recorder.refusal or ending.reason), True
-    finally:
-        tracer.release()
+def trace(
+    host: Host, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], known: Known | None = None
+) -> Trace | Refusal:
+    """Each try that is refused inside foreign code adds a cut to `known`, for the next to call out there."""
+    known, is_first = known or Known(), True
+    while True:
+        tracer = Tracer(host, module, args, kwargs, known)
+        try:
+            found = tracer.exact()
+            # A process's first attention reorders torch's kernels on some cards. The graph is for the calls after it.
+            if not (is_first and tracer.recorder.reordered_attention):
+                return found
+            is_first = False
+        except Uncapturable as ending:
+            reason = tracer.recorder.refusal or ending.reason
+            if not (cuts := tracer.further_cuts(reason)):
+                return Refusal(Guard(tracer.reads), flags.current(), reason)
+            log.debug("Kiln calls out to %s: %s", ", ".join(cut.code.co_name for cut in cuts.values()), reason.text)
+            known.cuts |= cuts
+        finally:
+            tracer.release()
 
 
 def trace_generic(
-    host: Host, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], exact: Program
+    host: Host, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], exact: Trace
 ) -> Program | None:
     """The same call with symbols for its sizes, or None if the block's code does not take symbols."""
+    made = [(cut, outcome) for _, cut, outcome in exact.call_outs if cut and outcome]
+    known = Known({id(cut.code): cut for cut, _ in made}, [(cut.code, outcome) for cut, outcome in made])
     for vary_integers in (True, False):
-        tracer = Tracer(host, module, args, kwargs, generic=True, vary_integers=vary_integers)
+        tracer = Tracer(host, module, args, kwargs, known, generic=True, vary_integers=vary_integers)
         try:
             program = tracer.generic()
         except (Uncapturable, ValueError) as reason:
@@ -121,7 +176,7 @@ def trace_generic(
             continue
         finally:
             tracer.release()
-        if program.symbols and program.sizes_for(exact) is not None:
+        if program.symbols and program.sizes_for(exact.program) is not None:
             return program
         log.debug("Kiln found no graph for any size of %s: it takes another path with symbols", type(module).__name__)
     return None
@@ -134,38 +189,91 @@ class Tracer:
         module: torch.nn.Module,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
+        known: Known,
         generic: bool = False,
         vary_integers: bool = False,
     ) -> None:
-        self.host = host
+        self.host, self._known = host, known
         self.reads = Reads(module, args, kwargs)
-        self.cast_reads = Reads([])
         self.casts: list[tuple[int, dict[str, Any]]] = []
         forbidden = [function.__code__ for function in host.untraceable()]
-        self.recorder = Recorder(host, self.reads, forbidden, generic, vary_integers)
-        self.proxies = ProxyFactory(self.reads, self.recorder, call_roots=(ARGS, KWARGS))
+        self.recorder = recorder = Recorder(host, self.reads, forbidden, generic, vary_integers)
+        self.proxies = ProxyFactory(self.reads, recorder, call_roots=(ARGS, KWARGS))
+        self.call_outs = CallOuts(self.proxies, known)
         self.proxies.record_cast = self._record_cast
-        self.cast_proxies = ProxyFactory(self.cast_reads, self.recorder)
-        self.recorder.watcher.real, self.recorder.watcher.type_of = self._real, self._real_type
+        self.proxies.cuts, self.proxies.call_out = known.cuts, self.call_outs.function
+        # For each piece of the program: the number of its first cast, and the proxies of what its casts return.
+        self._gathered: list[tuple[int, ProxyFactory]] = []
+        self._has_returned = False
+        recorder.call_operator = self.call_outs.operator
+        recorder.watcher.real, recorder.watcher.type_of = self._real, self._real_type
+        recorder.watcher.check_copies = self.proxies.check_copies
+        recorder.watcher.candidates.own_package = package_of(type(module).__module__)
 
     def exact(self) -> Trace:
         results, outputs = self.run()
-        program = self._program(outputs, lambda operand: operand)
+        program, made = self._program(outputs, lambda operand: operand), self.call_outs.made
         used = (*results.passed_on, *(index for index, _ in self.casts))
-        guard, cast_guard = Guard(self.reads, used, self.host.keeps_writing_to), Guard(self.cast_reads)
+        guard = Guard(self.reads, used, self.host.keeps_writing_to)
+        groups: list[CastGroup] = []
+        places = {id(self.reads): (0, guard.slots)}
+        self._cast_proxies()
+        starts = [*(start for start, _ in self._gathered), len(self.casts)]
+        for number, (_, proxies) in enumerate(self._gathered):
+            cast_guard, first = Guard(proxies.reads), groups[-1].slots.stop if groups else len(guard.reads)
+            places[id(proxies.reads)] = first, cast_guard.slots
+            groups.append(
+                CastGroup(range(*starts[number : number + 2]), cast_guard, range(first, first + len(cast_guard.reads)))
+            )
         literals: list[torch.Tensor] = []
         slots = []
         for source in self.recorder.inputs:
             if source.literal is not None:
-                slots.append(len(guard.reads) + len(cast_guard.reads) + len(literals))
+                slots.append(groups[-1].slots.stop + len(literals))
                 literals.append(source.literal)
-            elif source.reads is self.reads:
-                slots.append(guard.slots[source.read])
             else:
-                slots.append(len(guard.reads) + cast_guard.slots[source.read])
+                first, among = places[id(source.reads)]
+                slots.append(first + among[source.read])
         casts = [(guard.slots[index], arguments) for index, arguments in self.casts]
         types, code_hash = list(map(type_of, outputs)), self.recorder.watcher.code_hash()
-        return Trace(guard, flags.current(), program, results, casts, cast_guard, literals, slots, types, code_hash)
+        watched = list(self._watched(guard)) if made else []
+        patches = self._cuts(self.recorder.watcher.candidates.ran.values(), False) if made else {}
+        inputs = casts, groups, literals, slots
+        return Trace(guard, flags.current(), program, results, *inputs, types, code_hash, made, patches, watched)
+
+    def _watched(self, guard: Guard) -> Iterator[tuple[int, str, Any, int | None, Any]]:
+        reads = self.reads
+        for index, (parent, how, key) in enumerate(reads.steps):
+            value = reads.values[index]
+            if (
+                index in guard.slots
+                and type(reads.equal.get(index)) in (list, set, dict, OrderedDict)
+                and key != "__globals__"
+            ):
+                yield guard.slots[index], "whole", None, None, reads.equal[index]
+            if parent is not None and index in guard.slots:
+                yield guard.slots[parent], how, key, guard.slots[index], None
+            elif parent is not None and (value is None or value is MISSING or index in reads.equal):
+                yield guard.slots[parent], how, key, None, reads.equal.get(index, value)
+
+    def further_cuts(self, reason: Reason) -> dict[int, Cut]:
+        """After a refusal: the functions to call out to, if that may help."""
+        recorder, watcher = self.recorder, self.recorder.watcher
+        if reason.code in (Code.OUT_OF_MEMORY, Code.HOST_FAILED, Code.NOTHING_TO_COMPUTE):
+            return {}
+        args = self.reads.values[ARGS]
+        has_block = any(self.proxies.origin(each) == MODULE for each in recorder.culprits_arguments)
+        if args and type(args[0]) is Replacement and (has_block or not recorder.ops):
+            # Such code is likely to wrap the whole block, and is better left to run around its graph.
+            return {}
+        # What is found only at the end may have been any patch's doing.
+        codes = [recorder.culprit] if recorder.culprit else list(watcher.candidates.ran.values()) * self._has_returned
+        return self._cuts(codes, reason.code is Code.NATIVE_CODE)
+
+    def _cuts(self, codes: Iterable[CodeType], is_native: bool) -> dict[int, Cut]:
+        """Those that are new."""
+        cuts = (Cut(code, self.recorder.watcher.namespaces.functions_with(code), is_native) for code in codes)
+        return {id(cut.code): cut for cut in cuts if self._known.cuts.get(id(cut.code), (None,))[:2] != cut[:2]}
 
     def generic(self) -> Program:
         _, outputs = self.run()
@@ -197,17 +305,28 @@ class Tracer:
                     Code.FOREIGN_CODE,
                     mode.__module__,
                 )
+        returned = None
         with lock:
             try:
-                with substituted(self.host.substitutes(self._record_cast)), recorder.recording():
+                with (
+                    substituted(self.host.substitutes(self._record_cast)),
+                    redirected(
+                        (each for cut in self._known.cuts.values() for each in cut.functions),
+                        self.call_outs.held_function,
+                    ),
+                    recorder.recording(),
+                    suppress(UnknownOutcome),
+                ):
                     returned = self._call()
+                self._has_returned = not self.call_outs.is_unfinished
                 with torch.inference_mode():
-                    described = describe(self.proxies, returned if describing else None)
+                    described = describe(self.proxies, returned if describing and self._has_returned else None)
             except Exception as error:
                 if self.host.is_cancel(error):
                     raise
                 self._refuse_if_passing(error)
-                recorder.refuse(f"it cannot be traced ({first_line(error)})")
+                frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+                recorder.refuse(f"it cannot be traced ({first_line(error)})", frames=frames[::-1])
             finally:
                 changed = recorder.watcher.writes.remove_strays(self._is_of_trace)
             if changed or recorder.refusal:
@@ -220,16 +339,27 @@ class Tracer:
         if any(not watcher.reflection.stored.isdisjoint(vars(tensor)) for tensor in self.recorder.tensors()):
             self.recorder.refuse("it sets an attribute of a tensor")
         watcher.guard_switches()
-        self.proxies.guard_tensor_attributes()
-        self.cast_proxies.guard_tensor_attributes()
+        if self.call_outs.made and self.recorder.reshapes_in_place:
+            self.recorder.refuse("it reshapes a tensor in place, and calls foreign code")
+        for proxies in self._all_proxies():
+            proxies.guard_tensor_attributes()
         for kind in watcher.compared:
             self.proxies.guard_identities(kind)
         written = (self.recorder.inputs[position].read for position in self.recorder.written)
         for index in (*written, *(index for index, _ in results.changes)):
             self.proxies.guard_identities(type(self.reads.values[index]), index)
 
+    def _all_proxies(self) -> list[ProxyFactory]:
+        return [self.proxies, *(proxies for _, proxies in self._gathered)]
+
+    def _cast_proxies(self) -> tuple[int, ProxyFactory]:
+        """Those of the piece at hand."""
+        while len(self._gathered) <= len(self.call_outs.made):
+            self._gathered.append((len(self.casts), ProxyFactory(Reads([]), self.recorder)))
+        return self._gathered[-1]
+
     def _real(self, value: Any) -> Any:
-        for proxies in (self.proxies, self.cast_proxies):
+        for proxies in self._all_proxies():
             if (index := proxies.origin(value)) is not None:
                 return proxies.reads.values[index]
         return value
@@ -245,28 +375,28 @@ class Tracer:
 
     def release(self) -> None:
         """Proxies form cycles, which would keep the call's tensors and cast weights until the collector runs."""
-        self.cast_reads.values[0].clear()
-        self.cast_reads.values.clear()
+        for _, proxies in self._gathered:
+            proxies.reads.values[0].clear()
+            proxies.reads.values.clear()
         self.reads.values.clear()
 
     def _call(self) -> Any:
-        # The instance's own `forward` is Kiln's at this point.
         forward = self.proxies.class_member(type(self.reads.values[MODULE]), "forward")
-        return forward(self.proxies.proxy(MODULE), *self.proxies.proxy(ARGS), **self.proxies.proxy(KWARGS))
+        return call_block(self.proxies.proxy(MODULE), self.proxies.proxy(ARGS), {**self.proxies.proxy(KWARGS)}, forward)
 
     def _record_cast(self, layer: Any, arguments: dict[str, Any]) -> tuple[Any, ...]:
         index = self.proxies.origin(layer)
         if index is None:
             self.recorder.refuse("it casts the weights of a layer that is not part of the block")
-        if (index, arguments) in self.casts:
-            # A layer that the block calls twice gets its weights once.
-            position = self.casts.index((index, arguments))
-            return tuple(self.cast_proxies.proxy(self.cast_reads.read(0, "item", position)))
+        first, proxies = self._cast_proxies()
+        if (index, arguments) in (earlier := self.casts[first:]):
+            # A layer that is called twice gets its weights once.
+            return tuple(proxies.proxy(proxies.reads.read(0, "item", earlier.index((index, arguments)))))
         # Only the real cast can tell what form the weights arrive in. Nothing is computed with them.
         try:
             with self.recorder.paused(), self.host.gather([Cast(self.reads.values[index], arguments)]) as gathered:
-                self.cast_reads.values[0].append(gathered[0])
-                weights = self.cast_proxies.proxy(self.cast_reads.read(0, "item", len(self.casts)))
+                proxies.reads.values[0].append(gathered[0])
+                weights = proxies.proxy(proxies.reads.read(0, "item", len(earlier)))
         except Exception as error:
             # Here, because a layer may catch the error and go another way, which the graph would then always go.
             self._refuse_if_passing(error)
@@ -282,7 +412,10 @@ class Tracer:
 
     def _program(self, outputs: list[Any], settle: Callable[[Operand], Operand]) -> Program:
         recorder = self.recorder
-        if not recorder.inputs or not (outputs or recorder.written):
+        if self.call_outs.made and not recorder.inputs:
+            # A program tells its device by its inputs.
+            recorder.operand(next(iter(recorder.tensors()), None))
+        if not recorder.inputs or not (outputs or recorder.written or self.call_outs.made):
             recorder.refuse("it computes nothing", Code.NOTHING_TO_COMPUTE)
         program = Program(
             inputs=settle(tuple(type_of(source.tensor) for source in recorder.inputs)),

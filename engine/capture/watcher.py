@@ -22,8 +22,9 @@ import torch
 
 from .. import leftovers
 from ..errors import Code
-from . import reflection
+from . import redirect, reflection
 from .bytecode import Line, fingerprint, scan
+from .candidates import DYNAMO, Candidates
 from .libraries import Role, home_of, role_of
 from .namespaces import Namespace, Namespaces
 from .outside import CONTAINERS, LOCKS, changes_its_owner
@@ -78,6 +79,9 @@ class Watcher:
         self.reflection = reflection.Reflection(
             reads, self.namespaces, self.writes, self._stand_ins, lambda value: self.type_of(value)
         )
+        self.candidates = Candidates(self.namespaces)
+        # Refuses the trace if state has changed that lives in copies.
+        self.check_copies: Callable[[], None] = lambda: None
         # `Tensor` if the code has asked whether two tensors are one, and `object` if it has of anything else.
         self.compared: set[type] = set()
         # All by the id of the code: what has run, its lines if it is followed, and the code that it defines.
@@ -179,15 +183,16 @@ class Watcher:
             self._refuse(f"it calls {home}.{name}, native code that is not a torch operator", Code.NATIVE_CODE, home)
 
     def _on_call(self, frame: types.FrameType, event: str, arg: Any) -> Any:
-        if self._ignored is None:
+        if self._ignored is None and frame.f_code.co_filename != redirect.FILE:
             self._noting_errors(self._note_call, frame)
         return self._on_event if self._ignored is None and id(frame.f_code) in self._lines else None
 
     def _note_call(self, frame: types.FrameType) -> None:
         code, module = frame.f_code, _module_of(frame)
         role = role_of(module, code.co_name)
-        if role is Role.UNREPEATABLE and role_of(_caller(frame)) is Role.FOREIGN:
-            self._refuse(f"it calls {module}.{code.co_name}, which a graph cannot repeat")
+        if role is Role.UNREPEATABLE and (role_of(_caller(frame)) is Role.FOREIGN or id(code) in self.candidates.given):
+            kind = Code.NATIVE_CODE if module.startswith(("triton", DYNAMO)) else Code.UNTRACEABLE
+            self._refuse(f"it calls {module}.{code.co_name}, which a graph cannot repeat", kind)
         is_import = code.co_name in ("_find_and_load", "find_spec") and role_of(_caller(frame)) is not Role.FOREIGN
         # The proxies look at the real objects, and the guard repeats what that runs.
         is_lookup = code.co_name in ("__getattribute__", "__getattr__") and _caller(frame) in _READERS
@@ -211,12 +216,16 @@ class Watcher:
         code, caller = frame.f_code, _caller(frame)
         if id(code) in self._forbidden:
             self._refuse(f"it calls {module}.{code.co_name} directly", Code.UNTRACEABLE_CALL, caller)
-        if role is Role.FOREIGN and not self.namespaces.has_function(code) and _handles_a_signal(code):
+        # A device's kernels may be written in Python, and run for the real tensors that the block makes from numbers.
+        is_kernel = caller == f"{_CAPTURE}.recorder" and not code.co_name.startswith("__")
+        if role is Role.FOREIGN and not self.namespaces.has_function(code) and (is_kernel or _handles_a_signal(code)):
             self._ignored = frame
             return
         self._entered[id(code)] = code
         self._defined.update(map(id, code.co_consts))
-        is_reached = self.namespaces.enter(code) or id(code) in self._defined
+        is_reached = self.namespaces.enter(code) or id(code) in self._defined or id(code) in self.candidates.copied
+        if id(code) in self.candidates.patches:
+            self.candidates.ran[id(code)] = code
         if role is Role.FOREIGN and code.co_name == "<module>":
             self._refuse("it imports a module for the first time")
         # A host's substitutes call the functions that its contract names.
@@ -228,6 +237,8 @@ class Watcher:
         if role in (Role.FOREIGN, Role.FOLLOWED):
             self._lines[id(code)] = lines = scan(code)
             self._handlers[id(code)] = [line for line in lines.values() if line.is_handler and role is Role.FOREIGN]
+            for line in self._handlers[id(code)]:
+                self.writes.check_line(frame, line)
 
     def _on_event(self, frame: types.FrameType, event: str, arg: Any) -> Any:
         if self._has_raised:
@@ -237,6 +248,9 @@ class Watcher:
                 self._noting_errors(self._before, frame, line)
         elif event == "return":
             self._noting_errors(self.writes.check_result, frame, arg)
+            if id(frame.f_code) in self.candidates.given:
+                # Here, so that the refusal is put down to this function.
+                self._noting_errors(self.check_copies)
         elif event == "exception" and isinstance(arg[1], AttributeError) and arg[1].name:
             self._noting_errors(self.reflection.note_missing, arg[1].obj, arg[1].name)
         return self._on_event

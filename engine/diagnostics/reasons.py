@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 from ..errors import Code
 
 _AS_USUAL = "The result is the host's own."
+_WORKS = "That code works, and the rest stays compiled."
+_LAST_RESORT = "Please report it with the pack's name. As a last resort, do without it to compile this block too."
 # For any host, and then where a host has a better one. A reason whose text holds its remedy has none here.
 _REMEDIES = {
-    Code.FOREIGN_CODE: "The patch works and the rest stays compiled. Remove it to compile this block too.",
-    Code.REPLACED_FORWARD: "The patch works. Remove it to compile this block too.",
-    Code.FOREIGN_WEIGHTS: "Load unquantised weights to compile this block.",
-    Code.NATIVE_CODE: "If that is an attention kernel, use torch's own to compile this block.",
+    Code.FOREIGN_CODE: f"{_WORKS} {_LAST_RESORT}",
+    Code.FOREIGN_WEIGHTS: "The weights work. Please report their format. As a last resort, load them in another.",
+    Code.NATIVE_CODE: f"{_WORKS} {_LAST_RESORT}",
     Code.OUT_OF_MEMORY: "Lower the resolution or the batch size.",
     Code.CHANGING: "Look for a setting that varies at each step.",
     Code.COMPILER: "Free the cache to try again. The debug log has the details.",
@@ -24,13 +25,11 @@ _REMEDIES = {
 }
 _HOSTS_REMEDIES = {
     "ComfyUI": {
-        Code.FOREIGN_WEIGHTS: "Load fp8, int8 or unquantised weights with a stock loader to compile this block.",
-        Code.NATIVE_CODE: "Start the host with its default or PyTorch attention to compile this block.",
         Code.UNTRACEABLE_CALL: "Start the host without its split or quad attention flag to compile this block.",
         Code.CHANGING: "Look for a node that varies a setting at each step.",
     }
 }
-_NO_PACKS = ("builtins", "__main__", "torch", "comfy", "comfy_extras", "diffusers", "transformers")
+HOSTS = frozenset({"builtins", "torch", "comfy", "comfy_extras", "diffusers", "transformers"})
 
 
 class Reason(NamedTuple):
@@ -54,6 +53,11 @@ class LeftToHost(Exception):  # noqa: N818
         self.reason, self.try_children = reason, try_children
 
 
+def without_addresses(text: str) -> str:
+    """Errors name objects by their place in memory, which would make each reason a new one."""
+    return re.sub(r" at 0x[0-9a-fA-F]+", "", text)
+
+
 def pack_of(culprit: Any) -> str | None:
     """For a function, an object or a module's name."""
     while isinstance(culprit, functools.partial | types.MethodType):
@@ -62,4 +66,4 @@ def pack_of(culprit: Any) -> str | None:
     package = (culprit if isinstance(culprit, str) else str(owner.__module__)).partition(".")[0]
     # ComfyUI imports a pack under its folder's path, with each dot spelled out.
     *folders, name = re.split(r"[/\\]", package)
-    return None if not set(_NO_PACKS).isdisjoint([*folders[-1:], name]) else name.replace("_x_", ".")
+    return None if name == "__main__" or not HOSTS.isdisjoint([*folders[-1:], name]) else name.replace("_x_", ".")

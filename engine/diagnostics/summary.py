@@ -14,6 +14,7 @@ def plural(count: int, noun: str) -> str:
 class Summary:
     graph_calls: int = 0
     eager_calls: int = 0
+    call_outs: int = 0
     compiled: int = 0
     loaded: int = 0
     compile_seconds: float = 0.0
@@ -35,6 +36,8 @@ class Summary:
         if self.in_background:
             parts.append(f"compiling {plural(self.in_background, 'graph')} in the background")
         parts.append(f"graphs ran {self.graph_calls} of {plural(self.graph_calls + self.eager_calls, 'block call')}")
+        if self.call_outs:
+            parts[-1] += f" with {plural(self.call_outs, 'call-out')} to other code"
         text = ", ".join(parts)
         sentences = [text[0].upper() + text[1:] + "."]
         if self.fallbacks:
@@ -45,4 +48,5 @@ class Summary:
             sentences.append(
                 f"{'Partly eager' if self.graph_calls else 'Eager'} ({subject}): {reason.text.rstrip('.')}."
             )
+            sentences += [f"It comes from {reason.pack}."] if reason.pack else []
         return " ".join(sentences + self.notes)

@@ -9,12 +9,12 @@ import torch
 from torch import nn
 
 from ..capture.host import Host
-from ..errors import KilnError
 from ..options import Options
 from ..runtime.engine import DEFAULT, Engine, Setup
 from ..runtime.interrupts import Checkpoint
 from ..runtime.run import Run
 from ..runtime.traces import TraceCache
+from . import other_compilers
 from .console import Console
 
 _SLOT = "_compiled_call_impl"
@@ -72,8 +72,7 @@ class Attachment:
         runs = self._runs.setdefault(self._engine.traces.get(name, resolution), {})
         kind = (sample.dtype, sample.device, *(tensor.shape for tensor in tensors))
         if kind not in runs:
-            if uses_torch_compile(root):
-                self._console.say(f"Kiln leaves {name} alone, because it now goes through torch.compile.")
+            if steps_aside(root, self._console):
                 return module._call_impl(*args, **kwargs)
             if len(runs) >= _MAX_RUNS_PER_RESOLUTION:
                 del runs[next(iter(runs))]
@@ -98,7 +97,12 @@ class _Entry:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module: Any = self._module()
-        if torch.compiler.is_compiling() or torch.is_grad_enabled() or torch.jit.is_tracing():
+        if (
+            torch.compiler.is_compiling()
+            or other_compilers.is_running()
+            or torch.is_grad_enabled()
+            or torch.jit.is_tracing()
+        ):
             return module._call_impl(*args, **kwargs)
         return self.attachment.call(module, args, kwargs)
 
@@ -118,13 +122,10 @@ def _tensors(values: Iterable[Any]) -> list[torch.Tensor]:
     return [tensor for tensor in found if not tensor.is_nested]
 
 
-def uses_torch_compile(root: nn.Module) -> bool:
-    return any(vars(module).get(_SLOT) or "_orig_mod" in module._modules for module in root.modules())
-
-
-def check(root: nn.Module, name: str) -> None:
-    if uses_torch_compile(root):
-        raise KilnError(f"{name} already goes through torch.compile. Use either that or Kiln on it, not both.")
+def steps_aside(root: nn.Module, console: Console) -> bool:
+    if is_compiled := other_compilers.is_in_use(root):
+        console.say(f"Kiln leaves {type(root).__name__} alone, because it goes through torch.compile, which runs it.")
+    return is_compiled
 
 
 def attach(

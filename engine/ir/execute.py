@@ -6,23 +6,41 @@ from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._pytree import tree_leaves
 
 from . import fakes, sizes
-from .program import ATTENTION_BACKENDS, Operand, Program
+from .program import ATTENTION_BACKENDS, CALL_OUT, Operand, Program
 
 # Takes an op's position, name, arguments and keywords.
 Apply = Callable[[int, str, list[Any], dict[str, Any]], Any]
 
 
-def call(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def operator(name: str) -> Any:
     namespace, packet, overload = name.split(".")
-    operator, kwargs = getattr(getattr(getattr(torch.ops, namespace), packet), overload), dict(kwargs)
+    return getattr(getattr(getattr(torch.ops, namespace), packet), overload)
+
+
+def written_by(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """The tensors that a call of an operator writes into."""
+    if not function._schema.is_mutable:
+        return []
+    declared = function._schema.arguments
+    named = {**dict(zip((each.name for each in declared), args, strict=False)), **kwargs}
+    written = [named.get(each.name) for each in declared if each.alias_info and each.alias_info.is_write]
+    return [tensor for tensor in tree_leaves(written) if tensor is not None]
+
+
+def call(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    if name == CALL_OUT:
+        # Only ever on fakes: for real, such a program runs in pieces.
+        return [torch.empty_strided(*layout, dtype=dtype, device=device) for *layout, dtype, device in args[2]]
+    function, kwargs = operator(name), dict(kwargs)
     backends = [SDPBackend(int(value)) for value in kwargs.pop(ATTENTION_BACKENDS, ())]
     if backends and isinstance(args[0], fakes.FakeTensor):
         # A process's first attention call resets torch's priorities on some cards. This one is dead code.
-        operator(*args, **kwargs)
+        function(*args, **kwargs)
     with sdpa_kernel(backends, set_priority=True) if backends else contextlib.nullcontext():
-        return operator(*args, **kwargs)
+        return function(*args, **kwargs)
 
 
 def as_values(result: Any) -> list[Any]:
@@ -68,6 +86,14 @@ def restrided(values: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     return values.permute(order).clone(memory_format=torch.contiguous_format).permute(back)
 
 
+def copy_like(tensor: torch.Tensor, content: torch.Tensor) -> torch.Tensor:
+    """A new tensor with `tensor`'s strides, broadcast ones included."""
+    result = tensor.new_empty_strided(tensor.shape, tensor.stride())
+    first = tuple(slice(0, 1) if stride == 0 else slice(None) for stride in tensor.stride())
+    result[first] = content[first]
+    return result
+
+
 class FakeInputs:
     """A program's symbols and tensors as fakes, and what comes to be assumed about those symbols."""
 
@@ -82,6 +108,12 @@ class FakeInputs:
 
     def expression(self, value: Any) -> sizes.Expr:
         return sizes.from_sympy(value, self._names.__getitem__)
+
+    def operand(self, number: Any) -> Operand:
+        if not isinstance(number, torch.SymInt | torch.SymFloat):
+            return number
+        expr = self.expression(number.node.expr)
+        return expr if isinstance(expr, int | float) else ("sym", expr)
 
     def assumptions(self) -> list[sizes.Expr]:
         import sympy

@@ -20,6 +20,9 @@ InputType = tuple[tuple[Operand, ...], tuple[Operand, ...], Any, Any]
 
 # A keyword that only Kiln adds to an op: the attention back ends that were allowed when it ran, best first.
 ATTENTION_BACKENDS = "kiln_backends"
+# An op that stands for a call of foreign code. It takes three lists: the tensors that the code gets, those of them that
+# it writes into, and the shape, strides, dtype and device of each tensor that it gives.
+CALL_OUT = "kiln.call_out.default"
 
 
 def digest(*parts: object) -> str:
@@ -80,11 +83,27 @@ class Program(NamedTuple):
 
     def _numbers(self) -> Iterator[Operand]:
         for shape, strides, *_ in self.inputs:
-            yield from shape
-            # The stride of a dimension of size one means nothing.
-            yield from (None if size == 1 else stride for size, stride in zip(shape, strides, strict=True))
-        for _, args, kwargs in self.ops:
-            yield from _numbers_in((*args, *(value for _, value in kwargs)))
+            yield from _layout_numbers(shape, strides)
+        for name, args, kwargs in self.ops:
+            if name == CALL_OUT:
+                for _, shape, strides, *_ in args[2][1:]:
+                    yield from _layout_numbers(shape[1:], strides[1:])
+            else:
+                yield from _numbers_in((*args, *(value for _, value in kwargs)))
+
+
+def tensor_operands(operand: Operand) -> Iterator[Operand]:
+    if _is_list(operand):
+        for item in operand[1:]:
+            yield from tensor_operands(item)
+    elif type(operand) is tuple and not _is_sym(operand):
+        yield operand
+
+
+def _layout_numbers(shape: tuple[Operand, ...], strides: tuple[Operand, ...]) -> Iterator[Operand]:
+    yield from shape
+    # The stride of a dimension of size one means nothing.
+    yield from (None if size == 1 else stride for size, stride in zip(shape, strides, strict=True))
 
 
 def _is_sym(operand: Operand) -> bool:

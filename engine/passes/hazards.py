@@ -1,13 +1,13 @@
 """Finds the operators of a program that may get an integer which they reject, and what computes that integer."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils._pytree import tree_leaves
 
 from ..ir import execute, fakes
-from ..ir.program import Op, Operand, Program
+from ..ir.program import Op, Operand, Program, tensor_operands
 from . import indices
 from .indices import Limit
 
@@ -58,8 +58,8 @@ class Survey:
             writes = self._writes[position]
             if needed & results or (writes and writes & {fakes.storage_id(self.fake(each)) for each in needed}):
                 _, args, kwargs = ops[position] = self._without_templates(self.program.ops[position])
-                needed.update(_tensors(("list", *args, *dict(kwargs).values())))
-            needed.update(each for at, operand in wanted if at == position for each in _tensors(operand))
+                needed.update(tensor_operands(("list", *args, *dict(kwargs).values())))
+            needed.update(each for at, operand in wanted if at == position for each in tensor_operands(operand))
         return ops, {number for kind, number in needed if kind == "in"}
 
     def blank(self, operand: Operand) -> torch.Tensor:
@@ -81,11 +81,11 @@ class Survey:
             if limits is None and any(map(indices.is_integer, tree_leaves([args, kwargs]))):
                 self.hazards.append(Hazard(position, None))
             self.hazards += [Hazard(position, limit) for limit in limits or () if not self._is_kept(limit, args)]
-        declared = indices.schema(name).arguments
+        declared = execute.operator(name)._schema.arguments
         named = {each.name: each.default_value for each in declared} | kwargs
         named |= {each.name: value for each, value in zip(declared, args, strict=False)}
-        written = [named[each.name] for each in declared if each.alias_info and each.alias_info.is_write]
-        self._writes.append({fakes.storage_id(each) for each in tree_leaves(written) if each is not None})
+        written = execute.written_by(execute.operator(name), args, kwargs)
+        self._writes.append(set(map(fakes.storage_id, written)))
         result = execute.call(name, args, kwargs)
         results = execute.as_values(result)
         known = None if written or not results else self._range_of(indices.family(name), named, results[-1])
@@ -120,14 +120,6 @@ class Survey:
             return False
         low, high = known
         return low > 0 if limit.low is None else fakes.hint(limit.low) <= low and high <= fakes.hint(limit.high)
-
-
-def _tensors(operand: Operand) -> Iterator[Operand]:
-    if type(operand) is tuple and operand[0] == "list":
-        for item in operand[1:]:
-            yield from _tensors(item)
-    elif type(operand) is tuple and operand[0] != "sym":
-        yield operand
 
 
 def operand_of(program: Program, position: int, limit: Limit) -> Operand:

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..ir import execute
+
 # These take a tensor, a dimension and the indices.
 _ALONG = "index_select gather scatter scatter_add scatter_reduce index_add index_copy index_reduce index_fill".split()
 _LISTS = ("index", "index_put", "_index_put_impl", "_unsafe_index", "_unsafe_index_put")
@@ -32,10 +34,6 @@ def family(name: str) -> str:
     return packet.removesuffix("_") if namespace == "aten" else ""
 
 
-def schema(name: str) -> Any:
-    return functools.reduce(getattr, name.split("."), torch.ops)._schema
-
-
 @functools.cache
 def may_reject(name: str) -> bool:
     """Whether the operator can fail on some values of an integer tensor."""
@@ -44,7 +42,8 @@ def may_reject(name: str) -> bool:
     if family(name) in (*_DIVISIONS, "one_hot", "_assert_async"):
         return True
     # Not those that only give indices, through an `out` argument.
-    given = (each for each in schema(name).arguments if "Tensor" in str(each.type) and not each.alias_info)
+    declared = execute.operator(name)._schema.arguments
+    given = (each for each in declared if "Tensor" in str(each.type) and not each.alias_info)
     return bool(family(name)) and any(each.name in _INDEX_NAMES for each in given)
 
 

@@ -67,10 +67,7 @@ class Rewriter(TorchDispatchMode):
             return self._operands[id(value)]
         if isinstance(value, list | tuple):
             return ("list", *map(self._operand, value))
-        if isinstance(value, torch.SymInt | torch.SymFloat):
-            expr = self._inputs.expression(value.node.expr)
-            return expr if isinstance(expr, int | float) else ("sym", expr)
-        return value
+        return self._inputs.operand(value)
 
 
 def replace_operators(

@@ -17,6 +17,7 @@ from ..errors import AuditError, Code, WrongResultError, is_out_of_memory
 from . import verify
 from .compare import Comparison, HostError, NothingToCompareError, Outputs
 from .run_state import RunState
+from .tape import Tape
 
 _count_modes = torch._C._len_torch_dispatch_stack
 
@@ -28,10 +29,10 @@ class Auditor:
         # For each dispatch mode, whether each graph gives the host's result under it.
         self._modes: weakref.WeakKeyDictionary[Any, dict[str, bool]] = weakref.WeakKeyDictionary()
 
-    def check(self, trace: Trace, binding: Binding, path: str, values: list[Any]) -> Outputs | None:
+    def check(self, trace: Trace, binding: Binding, path: str, values: list[Any], tape: Tape) -> Outputs | None:
         """Before each launch. Returns the call's outputs if an audit has left them. Raises AuditError."""
         if _count_modes():
-            self._check_under_modes(trace, binding, values)
+            self._check_under_modes(trace, binding, values, tape)
         if self.policy == "off" or not (self._turns.takes(binding.graph.name, path) or self.policy == "all"):
             return None
         run = self._run
@@ -43,7 +44,7 @@ class Auditor:
             stopwatch.stopped() if stopwatch else nullcontext(),
             _disable_current_modes(),
         ):
-            outputs = self._audit(run.comparison(trace, binding, values), path)
+            outputs = self._audit(run.comparison(trace, binding, values, tape), path)
         run.stopwatch = stopwatch
         is_like_any_launch = not (is_outside or stopwatch or _count_modes() or run.options.mode == "reduce-overhead")
         return outputs if is_like_any_launch else None
@@ -73,7 +74,7 @@ class Auditor:
         self._turns.timings[binding.graph.name, path] = comparison.seconds
         return outputs
 
-    def _check_under_modes(self, trace: Trace, binding: Binding, values: list[Any]) -> None:
+    def _check_under_modes(self, trace: Trace, binding: Binding, values: list[Any], tape: Tape) -> None:
         """A dispatch mode sees only part of what a graph does. That suits one that counts, not one that computes."""
         modes, name = _get_current_dispatch_mode_stack(), binding.graph.name
         known = self._modes.setdefault(modes[-1], {})
@@ -83,7 +84,7 @@ class Auditor:
                     # Copies, so that the modes do not count this.
                     for mode in modes:
                         copies.enter_context(copy.deepcopy(mode))
-                    self._run.comparison(trace, binding, values).run()
+                    self._run.comparison(trace, binding, values, tape).run()
                     known[name] = True
                 except (WrongResultError, TypeError, copy.Error):
                     known[name] = False

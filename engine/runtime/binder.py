@@ -54,7 +54,8 @@ class Binder:
         try:
             with self._run.own_work():
                 found = self._await_graph(trace, path, values)
-                launch.add_index_check(trace)
+                if not trace.call_outs:
+                    launch.add_index_check(trace)
         except CompileError as error:
             self._failed[trace] = type(error), str(error)
             raise
@@ -67,7 +68,7 @@ class Binder:
     def _request(self, trace: Trace, path: str, values: list[Any]) -> tuple[Graph, list[int]] | Job:
         module, args, kwargs = values[:3]
         return self._resolver.request(
-            path, trace.program, lambda: trace_generic(self._run.host, module, args, kwargs, trace.program)
+            path, trace.program, lambda: trace_generic(self._run.host, module, args, kwargs, trace)
         )
 
     def _await_graph(self, trace: Trace, path: str, values: list[Any]) -> tuple[Graph, list[int]]:

@@ -7,7 +7,7 @@ holds for half precision, TF32 and quantised activations alike, and needs no sec
 import copy
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -17,16 +17,17 @@ from torch.utils._pytree import tree_leaves
 from ..backends.base import Backend
 from ..backends.graph import Binding
 from ..capture.host import Host
-from ..capture.trace import ARGS, KWARGS, MODULE, Trace, lock, substituted
+from ..capture.trace import ARGS, KWARGS, MODULE, Trace, call_block, lock, substituted
 from ..diagnostics.reasons import LeftToHost
 from ..errors import WrongResultError
 from ..ir.distance import FLOAT32_NOISE, is_finite, noise_floor, relative_error
+from ..ir.execute import copy_like
 from ..ir.program import Program
-from . import launch
+from . import launch, stages
+from .tape import Change, Tape
 
 _NOISE_MULTIPLE = 2.0
 
-Change = Callable[[torch.Tensor], torch.Tensor]
 Outputs = list[torch.Tensor]
 
 
@@ -46,9 +47,14 @@ def _as_it_is(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class Comparison:
-    def __init__(self, host: Host, backend: Backend, trace: Trace, binding: Binding, values: list[Any]) -> None:
+    def __init__(
+        self, host: Host, backend: Backend, trace: Trace, binding: Binding, values: list[Any], tape: Tape
+    ) -> None:
         self.backend, self.trace, self.binding = backend, trace, binding
         self._host, self._values, self._written = host, values, trace.written
+        # The copies would hide it.
+        launch.check_separate(trace, values)
+        self._tape = tape
         self.inputs = {slot: values[slot] for slot in (trace.input_slots[index] for index in trace.activations)}
         # What the last call of each gave besides tensors.
         self._plain: dict[str, list[str]] = {}
@@ -116,23 +122,25 @@ class Comparison:
                 lock if substitutes else nullcontext(),
                 substituted(substitutes),
                 self.backend.reference_scope(self.trace.program),
+                self._tape.comparing(change) as passed,
+                self._tape.replaying(),
             ):
                 stamps.append(self.backend.timestamp())
-                returned = type(module).forward(module, *values[ARGS], **values[KWARGS])
+                returned = call_block(module, values[ARGS], values[KWARGS])
                 stamps.append(self.backend.timestamp())
         except Exception as error:
             self._host.recover(module)
             raise HostError from error
-        return [tensor.cpu() for tensor in self._effects("host", returned, values)]
+        return [tensor.cpu() for tensor in self._effects("host", returned, values)] + passed
 
     def _compiled(self, change: Change, stamps: list[Any]) -> tuple[Outputs, list[torch.Tensor]]:
         values = self._copied(change)
         stamps.append(self.backend.timestamp())
-        outputs = launch.compute(
-            self._host, self.backend, self.trace, values, self.binding.graph.kernel, self.binding.sizes
-        )
+        with self._tape.comparing(change) as passed:
+            graph = self.binding.graph.kernel, self.binding.sizes
+            outputs = stages.compute(self._host, self.backend, self.trace, values, *graph, self._tape)
         stamps.append(self.backend.timestamp())
-        return outputs, self._effects("graph", launch.deliver(self.trace, values, outputs), values)
+        return outputs, self._effects("graph", launch.deliver(self.trace, values, outputs), values) + passed
 
     def _effects(self, side: str, returned: Any, values: list[Any]) -> list[torch.Tensor]:
         """Every tensor that the call returned, wrote into or stored in an argument."""
@@ -151,7 +159,7 @@ class Comparison:
         for slot, tensor in self.inputs.items():
             changed = change(tensor) if tensor.is_floating_point() else tensor
             if changed is not tensor or slot in self._written:
-                copies[id(tensor)] = _like(tensor, changed)
+                copies[id(tensor)] = copy_like(tensor, changed)
         for index, _ in trace.results.changes:
             container = values[trace.guard.slots[index]]
             copies[id(container)] = copy.copy(container)
@@ -182,14 +190,6 @@ def _replaced(holder: Any, kind: str, key: Any, value: Any) -> Any:
     else:
         holder[key] = value
     return holder
-
-
-def _like(tensor: torch.Tensor, content: torch.Tensor) -> torch.Tensor:
-    """A new tensor with `tensor`'s strides, broadcast ones included."""
-    result = tensor.new_empty_strided(tensor.shape, tensor.stride())
-    first = tuple(slice(0, 1) if stride == 0 else slice(None) for stride in tensor.stride())
-    result[first] = content[first]
-    return result
 
 
 def _half_precisions(program: Program) -> set[torch.dtype]:

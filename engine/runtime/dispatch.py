@@ -1,11 +1,10 @@
-"""The path of one block call, in `Dispatcher.call`, and the `forward` that leads to it."""
+"""The path of one block call, in `Dispatcher.call`."""
 
 import threading
-import types
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -13,23 +12,30 @@ from torch import nn
 
 from ..backends.graph import Binding
 from ..capture.blocks import Block
-from ..capture.trace import Trace
+from ..capture.trace import Replacement, Trace, call_block
 from ..diagnostics.peak_memory import trim_heap
-from ..diagnostics.reasons import LeftToHost, Reason, pack_of
+from ..diagnostics.reasons import LeftToHost, Reason
+from ..diagnostics.stats import log
 from ..errors import AuditError, Code, CompileError, GatherError, first_line, is_out_of_memory
-from . import launch, verify
+from . import launch, stages, verify
 from .audit import Auditor
 from .binder import Binder
 from .compare import HostError
-from .matching import Matcher
+from .forwards import Forwards
+from .matching import Call, Matcher
 from .run_state import RunState
 from .steady import SteadyCalls
+from .tape import Tape
 from .traces import TraceCache
 
 # When memory runs out a call gets this many tries, and after this many such calls a graph waits for the next run.
 _TRIES = _MAX_SHORTAGES = 2
 _NO_MEMORY = Reason(Code.OUT_OF_MEMORY, "memory ran out inside its graph")
-_REPLACED = "another patch has replaced its forward"
+# Each takes one more trace to find.
+_MAX_CALL_OUTS = 64
+_TOO_MANY = Reason(Code.FOREIGN_CODE, f"it calls code that cannot be traced more than {_MAX_CALL_OUTS} times")
+# For calls that have no call-outs. It stays empty.
+_NO_TAPE = Tape()
 
 
 class Dispatcher:
@@ -45,30 +51,41 @@ class Dispatcher:
         self._all_steady: weakref.WeakKeyDictionary[TraceCache, dict[str, SteadyCalls]] = weakref.WeakKeyDictionary()
         self._shortages: Counter[str] = Counter()
         self._has_verified = False
+        self._forwards = Forwards(run)
+        # The blocks whose replaced `forward` cannot be traced, and does not call their own.
+        self._rewritten: set[str] = set()
 
     def call(self, module: nn.Module, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        run, forward = self._run, type(module).forward
+        run = self._run
         if self.thread != threading.get_ident() or torch.is_grad_enabled():
-            return forward(module, *args, **kwargs)
+            return call_block(module, args, kwargs)
+        steady, tries, tape, call = self._steady[path], 0, _NO_TAPE, (module, args, kwargs)
+        ruled_out: tuple[Trace, ...] = ()
         run.host.check_cancel()
         self._matcher.calls[path] += 1
-        steady, tries = self._steady[path], 0
-        ruled_out: tuple[Trace, ...] = ()
         try:
             while True:
                 # A call that is like an earlier one of this run goes straight to its graph.
-                is_steady = None if run.stopwatch else steady.match(module, args, kwargs)
+                is_steady = None if run.stopwatch else steady.match(*call)
                 if is_steady:
                     trace, binding, values = is_steady
                 else:
-                    trace, values = self._matcher.match(path, (module, args, kwargs), ruled_out)
+                    tape = Tape() if tape is _NO_TAPE else tape
+                    trace, values = self._matcher.match(path, call, ruled_out, tape)
+                    if trace.is_unfinished:
+                        self._learn(trace, path, values, tape)
+                        continue
                     binding = self._binder.bind(trace, path, values)
                 try:
-                    outputs = None if is_steady else self._verify(trace, binding, values)
+                    outputs = None if is_steady else self._verify(trace, binding, values, tape)
+                    if trace.call_outs:
+                        # The audit's two sides then take the results of the call-outs from the tape.
+                        outputs = outputs or self._launch(module, trace, binding, values, tape)
+                        self.auditor.check(trace, binding, path, values, tape)
                     if outputs is None:
-                        outputs = self.auditor.check(trace, binding, path, values)
+                        outputs = self.auditor.check(trace, binding, path, values, tape)
                     if outputs is None:
-                        outputs = self._launch(module, trace, binding, values)
+                        outputs = self._launch(module, trace, binding, values, tape)
                     break
                 except LeftToHost:
                     raise
@@ -76,11 +93,13 @@ class Dispatcher:
                     # Nothing that the caller can see has changed yet.
                     run.stopwatch = None
                     steady.confirmed.clear()
-                    if isinstance(error, launch.WeightsChangedError):
+                    if isinstance(error, launch.WeightsChangedError | stages.OtherOutcomeError):
                         ruled_out += (trace,)
                         continue
                     if is_steady and not (run.host.is_cancel(error) or isinstance(error, AuditError)):
                         continue
+                    if isinstance(error, AuditError) and tape.entries:
+                        tape.forget_kernels()
                     self._raise_unless_out_of_memory(error, trace, binding)
                 # Outside the handler, whose traceback holds the tensors of the failed try.
                 run.engine.empty_pool()
@@ -88,48 +107,86 @@ class Dispatcher:
                 if (tries := tries + 1) == _TRIES:
                     self._shortages[binding.graph.name] += 1
                     raise LeftToHost(_NO_MEMORY)
-        except (LeftToHost, CompileError) as cause:
-            run.fall_back(path, cause)
-            inside = run.engine.blocks.inside(module) if isinstance(cause, LeftToHost) and cause.try_children else []
+        except (LeftToHost, CompileError) as error:
+            cause = error.with_traceback(None)
+            cause.__context__ = cause.__cause__ = None
         else:
             if not is_steady:
-                steady.note(trace, binding, values)
+                if not trace.call_outs:
+                    steady.note(trace, binding, values)
                 run.model.used[binding.graph.name] = run.backend_for(trace.device)
+                run.summary.call_outs += len(tape.entries)
             binding.calls += 1
             run.summary.graph_calls += 1
             return launch.deliver(trace, values, outputs)
-        run.summary.eager_calls += 1
-        with self._serving(inside, f"{path}.".lstrip(".")):
-            return forward(module, *args, **kwargs)
+        return self._leave_to_host(path, call, cause, tape)
 
-    def _verify(self, trace: Trace, binding: Binding, values: list[Any]) -> list[Any] | None:
+    def _leave_to_host(self, path: str, call: Call, cause: LeftToHost | CompileError, tape: Tape) -> Any:
+        run, forwards, (module, args, _) = self._run, self._forwards, call
+        # A child's own call-outs would not be on this tape.
+        tries_children = isinstance(cause, LeftToHost) and cause.try_children and not tape.entries
+        if tries_children and args and type(args[0]) is Replacement and path not in self._rewritten:
+            # Most such code wraps the block's own, whose call is then caught and served.
+            with forwards.catching(module, path, self.call):
+                result = call_block(*call)
+            if path not in forwards.caught:
+                self._rewritten.add(path)
+                run.fall_back(path, cause)
+                run.summary.eager_calls += 1
+            return result
+        run.fall_back(path, cause)
+        run.summary.eager_calls += 1
+        inside = run.engine.blocks.inside(module) if tries_children else []
+        with forwards.serving(inside, f"{path}.".lstrip("."), self.call), tape.replaying():
+            return call_block(*call)
+
+    def _learn(self, trace: Trace, path: str, values: list[Any], tape: Tape) -> None:
+        """Makes the call at which a trace has ended, so that the next can go on with its result."""
+        run = self._run
+        if len(tape.entries) >= _MAX_CALL_OUTS:
+            raise LeftToHost(_TOO_MANY)
+        try:
+            with run.own_work(), suppress(stages.OtherOutcomeError):
+                stages.fill_tape(run.host, run.backend_for(trace.device), trace, values, tape)
+        except LeftToHost:
+            if trace.withdrawn:
+                self._matcher.remember(path, (*values[:3],), trace)
+            raise
+        except Exception as error:
+            if run.host.is_cancel(error):
+                raise
+            log.debug("Kiln could not get to a call-out of %s", path, exc_info=True)
+            # The host will meet the same error, unless it is memory that ran out.
+            raise LeftToHost(_NO_MEMORY if is_out_of_memory(error) else None) from None
+
+    def _verify(self, trace: Trace, binding: Binding, values: list[Any], tape: Tape) -> list[Any] | None:
         """All that precedes a launch. Returns the call's outputs if a comparison with the host has left them."""
         run, graph = self._run, binding.graph
         if self._shortages.get(graph.name, 0) >= _MAX_SHORTAGES:
             raise LeftToHost(_NO_MEMORY)
-        # Before verifying, which works on copies.
-        launch.check_separate(trace, values)
         weight_mode = run.host.weight_mode(trace.casts_for(values)) if trace.casts else "resident"
         if weight_mode in binding.verified:
             return None
         backend, tunes = run.backend_for(trace.device), graph.needs_tuning
         with run.own_work() as is_outside:
-            outputs = verify.verify(run.comparison(trace, binding, values), run.engine.stats, weight_mode)
+            stages.fill_tape(run.host, backend, trace, values, tape)
+            outputs = verify.verify(run.comparison(trace, binding, values, tape), run.engine.stats, weight_mode)
             if graph.needs_tuning:
-                launch.compute(run.host, backend, trace, values, graph.kernel, binding.sizes)
+                stages.compute(run.host, backend, trace, values, graph.kernel, binding.sizes, tape)
         run.engine.stats.count("tunings", tunes)
         binding.verified.add(weight_mode)
         self._has_verified = True
         # A CUDA graph is captured on a block's second launch, and verification's does not count.
         return None if self._replays or is_outside else outputs
 
-    def _launch(self, module: nn.Module, trace: Trace, binding: Binding, values: list[Any]) -> list[Any]:
-        run = self._run
+    def _launch(self, module: nn.Module, trace: Trace, binding: Binding, values: list[Any], tape: Tape) -> list[Any]:
+        run, kernel = self._run, binding.graph.kernel
         backend = run.backend_for(trace.device)
-        kernel = backend.replayed(run.host, module, trace, binding) if self._replays else binding.graph.kernel
+        if self._replays and not trace.call_outs:
+            kernel = backend.replayed(run.host, module, trace, binding)
         if run.stopwatch:
             run.stopwatch.mark()
-        outputs = launch.compute(run.host, backend, trace, values, kernel, binding.sizes)
+        outputs = stages.compute(run.host, backend, trace, values, kernel, binding.sizes, tape)
         if run.stopwatch:
             run.stopwatch.mark()
         return outputs
@@ -156,7 +213,7 @@ class Dispatcher:
         self._steady = self._all_steady.setdefault(self._run.traces, defaultdict(SteadyCalls))
         self.thread = threading.get_ident()
         try:
-            with self._serving(blocks, ""):
+            with self._forwards.step(blocks, self.call):
                 yield
         finally:
             self.thread = None
@@ -164,49 +221,3 @@ class Dispatcher:
             if self._has_verified:
                 self._has_verified = False
                 trim_heap()
-
-    @contextmanager
-    def _serving(self, blocks: list[Block], prefix: str) -> Iterator[None]:
-        installed: list[tuple[dict[str, Any], Any, Any]] = []
-        try:
-            self._install(blocks, prefix, installed)
-            yield
-        finally:
-            for attributes, ours, previous in installed:
-                # A patch that set its own `forward` in mid-step keeps it.
-                if attributes.get("forward") is ours:
-                    del attributes["forward"]
-                    if previous is not None:
-                        attributes["forward"] = previous
-
-    def _install(self, blocks: list[Block], prefix: str, installed: list[Any]) -> None:
-        run = self._run
-        for path, reference, is_single_layer in blocks:
-            module = reference()
-            if module is None or (is_single_layer and not run.backend.serves_single_layers):
-                continue
-            attributes = module.__dict__
-            previous = attributes.get("forward")
-            if previous is None or previous == types.MethodType(type(module).forward, module):
-                attributes["forward"] = ours = _Forward(self, module, prefix + path)
-                installed.append((attributes, ours, previous))
-            elif not isinstance(previous, _Forward):
-                run.fall_back(prefix + path, LeftToHost(Reason(Code.REPLACED_FORWARD, _REPLACED, pack_of(previous))))
-                self._install(run.engine.blocks.inside(module), f"{prefix}{path}.".lstrip("."), installed)
-
-
-class _Forward:
-    """Stands as a block's `forward` for the length of one model call."""
-
-    __slots__ = ("_dispatcher", "_module", "_path")
-
-    def __init__(self, dispatcher: Dispatcher, module: nn.Module, path: str) -> None:
-        self._dispatcher, self._module, self._path = dispatcher, module, path
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._dispatcher.call(self._module, self._path, args, kwargs)
-
-    @property
-    def __wrapped__(self) -> Any:
-        """For hosts that inspect a block's signature."""
-        return types.MethodType(type(self._module).forward, self._module)

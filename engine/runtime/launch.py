@@ -12,6 +12,7 @@ from ..capture.host import Host
 from ..capture.trace import Trace
 from ..diagnostics.reasons import LeftToHost, Reason
 from ..errors import Code, CompileError, first_line, is_out_of_memory
+from ..ir.program import InputType
 from ..ir.sizes import span
 
 _SHARED = Reason(Code.UNTRACEABLE, "it writes into an argument that shares memory with another")
@@ -24,8 +25,7 @@ class WeightsChangedError(Exception):
 def add_index_check(trace: Trace) -> None:
     """Before a trace's first launch. It goes into `pick_inputs`, so that a block with no gather pays nothing."""
     pick = getattr(trace.pick_inputs, "unchecked", trace.pick_inputs)
-    first_literal = len(trace.guard.reads) + len(trace.cast_guard.reads)
-    literals = {number for number, slot in enumerate(trace.input_slots) if slot >= first_literal}
+    literals = {number for number, slot in enumerate(trace.input_slots) if slot in trace.literal_slots}
     try:
         check = IndexCheck(trace.program, literals)
     except Exception as error:
@@ -59,13 +59,19 @@ def compute(
 
 
 def _launch(trace: Trace, inputs: Sequence[torch.Tensor], kernel: Kernel, sizes: list[int]) -> list[torch.Tensor]:
-    if trace.autocasts:
+    return run_kernel(kernel, [*sizes, *inputs], trace.output_types, trace.autocasts)
+
+
+def run_kernel(kernel: Kernel, arguments: list[Any], types: Sequence[InputType], autocasts: Any) -> list[torch.Tensor]:
+    if autocasts:
         # The trace recorded autocast's conversions already.
         with torch._C._DisableAutocast():
-            outputs = list(kernel([*sizes, *inputs]))
-    else:
-        outputs = list(kernel([*sizes, *inputs]))
-    for position, (shape, strides, dtype, _) in enumerate(trace.output_types):
+            return as_types(list(kernel(arguments)), types)
+    return as_types(list(kernel(arguments)), types)
+
+
+def as_types(outputs: list[torch.Tensor], types: Sequence[InputType]) -> list[torch.Tensor]:
+    for position, (shape, strides, dtype, _) in enumerate(types):
         output = outputs[position]
         if output.shape != shape or output.dtype != dtype:
             raise RuntimeError(f"expected a {dtype} result of shape {tuple(shape)}")

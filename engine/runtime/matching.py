@@ -1,6 +1,7 @@
 """Finds the trace whose guard a call matches, and traces the call if there is none."""
 
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
@@ -12,6 +13,7 @@ from ..diagnostics.reasons import CHANGING, LeftToHost
 from ..errors import Code
 from ..ir import dump
 from .run_state import RunState
+from .tape import Tape
 from .traces import shapes_of
 
 # A block gets this many traces in a run, and one more for every so many calls.
@@ -27,45 +29,73 @@ class Matcher:
         self._run = run
         self._traced: Counter[str] = Counter()
 
-    def match(self, path: str, call: Call, ruled_out: tuple[Trace, ...] = ()) -> tuple[Trace, list[Any]]:
-        """The trace, and the values that its guard has read."""
-        for found in self._run.traces.recent.get(path, ()):
-            if found not in ruled_out and (values := found.match(*call)):
-                break
-        else:
+    def match(self, path: str, call: Call, ruled_out: tuple[Trace, ...], tape: Tape) -> tuple[Trace, list[Any]]:
+        """The trace, and the values that its guard has read. An unfinished one needs its last call-out made."""
+        found, values = _first_match(self._run.traces.recent.get(path, ()), call, ruled_out, tape)
+        if found is None:
             self._run.stopwatch = None
             # While another thread traces, the host's functions are swapped and no guard would match.
             with capture.lock:
-                found, values = self._search(path, call, ruled_out)
-            self._run.traces.prefer(path, found)
+                found, values = self._search(path, call, ruled_out, tape)
+            if isinstance(found, Refusal) or not found.is_unfinished:
+                self._run.traces.prefer(path, found)
         if isinstance(found, Refusal):
             raise LeftToHost(None if found.reason.code is Code.NOTHING_TO_COMPUTE else found.reason, try_children=True)
+        if found.withdrawn:
+            raise LeftToHost(found.withdrawn, try_children=True)
         return found, values
 
-    def _search(self, path: str, call: Call, ruled_out: tuple[Trace, ...]) -> tuple[Trace | Refusal, list[Any]]:
-        run, key = self._run, (type(call[0]).__name__, shapes_of(*call[1:]))
-        candidates = run.traces.candidates(key)
-        for found in candidates:
-            if found not in ruled_out and (values := found.match(*call)):
-                return found, values
+    def remember(self, path: str, call: Call, trace: Trace) -> None:
+        """For an unfinished trace that was withdrawn, so that calls like this one go straight to the host."""
+        self._traced[path] += 1
+        self._run.traces.add(_key(call), trace)
+
+    def _search(
+        self, path: str, call: Call, ruled_out: tuple[Trace, ...], tape: Tape
+    ) -> tuple[Trace | Refusal, list[Any]]:
+        run = self._run
+        candidates = run.traces.candidates(_key(call))
+        found, values = _first_match(candidates, call, ruled_out, tape)
+        if found is not None:
+            return found, values
         if self._traced[path] >= _FREE_TRACES + self.calls[path] // _CALLS_PER_EXTRA_TRACE:
             raise LeftToHost(CHANGING, try_children=True)
         with run.own_work():
-            self._traced[path] += 1
-            run.engine.stats.count("traces")
-            found = capture.trace(run.host, *call)
-            if folder := settings.dump_dir():
+            found = capture.trace(run.host, *call, tape.known)
+            is_final = isinstance(found, Refusal) or not found.is_unfinished
+            self._traced[path] += is_final
+            run.engine.stats.count("traces", is_final)
+            if is_final and (folder := settings.dump_dir()):
                 closest = next(iter((*run.traces.recent.get(path, ()), *candidates)), None)
                 name = "refused" if isinstance(found, Refusal) else f"{found.program.key()}-trace"
                 title = f"# {path or run.name} at {run.traces.resolution}"
                 dump.write(folder, name, lambda: (f"{title}: {_why_traced(closest, call)}", *_describe(found)))
         if isinstance(found, Refusal) and found.is_passing:
             raise LeftToHost(found.reason)
-        values = found.match(*call)
-        if values is None:
+        if isinstance(found, Refusal) and tape.entries and tape.entries[-1].error:
+            # The host will raise it, and the next call may fare better.
+            self._traced[path] -= 1
+            raise LeftToHost(None)
+        if (matched := found.match(*call)) is None:
             raise LeftToHost(found.reason if isinstance(found, Refusal) else CHANGING, try_children=True)
-        run.traces.add(key, found)
-        return found, values
+        if is_final:
+            run.traces.add(_key(call), found)
+        return found, matched
+
+
+def _key(call: Call) -> Any:
+    return type(call[0]).__name__, shapes_of(*call[1:])
+
+
+def _first_match(
+    candidates: Iterable[Trace | Refusal], call: Call, ruled_out: tuple[Trace, ...], tape: Tape
+) -> tuple[Trace | Refusal | None, list[Any]]:
+    for found in candidates:
+        if isinstance(found, Trace) and (found.is_superseded or (tape.entries and not tape.fits(found.call_outs))):
+            continue
+        if found not in ruled_out and (values := found.match(*call)):
+            return found, values
+    return None, []
 
 
 def _why_traced(closest: Trace | Refusal | None, call: Call) -> str:

@@ -61,7 +61,7 @@ class Run:
                 yield
                 return
             state.backend, state.traces = backend, self.engine.traces.get(state.name, resolution)
-            before = self.summary.graph_calls, self.summary.eager_calls
+            before = self.summary.graph_calls, self.summary.eager_calls, self.summary.call_outs
             try:
                 self._begin(root, resolution, kind)
                 watching = binder.look_ahead.watching(root, self._entry_points, backend.serves_single_layers)
@@ -80,6 +80,7 @@ class Run:
                 self._calls_in_steps = self._calls_in_steps[1], calls
                 self.engine.stats.count("graph_calls", calls[0])
                 self.engine.stats.count("eager_calls", calls[1])
+                self.engine.stats.count("call_outs", self.summary.call_outs - before[2])
                 binder.end_step()
 
     def _begin(self, root: nn.Module, resolution: str, kind: Any) -> None:

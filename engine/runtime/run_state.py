@@ -17,6 +17,7 @@ from ..errors import Code, CompileError, KilnError
 from .compare import Comparison
 from .engine import Setup
 from .stopwatch import Stopwatch
+from .tape import Tape
 from .traces import TraceCache
 
 _CAPTURING = Reason(Code.HOST_FAILED, "the host was capturing a CUDA graph of its own before Kiln's was ready")
@@ -45,8 +46,8 @@ class RunState:
             raise LeftToHost(_CAPTURING)
         return self.host.outside_scopes()
 
-    def comparison(self, trace: Trace, binding: Binding, values: list[Any]) -> Comparison:
-        return Comparison(self.host, self.backend_for(trace.device), trace, binding, values)
+    def comparison(self, trace: Trace, binding: Binding, values: list[Any], tape: Tape) -> Comparison:
+        return Comparison(self.host, self.backend_for(trace.device), trace, binding, values, tape)
 
     def fall_back(self, path: str, cause: LeftToHost | CompileError) -> None:
         """Reports each block's reason once. With `on_failure: stop`, a failure raises."""

@@ -82,7 +82,7 @@ def test_a_restart_assembles_and_tunes_nothing_and_leaves_no_files(mode, empty_c
     monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)
     monkeypatch.delenv("TRITON_CACHE_DIR", raising=False)
     half_math = torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed()
-    again = in_new_process(start, mode, half_math, TMPDIR=temporary, TRITON_HOME=temporary)
+    again = in_new_process(start, mode, half_math, TMPDIR=temporary, TRITON_HOME=temporary, KILN_AUDIT="off")
     assert again["disk_loads"] == 1
     assert not any(again[name] for name in ("compiles", "tunings", "ptxas", "extra launches")), again
     assert not files_in(temporary)

@@ -22,8 +22,11 @@ BOTH = pytest.mark.parametrize("dynamic", [True, False], ids=["dynamic", "static
 
 @pytest.mark.mock_card
 @BOTH
-def test_transfers_use_the_hosts_offload_streams(dynamic):
+def test_transfers_use_the_hosts_offload_streams(dynamic, monkeypatch):
     from devkit.card import control
+
+    # An audit fetches its block's weights a second time.
+    monkeypatch.setenv("KILN_AUDIT", "off")
 
     def uploads(model):
         before = control.counters()
@@ -47,6 +50,8 @@ def test_a_wait_that_kiln_left_out_would_show(dynamic, wait, monkeypatch, races)
         case.sample(compiled(case.model))
         assert not races()
         original = pkgutil.resolve_name(wait)
+        # An audit would see it too, and withdraw graphs that later tests use.
+        monkeypatch.setenv("KILN_AUDIT", "off")
 
         def not_for_kiln(*args):
             if not sys._getframe(1).f_globals["__name__"].startswith("kiln."):
@@ -145,6 +150,8 @@ class Faults:
 @pytest.mark.slow
 @pytest.mark.parametrize(("family", "dynamic"), [("flux", True), ("flux", False), ("ltx2", True)])
 def test_an_exception_in_any_call_into_the_host_leaves_nothing_behind(family, dynamic, monkeypatch, without_marks):
+    # Audits take the blocks in turn, so a run would make other calls than the one before it.
+    monkeypatch.setenv("KILN_AUDIT", "off")
     with on_card.loaded(family, torch.float16, dynamic=dynamic, share=0.5, lora=True) as case:
         expected, bound = on_card.reference(case, steps=1)
         fast, faults, choose = compiled(case.model, on_failure="fall back"), Faults(monkeypatch), random.Random(0)

@@ -67,15 +67,17 @@ def test_a_dump_that_cannot_be_written_costs_a_warning(dumped, tmp_path, caplog)
 
 @pytest.mark.parametrize("way", ["hook", "forward"])
 def test_a_fallback_has_a_code_a_pack_and_a_remedy(way, dumped):
-    model, pack = seeded(Stack(Residual(), Residual())), {"__name__": "/ComfyUI/custom_nodes/Some_x_Pack.nodes"}
+    model = seeded(Stack(Residual(), Residual()))
+    pack = {"__name__": "/ComfyUI/custom_nodes/Some_x_Pack.nodes", "calls": []}
     if way == "hook":
-        model.blocks[1].norm.register_forward_hook(eval("lambda module, args, result: result", pack))
+        model.blocks[1].norm.register_forward_hook(eval("lambda m, *_: calls.append(m.weight.mul_(2))", pack))
     else:
-        model.blocks[1].forward = eval("lambda x: x", pack)
+        model.blocks[1].forward = eval("lambda x: calls.append(x) or x", pack)
     with counted() as rose:
         kiln.compile_module(model)(noise(4, 64))
     row = [row for row in kiln.status()["fallbacks"] if row["block"] == "blocks.1"][-1]
-    assert rose["graph_calls"] and row["code"] == ("foreign_code" if way == "hook" else "replaced_forward")
+    assert rose["graph_calls"] and rose["eager_calls"] and len(pack["calls"]) == 1
+    assert row["code"] == ("foreign_code" if way == "hook" else "untraceable") and "0x" not in row["reason"]
     assert row["pack"] == "Some.Pack" and f"It comes from Some.Pack. {row['remedy']}" in kiln.report()
 
 

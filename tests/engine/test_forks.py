@@ -87,15 +87,15 @@ def test_a_step_and_a_trace_of_another_thread_are_undone_in_the_child(monkeypatc
     model, holder = kiln.compile_module(seeded(Stack(Residual(), Residual()))), types.SimpleNamespace(cast=abs)
     monkeypatch.setattr(HOST, "substitutes", lambda _: [Substitute(holder, "cast", round)])
     DEFAULT.traces.clear()
-    record = Recorder._record
+    record = Recorder.record
 
     def step(pause):
         def pausing(*_):
-            Recorder._record = record
+            Recorder.record = record
             pause()
             raise RuntimeError("ended by the test")
 
-        monkeypatch.setattr(Recorder, "_record", pausing)
+        monkeypatch.setattr(Recorder, "record", pausing)
         with torch.no_grad():
             model(noise(4, 64))
 

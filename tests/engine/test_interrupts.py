@@ -127,7 +127,7 @@ def test_a_second_ctrl_c_ends_a_trace_at_once(monkeypatch):
 
     DEFAULT.traces.clear()
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Recorder, "_record", stuck)
+        patch.setattr(Recorder, "record", stuck)
         model(x)
     assert survived == [1] and state(model) == before
     check_served(model, eager, x)

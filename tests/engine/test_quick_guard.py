@@ -267,7 +267,7 @@ def test_a_hook_or_a_block_added_between_steady_steps_takes_effect():
             one.blocks[0].norm.register_forward_hook(lambda *arguments: -arguments[2])
             one.blocks[1] = seeded(Residual(), seed=5)
         assert all(relative_error(model(x), twin(x)) < 1e-5 for _ in range(3))
-    assert rise["graph_calls"] >= 8 + 2 and rise["eager_calls"] == 3
+    assert rise["graph_calls"] >= 8 + 5 and rise["eager_calls"] == 0
 
 
 def test_a_replaced_layer_and_the_model_are_freed_without_the_collector():

@@ -247,7 +247,7 @@ REFUSED = {
     "keeps state": lambda m, x, o: keep_state(m, x),
     "global state": lambda m, x, o: CALLS.append(1) or x,
     "its own weights": lambda m, x, o: x + m.layer.bias.add_(1),
-    "memory": lambda m, x, o: x * x.data_ptr(),
+    "memory": torch.Tensor.data_ptr,
 }
 
 
@@ -260,7 +260,7 @@ def test_what_a_graph_cannot_repeat_is_refused_even_if_the_block_swallows_errors
         def forward(self, x, options):
             x = self.layer(x)
             try:
-                return step(self, x, options)
+                return step(x) if words == "memory" else step(self, x, options)
             except BaseException:
                 return x
 

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.interpreted
 PACK = Path(__file__).with_name("attention_pack")
 
 
-def test_an_attention_patch_with_state_costs_one_block_whose_children_stay_compiled(host):
+def test_an_attention_patch_with_state_is_called_from_its_blocks_graph(host):
     from attention_pack import ApplyImagePrompt
 
     case = load_case("sd15")
@@ -28,9 +28,7 @@ def test_an_attention_patch_with_state_costs_one_block_whose_children_stay_compi
     assert_differs(expected, case.sample(steps=4))
     assert_differs(expected, sample(case.model, end_at=1.0))
     model = compiled(case.model)
-    done = assert_matches(lambda: sample(model), expected, whole=False)
-    assert set(done.reasons) == {"middle_block.1", "middle_block.1.transformer_blocks.0"}
-    assert all("patches_replace.attn2" in reason for reason in done.reasons.values())
+    assert assert_matches(lambda: sample(model), expected).call_outs == 4
     assert flops_outside_graphs(lambda: sample(model)) < 0.05 * flops_outside_graphs(lambda: sample(case.model))
 
 

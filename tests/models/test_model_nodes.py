@@ -193,7 +193,7 @@ COMPILED = {
 }
 
 # These put foreign code inside a block, or replace the `forward` of one.
-PARTLY_COMPILED = {
+COMPILED |= {
     **{f"bypass {kind}": ("flux", lora(kind, "LoraLoaderBypassModelOnly"), {}) for kind in ("lora", "lokr")},
     "bypass in one block": ("flux", trained_lora_in_bypass, {}),
     "hypernetwork": ("sd15", hypernetwork, {}),
@@ -210,11 +210,9 @@ SLOW = {"bypass lora", "bypass lokr", "context windows", "input block patch", "m
 SLOW |= {"cond batch function", "token merging", "perturbed attention", "self-attention guidance"}
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in COMPILED | PARTLY_COMPILED]
-)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in COMPILED])
 def test_a_change_takes_effect_before_and_after_compile_model_and_goes_again(host, name):
-    family, change, settings = (COMPILED | PARTLY_COMPILED)[name]
+    family, change, settings = COMPILED[name]
     case = load_case(family)
     sample = functools.partial(case.sample, **{"steps": 3, **settings})
     plain, expected = sample(), sample(change(case.model, family))
@@ -223,8 +221,7 @@ def test_a_change_takes_effect_before_and_after_compile_model_and_goes_again(hos
     model = compiled(case.model)
     assert_matches(lambda: sample(model), plain)
     for changed in (change(model, family), compiled(change(case.model, family))):
-        done = assert_matches(functools.partial(sample, changed), expected, whole=name in COMPILED)
-        assert name in COMPILED or done.reasons or not done.eager_calls, "work went to the host with no reason given"
+        assert_matches(functools.partial(sample, changed), expected)
     assert assert_matches(lambda: sample(model), plain).compiles == 0
     assert torch.equal(sample(), plain)
 

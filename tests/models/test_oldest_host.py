@@ -21,7 +21,7 @@ MAIN_TESTS = [
     "test_offloading.py::test_a_partial_load_stays_compiled_and_applies_its_lora_once[flux]",
     "test_offloading.py::test_gathered_weights_never_lie_in_a_buffer_that_the_host_has_reused",
     "test_offloading.py::test_dynamic_vram_stays_on_and_keeps_the_lora",
-    "test_foreign_code.py::test_an_attention_patch_with_state_costs_one_block_whose_children_stay_compiled",
+    "test_foreign_code.py::test_an_attention_patch_with_state_is_called_from_its_blocks_graph",
     "test_foreign_code.py::test_cancel_stops_a_compiled_run_between_blocks",
     "test_compiled_parts.py::test_a_lora_and_clip_skip_take_effect_before_and_after_compile_clip",
     "test_compiled_parts.py::test_chained_controlnets_keep_their_start_and_end",

@@ -169,6 +169,4 @@ def test_an_unknown_kind_of_weight_is_run_by_its_owner(host, kind):
     expected = case.sample()
     assert_differs(expected, plain)
 
-    done = assert_matches(lambda: case.sample(model), expected, whole=False)
-    assert {block.removesuffix(".linear2") for block in done.reasons} == {"single_blocks.1"}
-    assert ("only its owner" if kind == "tensor" else "outside torch") in done.reasons["single_blocks.1"]
+    assert bool(assert_matches(lambda: case.sample(model), expected).call_outs) == (kind == "layer")

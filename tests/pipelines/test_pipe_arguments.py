@@ -98,7 +98,7 @@ def test_bad_options_are_named_and_change_nothing(pipe, options, words):
     assert not compiled(pipe)
 
 
-def test_wrong_things_are_turned_away(pipe):
+def test_wrong_things_are_turned_away(pipe, caplog):
     with pytest.raises(kiln.KilnError, match="no backend 'tensorrt'"):
         kiln.compile_pipe(pipe, backend="tensorrt")
     with pytest.raises(kiln.KilnError, match="compile_module"):
@@ -108,9 +108,8 @@ def test_wrong_things_are_turned_away(pipe):
     with pytest.raises(kiln.KilnError, match="holds no models"):
         kiln.compile_pipe("a/model")
     pipe.unet.compile_repeated_blocks(backend="eager")
-    with pytest.raises(kiln.KilnError, match="unet already goes through torch.compile"):
-        kiln.compile_pipe(pipe)
-    assert compiled(kiln.compile_pipe(pipe, ignores=["unet", "vae"])) == {"text_encoder"}
+    assert compiled(kiln.compile_pipe(pipe, ignores=["vae"])) == {"text_encoder"}
+    assert "leaves UNet2DConditionModel alone, because it goes through torch.compile" in caplog.text
 
 
 def test_modules_keep_their_class_config_and_keys(pipe):

@@ -109,18 +109,18 @@ def test_model_offload_keeps_its_hooks_and_the_graphs(twins):
     assert_same(*twins)
 
 
-def test_layers_offloaded_one_by_one_run_eagerly_with_one_log_line(twins, caplog):
+def test_layers_offloaded_one_by_one_are_served(twins, caplog):
     # What `enable_sequential_cpu_offload` does to each part. That method itself needs an accelerator.
     accelerate.cpu_offload(twins[0].unet, torch.device("cpu"))
     for _ in range(2):
-        assert assert_same(*twins, whole=False)["eager_calls"] > 0
+        assert_same(*twins)
     assert twins[0].unet.conv_in.weight.is_meta
-    assert len(warnings_in(caplog)) == 1
+    assert not warnings_in(caplog)
 
 
 def test_group_offload_takes_effect(twins):
     twins[0].unet.enable_group_offload(torch.device("cpu"), num_blocks_per_group=1)
-    assert_same(*twins, whole=False)
+    assert_same(*twins)
 
 
 def test_a_swapped_unet_is_taken_on_and_compiles_nothing(twins):
@@ -169,7 +169,7 @@ def test_a_text_encoder_still_gives_the_outputs_that_it_records_with_hooks(twins
 
     for pipe in twins:
         pipe.text_encoder.set_attn_implementation("eager")
-    for kind, whole in (("hidden_states", True), ("attentions", False), ("hidden_states", True)):
+    for kind in ("hidden_states", "attentions", "hidden_states"):
         actual, expected, rose = encode(**{f"output_{kind}": True})
         assert relative_error(torch.stack(actual[kind]), torch.stack(expected[kind])) < TOLERANCE
-        assert rose["graph_calls"] > 0 and (rose["eager_calls"] == 0) == whole
+        assert rose["graph_calls"] and not rose["eager_calls"] and bool(rose["call_outs"]) == (kind == "attentions")

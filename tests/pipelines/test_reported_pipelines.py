@@ -128,7 +128,7 @@ print(json.dumps(kiln.status()["counters"] | {"comfy": "comfy" in sys.modules}))
 
 
 @pytest.mark.interpreted(False)
-def test_sdxl_lightning_over_sixteen_sizes(tmp_path):
+def test_sdxl_lightning_over_sixteen_sizes(tmp_path, monkeypatch):
     scope = {}
     exec(_LIGHTNING, scope)
     pipe, eager = kiln.compile_pipe(scope["lightning"]()), scope["lightning"]()
@@ -142,7 +142,8 @@ def test_sdxl_lightning_over_sixteen_sizes(tmp_path):
         kiln.save_pipe(pipe, tmp_path / "graphs")
     assert compiling <= 3
     assert pipe.vae.dtype == torch.float16
-    # Verifying a new size empties the pool, so only a second pass could show it adding up.
+    # Verifying a new size empties the pool, and so does an audit. Only a second pass could show it adding up.
+    monkeypatch.setenv("KILN_AUDIT", "off")
     for width, height in ((56, 56), (64, 80), (80, 80), (72, 64), (80, 56)):
         generate(pipe, width, height, steps=4, guidance_scale=0)
     after_all = kiln.free_cache()["pool_bytes"]

@@ -3,6 +3,7 @@
 import pytest
 
 from devkit import prompts
+from devkit.events import progress_texts
 from devkit.meter import relative_error
 from devkit.paths import ROOT
 from devkit.server import HttpError, PromptError
@@ -106,12 +107,13 @@ def test_bad_graph_name_is_refused_and_nothing_is_written(server, name):
 
 
 @pytest.mark.parametrize("kiln_first", [True, False])
-def test_beside_the_stock_compile_node_kiln_says_to_remove_one(server, kiln_first):
-    chain = [prompts.compile_model(), prompts.node("TorchCompileModel", backend="inductor")]
-    with pytest.raises(PromptError, match="both Kiln and TorchCompileModel. Remove one"):
-        server.run(prompts.sampling("flux", *(chain if kiln_first else reversed(chain))))
-    # Removing the stock node is all that it takes.
+def test_beside_the_stock_compile_node_kiln_steps_aside_and_says_so(server, kiln_first):
+    chain = [prompts.compile_model(), prompts.node("TorchCompileModel", backend="cudagraphs")]
     before = server.status()["counters"]["graph_calls"]
+    _, events = server.watch(prompts.sampling("flux", *(chain if kiln_first else reversed(chain)), steps=1))
+    assert any("torch.compile runs this model" in text for text in progress_texts(events))
+    assert server.status()["counters"]["graph_calls"] == before
+    # Removing the stock node is all that it takes.
     compiled = server.latent(server.run(prompts.sampling("flux", chain[0], seed=810 + kiln_first)))
     assert server.status()["counters"]["graph_calls"] > before
     eager = server.latent(server.run(prompts.sampling("flux", seed=810 + kiln_first)))

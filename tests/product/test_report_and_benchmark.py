@@ -34,12 +34,14 @@ def test_report_names_a_fallback_and_its_remedy():
 
     import kiln
 
-    model = torch.nn.Sequential(*(torch.nn.Sequential(torch.nn.Identity()) for _ in range(2)))
-    for block in model:
-        block[0].register_forward_hook(lambda module, inputs, output: output + 1)
+    def halve(module, inputs, output):
+        module.weight.div_(2)
+
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4))
+    model[0].register_forward_hook(halve)
     with torch.no_grad():
         kiln.compile_module(model)(torch.zeros(2, 4))
-    assert re.search(r"foreign code \(a hook on .*\)\..* The patch works .* Remove it", kiln.report())
+    assert re.search(r"halve, which cannot be traced, .* That code works, .* As a last resort", kiln.report())
 
 
 @pytest.mark.parametrize("chain", [[], [prompts.compile_model()]], ids=["plain", "compiled"])

@@ -29,7 +29,7 @@ def test_going_back_to_an_earlier_size_compiles_nothing(lab):
     with lab.environment(KILN_RESOLUTIONS=2):
         for size in (64, (96, 64)):
             lab.sample(flux(size=size))
-        assert not lab.compiled(flux()).rose.keys() - {"graph_calls"}
+        assert not lab.compiled(flux()).rose.keys() - {"graph_calls", "audits"}
     with lab.environment(KILN_RESOLUTIONS=1):
         for size in (64, (96, 64)):
             lab.sample(flux(size=size))

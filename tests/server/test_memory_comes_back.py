@@ -173,7 +173,7 @@ def test_two_models_in_one_workflow_share_graphs_and_do_not_evict_each_other(lab
         keys = sorted(graph["key"] for graph in lab.status()["graphs"])
         assert lab.compiled(pair()).rose["graph_calls"] == 2 * alone["graph_calls"]
         lab.sample(pair())
-        assert lab.sample(pair()).rose.keys() == {"graph_calls"}
+        assert lab.sample(pair()).rose.keys() == {"graph_calls", "audits"}
         assert sorted(graph["key"] for graph in lab.status()["graphs"]) == keys
         assert {graph["model"] for graph in lab.status()["graphs"]} == {"Flux", "UNetModel"}
 

@@ -8,7 +8,6 @@ from typing import Any
 import comfy.memory_management
 import comfy.model_management
 import comfy.ops
-import comfy.quant_ops
 import torch
 
 from ...capture.host import Cast, Host, RecordCast, Substitute
@@ -63,9 +62,6 @@ class ComfyHost(Host):
     def untraceable(self) -> list[Callable[..., Any]]:
         prefetch = [comfy.ops.cast_modules_with_vbar] if transfers.available() else []
         return [unwrapped(comfy.ops.cast_bias_weight), comfy.model_management.get_free_memory, *prefetch]
-
-    def can_unwrap(self, tensor: torch.Tensor) -> bool:
-        return type(tensor) is comfy.quant_ops.QuantizedTensor and hasattr(tensor, "__tensor_flatten__")
 
     def open_operator(self, operator: Any, args: Sequence[Any]) -> Callable[..., Any] | None:
         name = operator.overloadpacket.__name__

@@ -5,14 +5,15 @@ from typing import Any
 import torch
 from comfy.patcher_extension import WrappersMP
 
-from ...errors import KilnError
 from ...runtime.engine import Setup
 from ...runtime.run import Run
+from .. import other_compilers
 from . import block_room, room, scopes
 from .display import Display
 from .host import HOST
 
 _KEY = "kiln"
+_ASIDE = "torch.compile runs this model, and Kiln has stepped aside. Bypass the other compile node to use Kiln."
 NOT_A_MODEL = "holds no diffusion model that takes ComfyUI's patches"
 
 
@@ -22,25 +23,32 @@ class ModelWrapper:
         self.display = display
         # One run for each model while a sampler is at work: with several GPUs there is a copy on each.
         self._runs: dict[torch.nn.Module, Run] | None = None
+        self._steps_aside = False
 
     def sample(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
         if self._runs is not None:
             return executor(*args, **kwargs)
-        self._runs = {}
+        self._runs, self._steps_aside = {}, False
         try:
             return executor(*args, **kwargs)
         finally:
             runs, self._runs = self._runs, None
+            if self._steps_aside:
+                self.display.tell(_ASIDE)
             for root, run in runs.items():
                 self.display.finish(type(root).__name__, run)
 
     def apply_model(self, executor: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         model = executor.class_obj
-        if any(getattr(wrapper, "__name__", "") == "apply_torch_compile_wrapper" for wrapper in executor.wrappers):
-            raise KilnError("This model goes through both Kiln and TorchCompileModel. Remove one of the two nodes.")
         root, runs = model.diffusion_model, {} if self._runs is None else self._runs
         kind = None
         if root not in runs:
+            has_node = any(getattr(each, "__name__", "") == "apply_torch_compile_wrapper" for each in executor.wrappers)
+            self._steps_aside = (
+                self._steps_aside or has_node or other_compilers.is_running() or other_compilers.is_in_use(root)
+            )
+            if self._steps_aside:
+                return executor(x, *args, **kwargs)
             room.watch()
             scopes.watch()
             # A run is told its kind once.

@@ -1,15 +1,16 @@
-"""What the engine needs to know about the libraries under diffusers: PEFT and transformers."""
+"""What the engine needs to know about the libraries under diffusers: PEFT, accelerate and transformers."""
 
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 
-from ...capture.host import Cast, Host
+from ...capture.host import Cast, Host, Loan
 from ...runtime.interrupts import HeldInterrupt
+from . import memory_savers
 
 _RECORDING_HOOK = ("transformers.utils.output_capturing", "output_capturing_hook")
 
@@ -50,17 +51,27 @@ class DiffusersHost(Host):
         # As an input of the graph, a LoRA's strength can change without a compile.
         return name == "scaling" and isinstance(layer, nn.Module) and "lora_A" in layer._modules
 
-    def gather(self, casts: Sequence[Cast]) -> AbstractContextManager[list[tuple[Any, ...]]]:
-        return nullcontext([(self._strength(layer, arguments["key"]),) for layer, arguments in casts])
+    def loan(self, layer: Any) -> Loan | None:
+        return memory_savers.loan(layer)
 
-    def _strength(self, layer: Any, adapter: str) -> torch.Tensor:
+    @contextmanager
+    def gather(self, casts: Sequence[Cast]) -> Iterator[list[tuple[Any, ...]]]:
+        with ExitStack() as loans:
+            yield [
+                (self._strength(layer, arguments["key"], arguments["device"]),)
+                if "key" in arguments
+                else loans.enter_context(memory_savers.lent(layer, arguments["names"]))
+                for layer, arguments in casts
+            ]
+
+    def _strength(self, layer: Any, adapter: str, device: torch.device) -> torch.Tensor:
         value = layer.scaling[adapter]
         weight = layer.lora_A[adapter].weight if adapter in layer.lora_A else layer.lora_embedding_A[adapter]
         dtype = torch.promote_types(weight.dtype, torch.float32)
         known = self._strengths.setdefault(layer, {})
         old, tensor = known.get(adapter, (None, weight))
-        if old != value or tensor.device != weight.device or tensor.dtype != dtype:
-            tensor = torch.full((), value, dtype=dtype, device=weight.device)
+        if old != value or tensor.device != device or tensor.dtype != dtype:
+            tensor = torch.full((), value, dtype=dtype, device=device)
             known[adapter] = value, tensor
         return tensor
 

@@ -49,7 +49,7 @@ class Plan:
             for name, module in wanted.items():
                 if self._parts.get(name) is not module:
                     self._parts[name] = module
-                    if not attach.uses_torch_compile(module):
+                    if not attach.steps_aside(module, self._console):
                         DEFAULT.state_of(module).saved.update(self.saved.get(name, {}))
                         attach.attach(module, HOST, self.options, self._console).observers.add(self)
                         self._attached.add(module)
@@ -95,9 +95,6 @@ def compile_pipe(
     parts.check_pipeline(pipe)
     settings.check()
     ignored = parts.read_ignores(pipe, ignores)
-    for name, module in parts.find(pipe).items():
-        if not parts.is_ignored(name, ignored):
-            attach.check(module, f"The pipeline's {name}")
     chosen = arguments.read(options, backend, fuse_qkv_projections)
     _plans.setdefault(pipe, Plan(pipe)).apply(chosen, ignored)
     return pipe

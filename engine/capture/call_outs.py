@@ -1,0 +1,89 @@
+"""Records the calls that a graph is cut at: of functions that cannot be traced, and of operators that no worker has."""
+
+import types
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ..errors import Code
+from ..ir import execute
+from . import outcomes
+from .outcomes import Outcome
+from .proxy_factory import ProxyFactory
+from .redirect import own_code
+from .results import Arguments, describe_arguments
+
+
+class Cut(NamedTuple):
+    code: types.CodeType
+    # Those with this code that the trace holds as they are. It runs copies of any others.
+    functions: tuple[types.FunctionType, ...]
+    # Whether it was cut for launching a kernel.
+    is_native: bool
+
+
+@dataclass
+class Known:
+    """What earlier tries at one block call have found: where to cut, and what each call there has given."""
+
+    cuts: dict[int, Cut] = field(default_factory=dict)
+    outcomes: list[tuple[types.CodeType, Outcome]] = field(default_factory=list)
+
+
+class CallOut(NamedTuple):
+    arguments: Arguments
+    # None for an operator.
+    cut: Cut | None
+    # None if the function has yet to be called.
+    outcome: Outcome | None
+
+
+class UnknownOutcome(BaseException):
+    """The trace ends here, for the function to be called with real tensors."""
+
+
+class CallOuts:
+    def __init__(self, proxies: ProxyFactory, known: Known) -> None:
+        self._proxies, self._recorder, self._known = proxies, proxies.recorder, known
+        self.made: list[CallOut] = []
+        self.is_unfinished = False
+
+    def function(self, function: Any, code: types.CodeType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """`function` is the trace's own object for the function."""
+        recorder, call = self._recorder, (args, kwargs)
+        if self.is_unfinished or recorder.refusal:
+            raise UnknownOutcome
+        earlier = self._known.outcomes[sum(each.cut is not None for each in self.made) :][:1]
+        outcome = earlier[0][1] if earlier and earlier[0][0] is code else None
+        if outcome and not outcomes.is_complete(outcome.form):
+            recorder.refuse(f"{code.co_name} returns an object that a graph cannot take", Code.FOREIGN_CODE, function)
+        written = [outcomes.follow(call, path) for path in sorted(outcome.writes, key=repr)] if outcome else []
+        with recorder.paused():
+            for tensor in written:
+                recorder.note_write(tensor)
+            arguments, tensors = describe_arguments(self._proxies, (function, args, kwargs))
+            self.made.append(CallOut(arguments, self._known.cuts[id(code)], outcome))
+            made = recorder.call_out(
+                tensors, written, [recorder.new_fake(*kind) for kind in outcome[1]] if outcome else []
+            )
+            if outcome and outcome.shares_memory:
+                recorder.forbid_writes([*tensors, *made])
+        if outcome is None:
+            self.is_unfinished = True
+            raise UnknownOutcome
+        if outcome.form[0] == "raises":
+            raise outcome.form[1].__new__(*outcome.form[1:])
+        return outcomes.rebuilt(outcome.form, made, call, recorder.refuse)
+
+    def held_function(self, function: types.FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        code, namespaces = own_code(function.__code__), self._recorder.watcher.namespaces
+        with self._recorder.paused():
+            namespaces.guard_ways_to(code)
+        if id(function) not in namespaces.held:
+            self._recorder.refuse(f"it gets to {code.co_name} by a way that cannot be guarded", Code.FOREIGN_CODE)
+        return self.function(function, code, args, kwargs)
+
+    def operator(self, operator: Any, args: Any, kwargs: dict[str, Any], written: list[Any], result: Any) -> None:
+        with self._recorder.paused():
+            arguments, tensors = describe_arguments(self._proxies, (operator, tuple(args), kwargs))
+            self.made.append(CallOut(arguments, None, None))
+            self._recorder.call_out(tensors, written, [each for each in execute.as_values(result) if each is not None])
