@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..host import import_host
-from .diffusion import model_weights
+from .diffusion import model_file
 from .sampling import Case
 
 _GROUP = 32
@@ -103,7 +103,9 @@ def packed_case(family: str, bits: int, dtype: torch.dtype | None = None, unpack
 
     options = {"custom_operations": Operations, **({"dtype": dtype} if dtype else {})}
     with torch.inference_mode():
-        model = comfy.sd.load_diffusion_model_state_dict(model_weights(family, 0), options, disable_dynamic=True)
+        model = comfy.sd.load_diffusion_model_state_dict(
+            comfy.utils.load_torch_file(str(model_file(family))), options, disable_dynamic=True
+        )
     model.__class__ = Patcher
     return Case(family, model)
 
@@ -130,10 +132,15 @@ def with_attention_override(model: Any) -> Any:
     return model
 
 
-def _with_methods(model: Any, layer: str, method: Callable[..., Any]) -> Any:
+def _with_methods(model: Any, layer: str, method: Callable[..., Any], **settings: Any) -> Any:
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        for name, value in settings.items():
+            setattr(self, name, value)
+        return method(self, *args, **kwargs)
+
     model = model.clone()
     for number, block in enumerate(model.get_model_object("diffusion_model").blocks):
-        bound = types.MethodType(lambda *args, **kwargs: method(*args, **kwargs), getattr(block, layer))
+        bound = types.MethodType(forward, getattr(block, layer))
         model.add_object_patch(f"diffusion_model.blocks.{number}.{layer}.forward", bound)
     return model
 
@@ -143,18 +150,18 @@ def with_negative_guidance(model: Any, negative: torch.Tensor, scale: float, lim
 
     def forward(self: Any, x: Any, context: Any, **kwargs: Any) -> Any:
         wanted = type(self).forward(self, x, context, **kwargs)
-        unwanted = type(self).forward(self, x, negative.to(context).expand(len(x), -1, -1), **kwargs)
-        guided = wanted * scale - unwanted * (scale - 1)
+        unwanted = type(self).forward(self, x, self.negative.to(context).expand(len(x), -1, -1), **kwargs)
+        guided = wanted * self.scale - unwanted * (self.scale - 1)
         ratio = guided.norm(p=1, dim=-1, keepdim=True) / wanted.norm(p=1, dim=-1, keepdim=True)
         return torch.where(ratio > limit, guided / ratio * limit, guided)
 
-    return _with_methods(model, "cross_attn", forward)
+    return _with_methods(model, "cross_attn", forward, negative=negative, scale=scale)
 
 
 def with_chunked_feed_forward(model: Any) -> Any:
     """For Wan."""
 
     def forward(self: Any, x: Any) -> Any:
-        return torch.cat([type(self).forward(self, part) for part in x.chunk(2, dim=1)], dim=1)
+        return torch.cat([type(self).forward(self, part) for part in x.chunk(self.chunks, dim=1)], dim=1)
 
-    return _with_methods(model, "ffn", forward)
+    return _with_methods(model, "ffn", forward, chunks=2)

@@ -50,6 +50,8 @@ class ProxyFactory:
         self._cells: list[tuple[int, types.CellType, Any]] = []
         # While a layer runs whose weights the host has lent: their proxies, by the layer's read and their name.
         self._lent: dict[tuple[int, str], Any] = {}
+        # The attributes that patches have set on layers, by the layer's read and their name.
+        self.settings: dict[tuple[int, str], Any] = {}
         self._candidates = recorder.watcher.candidates
         self._made: dict[int, Any] = {}
         self._first_read: dict[int, int] = {}
@@ -334,6 +336,22 @@ class ProxyFactory:
             self.refuse(f"{self.reads.path(index)} has objects for keys")
         return tuple(self._plain(keys))
 
+    def takes_setting(self, proxy: Any, name: str, value: Any) -> bool:
+        """Patches put their settings on a layer at each call. That is no state, unless the old one has been read."""
+        index, source = self.origin(proxy), self.origin(value)
+        if index is None or not isinstance(real := self.reads.values[index], torch.nn.Module):
+            return False
+        is_setting = is_plain(value) or (source is not None and not self.from_call(source))
+        is_stored_apart = isinstance(value, torch.nn.Parameter | torch.nn.Module) or any(
+            name in vars(real)[table] for table in _MODULE_TABLES
+        )
+        if not is_setting or is_stored_apart or hasattr(type(real), name) or self.reads.has_read(index, "attr", name):
+            return False
+        if not self.recorder.is_in_patch() or not self._is_torchs(real, "__setattr__"):
+            return False
+        self.settings[index, name] = value
+        return True
+
     def attribute(self, proxy: Any, name: str) -> Any:
         index = self.origin(proxy)
         if index is None:
@@ -341,6 +359,10 @@ class ProxyFactory:
         real = self.reads.values[index]
         own = getattr(real, "__dict__", {})
         if isinstance(real, torch.nn.Module):
+            if (index, name) in self.settings:
+                return self.settings[index, name]
+            if name == "__dict__" and any(holder == index for holder, _ in self.settings):
+                self.refuse(f"it keeps state between calls in {self.reads.path(index)}")
             if name == "_compiled_call_impl":
                 return None
             if name == "_call_impl" and self._is_torchs(real, name):

@@ -95,6 +95,9 @@ class Reads:
         read = Read(parent, kind, key)
         return self._add(read, read, lambda: READERS[kind](self.values[parent], key))
 
+    def has_read(self, parent: int, kind: str, key: Any) -> bool:
+        return (parent, kind, key) in self._known
+
     def _add(self, name: tuple[Any, ...], read: Read, fetch: Callable[[], Any]) -> int:
         if name not in self._known:
             value = fetch()

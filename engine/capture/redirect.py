@@ -6,13 +6,16 @@ import threading
 import types
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, TypeVar
+
+from torch._C._dynamo import eval_frame
 
 from .. import forks, leftovers
 
 FILE = "<kiln redirect>"
 # What a handler returns to have the function itself run.
 PASS = object()
+FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 Handler = Callable[[types.FunctionType, tuple[Any, ...], dict[str, Any]], Any]
 
 _lock = forks.new_lock(delays_fork=True)
@@ -32,6 +35,14 @@ def _template(free: int) -> types.CodeType:
     return code
 
 
+def hidden_from_dynamo(function: FunctionT) -> FunctionT:
+    """As `torch.compiler.disable`, with no wrapper to cost time or to show up in a trace."""
+    vars(function)["_torchdynamo_disable"] = True
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    return function
+
+
 class _Redirection:
     def __init__(self, function: types.FunctionType) -> None:
         self.function, self.code = function, function.__code__
@@ -42,6 +53,7 @@ class _Redirection:
         self._original.__kwdefaults__ = function.__kwdefaults__
         self._signature: inspect.Signature | None = None
 
+    @hidden_from_dynamo
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         thread = threading.get_ident()
         for owner, handler in reversed(self.handlers):

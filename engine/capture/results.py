@@ -28,9 +28,11 @@ class Results:
     passed_on: set[int]
     # Whether there is nothing to do but return that.
     is_first_output: bool
+    settings: list[Builder]
 
     def deliver(self, value_of: Callable[[int], Any], computed: Sequence[torch.Tensor]) -> Any:
         outputs = dict(enumerate(computed))
+        _set(self.settings, value_of)
         for index, build in self.changes:
             _write(value_of(index), build(value_of, outputs))
         return self.returned(value_of, outputs)
@@ -43,12 +45,14 @@ class Arguments:
     call: Builder
     changes: list[tuple[int, Builder]]
     passed_on: set[int]
+    settings: list[Builder]
 
     @contextmanager
     def made(self, value_of: Callable[[int], Any], tensors: Sequence[torch.Tensor]) -> Iterator[tuple[Any, list[Any]]]:
         """Also gives the containers that are as they are only for this call, after which the writes are taken back."""
         outputs: dict[int, Any] = dict(enumerate(tensors))
         undo = []
+        _set(self.settings, value_of)
         try:
             for index, build in self.changes:
                 target, new = value_of(index), build(value_of, outputs)
@@ -62,6 +66,14 @@ class Arguments:
         finally:
             for target, old in undo:
                 _write(target, old)
+
+
+def _set(settings: list[Builder], value_of: Callable[[int], Any]) -> None:
+    for build in settings:
+        layer, name, value = build(value_of, {})
+        # A write would cost the block its quick guard.
+        if vars(layer).get(name, MISSING) is not value:
+            setattr(layer, name, value)
 
 
 def _write(target: Any, new: Any) -> None:
@@ -81,8 +93,9 @@ def describe(proxies: ProxyFactory, returned: Any) -> tuple[Results, list[FakeTe
     proxies.check_copies()
     build = describer.builder(returned)
     changes = [(index, describer.builder(new)) for index, new in proxies.changes().items()]
-    is_first_output = not changes and bool(describer.outputs) and returned is describer.outputs[0]
-    return Results(build, changes, describer.passed_on, is_first_output), describer.outputs
+    settings = describer.settings()
+    is_first_output = not (changes or settings) and bool(describer.outputs) and returned is describer.outputs[0]
+    return Results(build, changes, describer.passed_on, is_first_output, settings), describer.outputs
 
 
 def describe_arguments(proxies: ProxyFactory, call: Any) -> tuple[Arguments, list[FakeTensor]]:
@@ -91,7 +104,7 @@ def describe_arguments(proxies: ProxyFactory, call: Any) -> tuple[Arguments, lis
     proxies.check_copies()
     build = describer.builder(call)
     changes = [(index, describer.builder(new)) for index, new in proxies.changes().items()]
-    return Arguments(build, changes, describer.passed_on), describer.outputs
+    return Arguments(build, changes, describer.passed_on, describer.settings()), describer.outputs
 
 
 def _with_class(kind: type, tensor: torch.Tensor, attributes: dict[str, Any]) -> Any:
@@ -139,6 +152,11 @@ class _Describer:
             return outputs[key]
 
         return once
+
+    def settings(self) -> list[Builder]:
+        """Each gives a layer, a name and a value."""
+        proxies = self._proxies
+        return [self.builder((proxies.proxy(index), name, value)) for (index, name), value in proxies.settings.items()]
 
     def _origin(self, value: Any) -> int | None:
         return self._proxies.origin(value)

@@ -10,11 +10,11 @@ from torch import nn
 
 from ..capture.host import Host
 from ..options import Options
+from ..runtime import other_compilers
 from ..runtime.engine import DEFAULT, Engine, Setup
 from ..runtime.interrupts import Checkpoint
 from ..runtime.run import Run
 from ..runtime.traces import TraceCache
-from . import other_compilers
 from .console import Console
 
 _SLOT = "_compiled_call_impl"
@@ -72,8 +72,6 @@ class Attachment:
         runs = self._runs.setdefault(self._engine.traces.get(name, resolution), {})
         kind = (sample.dtype, sample.device, *(tensor.shape for tensor in tensors))
         if kind not in runs:
-            if steps_aside(root, self._console):
-                return module._call_impl(*args, **kwargs)
             if len(runs) >= _MAX_RUNS_PER_RESOLUTION:
                 del runs[next(iter(runs))]
             runs[kind] = Run(self._host, root, self.setup, self._console.progress)
@@ -124,7 +122,7 @@ def _tensors(values: Iterable[Any]) -> list[torch.Tensor]:
 
 def steps_aside(root: nn.Module, console: Console) -> bool:
     if is_compiled := other_compilers.is_in_use(root):
-        console.say(f"Kiln leaves {type(root).__name__} alone, because it goes through torch.compile, which runs it.")
+        console.say(f"Kiln: {type(root).__name__}: {other_compilers.STEPPED_ASIDE}")
     return is_compiled
 
 

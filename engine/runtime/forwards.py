@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-import torch
 from torch import nn
 
 from ..capture import redirect
@@ -97,9 +96,8 @@ class _Forward:
         is_own = previous is None or previous == types.MethodType(type(module).forward, module)
         self.replacement = () if is_own else (Replacement(previous),)
 
+    @redirect.hidden_from_dynamo
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():
-            return self.__wrapped__(*args, **kwargs)
         return self.dispatch(self.replacement + args, kwargs)
 
     def dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -14,6 +14,7 @@ from ..capture.blocks import Block
 from ..capture.host import Host
 from ..diagnostics.summary import Summary
 from ..errors import UnsupportedError
+from . import other_compilers
 from .binder import Binder
 from .dispatch import Dispatcher
 from .engine import Setup
@@ -35,7 +36,7 @@ class Run:
         self._problems: dict[torch.device, str | None] = {}
         # Whether nothing will tell it that an image has ended.
         self.is_endless = False
-        self._has_stepped = False
+        self._has_stepped = self._is_aside = False
         self._blocks: list[Block] = []
         self._entry_points: list[weakref.ref[nn.Module]] = []
         # Of the last two steps. When they differ, a patch may have replaced a block, and the blocks are listed again.
@@ -45,7 +46,10 @@ class Run:
     def step(self, resolution: str, device: torch.device, kind: Any = None) -> Iterator[None]:
         """Graphs serve the root's blocks inside this context. `kind` tells apart runs that need other graphs."""
         root, state, binder = self._root(), self._state, self._binder
-        if root is None or self._dispatcher.thread == threading.get_ident():
+        if root is not None and not self._problems and not self._is_aside:
+            if other_compilers.is_running() or other_compilers.is_in_use(root):
+                self.step_aside()
+        if root is None or self._is_aside or self._dispatcher.thread == threading.get_ident():
             yield
             return
         backend = state.backend_for(device)
@@ -82,6 +86,11 @@ class Run:
                 self.engine.stats.count("eager_calls", calls[1])
                 self.engine.stats.count("call_outs", self.summary.call_outs - before[2])
                 binder.end_step()
+
+    def step_aside(self) -> None:
+        """For another compiler, which then runs the model."""
+        self._is_aside = True
+        self.summary.note(other_compilers.STEPPED_ASIDE)
 
     def _begin(self, root: nn.Module, resolution: str, kind: Any) -> None:
         state, options, blocks = self._state, self._state.options, self.engine.blocks

@@ -46,6 +46,7 @@ PURE = {
     "no_grad": "use(torch.no_grad()(scaled(1.5)))",
     "in place": "use(lambda y, o: y.mul_(2))",
     "hook": "hook(lambda m, args, y: y * 2)",
+    "a setting": "def h(m, args, y): m.k = 2.5; return y * m.k\nhook(h)",
     "hook before": "pre_hook(lambda m, args: (args[0] * 2,))",
     "layer's forward": "for b in blocks: replace(b.layer, lambda f: lambda x: f(x) * 2)",
     "block's forward": "for b in blocks: replace(b, lambda f: lambda x, o: f(x * 2, o) * 2)",
@@ -106,7 +107,8 @@ def run(setup, compiled, rows=(4, 4, 4, 6), **options):
         script.run(textwrap.dedent(setup))
         model = kiln.compile_module(script.model, options=options) if compiled else script.model
         results = [model(noise(count, 8, seed=seed), script.module.options) for seed, count in enumerate(rows)]
-        return [*results, *script.module.LOG], rose
+        settings = [torch.tensor(block.layer.k) for block in model.blocks if hasattr(block.layer, "k")]
+        return [*results, *script.module.LOG, *settings], rose
 
 
 def compared(setup, **options):

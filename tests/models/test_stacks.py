@@ -93,12 +93,13 @@ def test_the_look_ahead_gets_past_packed_weights(host, monkeypatch):
     assert ends[0] is True
 
 
-@pytest.mark.parametrize("how", ["model", "blocks", "forward"])
+@pytest.mark.parametrize("how", ["model", "blocks", "forward", "around"])
 def test_kiln_steps_aside_for_another_packs_compile_node(host, how, caplog):
     case, graphs = load_case("flux"), []
+    caplog.set_level("INFO", "kiln")
     expected, model = case.sample(steps=1), compiled(case.model)
     path = {"model": "diffusion_model", "blocks": "diffusion_model.single_blocks.0"}.get(how)
-    path = path or "diffusion_model.single_blocks.0.forward"
+    path = path or "diffusion_model." + ("single_blocks.0.forward" if how == "forward" else "forward_orig")
     model.add_object_patch(
         path, torch.compile(model.get_model_object(path), backend=lambda g, _: graphs.append(g) or g)
     )

@@ -109,7 +109,7 @@ def test_wrong_things_are_turned_away(pipe, caplog):
         kiln.compile_pipe("a/model")
     pipe.unet.compile_repeated_blocks(backend="eager")
     assert compiled(kiln.compile_pipe(pipe, ignores=["vae"])) == {"text_encoder"}
-    assert "leaves UNet2DConditionModel alone, because it goes through torch.compile" in caplog.text
+    assert "UNet2DConditionModel: torch.compile runs this model" in caplog.text
 
 
 def test_modules_keep_their_class_config_and_keys(pipe):

@@ -28,12 +28,10 @@ class Display:
 
     def left_alone(self, given: Any, why: str) -> Any:
         """For an object that the node can do nothing with, and hands on."""
-        self.tell(f"Left as it is: this {type(given).__name__} {why}.")
-        return given
-
-    def tell(self, text: str) -> None:
+        text = f"Left as it is: this {type(given).__name__} {why}."
         log.warning("Kiln: %s", text)
         self.show(text)
+        return given
 
     def progress(self, number: int, total: int) -> None:
         self.show(f"Compiling graph {number} of {total}")

@@ -7,13 +7,11 @@ from comfy.patcher_extension import WrappersMP
 
 from ...runtime.engine import Setup
 from ...runtime.run import Run
-from .. import other_compilers
 from . import block_room, room, scopes
 from .display import Display
 from .host import HOST
 
 _KEY = "kiln"
-_ASIDE = "torch.compile runs this model, and Kiln has stepped aside. Bypass the other compile node to use Kiln."
 NOT_A_MODEL = "holds no diffusion model that takes ComfyUI's patches"
 
 
@@ -23,18 +21,15 @@ class ModelWrapper:
         self.display = display
         # One run for each model while a sampler is at work: with several GPUs there is a copy on each.
         self._runs: dict[torch.nn.Module, Run] | None = None
-        self._steps_aside = False
 
     def sample(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
         if self._runs is not None:
             return executor(*args, **kwargs)
-        self._runs, self._steps_aside = {}, False
+        self._runs = {}
         try:
             return executor(*args, **kwargs)
         finally:
             runs, self._runs = self._runs, None
-            if self._steps_aside:
-                self.display.tell(_ASIDE)
             for root, run in runs.items():
                 self.display.finish(type(root).__name__, run)
 
@@ -43,17 +38,14 @@ class ModelWrapper:
         root, runs = model.diffusion_model, {} if self._runs is None else self._runs
         kind = None
         if root not in runs:
-            has_node = any(getattr(each, "__name__", "") == "apply_torch_compile_wrapper" for each in executor.wrappers)
-            self._steps_aside = (
-                self._steps_aside or has_node or other_compilers.is_running() or other_compilers.is_in_use(root)
-            )
-            if self._steps_aside:
-                return executor(x, *args, **kwargs)
             room.watch()
             scopes.watch()
             # A run is told its kind once.
             kind = _kind((x, *args, *kwargs.values()))
             runs.setdefault(root, Run(HOST, root, self.setup, self.display.progress))
+            # The stock node swaps its compiled modules in for the length of each call.
+            if any(getattr(each, "__name__", "") == "apply_torch_compile_wrapper" for each in executor.wrappers):
+                runs[root].step_aside()
         with runs[root].step(resolution_of(x.shape, pixels_per_latent(model)), x.device, kind):
             return executor(x, *args, **kwargs)
 
