@@ -7,7 +7,7 @@ nothing. Wherever it cannot go on it stops, and the remaining graphs are compile
 import threading
 import types
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from ..capture import trace as capture
 from ..capture.blocks import BlockFinder
+from ..capture.call_outs import CallOut, Known
 from ..capture.dry_run import dry_run
 from ..capture.host import Host
 from ..capture.trace import Trace
@@ -29,7 +30,9 @@ class LookAhead:
         self._host, self._resolver, self._blocks = host, resolver, blocks
         self._root: nn.Module | None = None
         self._outermost: tuple[nn.Module, tuple[Any, ...], dict[str, Any]] | None = None
-        self._single_layers = self._done = False
+        self._single_layers = False
+        # Whether it has had examples, for each time that it has run in this call of the model.
+        self._tried: set[bool] = set()
 
     @contextmanager
     def watching(
@@ -57,7 +60,7 @@ class LookAhead:
                 return type(module).forward(module, *args, **kwargs)
             # Lists are copied because the real call will have advanced the counters in them.
             self._outermost = (module, tuple(map(_before, args)), {k: _before(v) for k, v in kwargs.items()})
-            self._done = False
+            self._tried = set()
             try:
                 return type(module).forward(module, *args, **kwargs)
             finally:
@@ -66,11 +69,11 @@ class LookAhead:
         forward.__wrapped__ = types.MethodType(type(module).forward, module)  # type: ignore[attr-defined]
         return forward
 
-    def run(self) -> bool:
-        """Returns whether it has just asked for the graph of every block."""
-        if self._outermost is None or self._root is None or self._done:
+    def run(self, examples: Sequence[CallOut]) -> bool:
+        """Returns whether it has just asked for the graph of every block. It makes no call-out, and has to guess."""
+        if self._outermost is None or self._root is None or bool(examples) in self._tried:
             return False
-        self._done = True
+        self._tried |= {False, bool(examples)}
         listed = [
             block for block in self._blocks.inside(self._root) if self._single_layers or not block.is_single_layer
         ]
@@ -85,7 +88,7 @@ class LookAhead:
             self._host.check_cancel()
             tensors = (value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
             key = (type(module), *((t.shape, t.stride(), t.dtype) for t in (*tensors, *module.parameters())))
-            trace = known.get(key) or capture.trace(self._host, module, args, kwargs)
+            trace = known.get(key) or capture.trace(self._host, module, args, kwargs, Known(examples=examples))
             if not isinstance(trace, Trace) or trace.is_unfinished:
                 log.debug(
                     "Kiln looks no further than %s: %s", paths[id(module)], getattr(trace, "reason", "a call-out")
@@ -101,7 +104,9 @@ class LookAhead:
                     )
             return trace, trace.guard.values(module, args, kwargs)
 
-        return dry_run(self._host, *self._outermost, set(paths), visit)
+        if is_complete := dry_run(self._host, *self._outermost, set(paths), visit):
+            self._tried.add(True)
+        return is_complete
 
 
 def _before(value: Any) -> Any:

@@ -1,8 +1,12 @@
 """Records the calls that a graph is cut at: of functions that cannot be traced, and of operators that no worker has."""
 
 import types
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
 
 from ..errors import Code
 from ..ir import execute
@@ -27,6 +31,25 @@ class Known:
 
     cuts: dict[int, Cut] = field(default_factory=dict)
     outcomes: list[tuple[types.CodeType, Outcome]] = field(default_factory=list)
+    # For a trace that only looks ahead: call-outs of other blocks, from which those of the same code are guessed.
+    examples: Sequence["CallOut"] = ()
+
+    def guess(self, code: types.CodeType, first: Any) -> Outcome | None:
+        """Attention kernels give one tensor, shaped like their first argument."""
+        for _, cut, outcome, shape in self.examples if type(first) is FakeTensor else ():
+            if (
+                cut
+                and cut.code is code
+                and outcome
+                and outcome.form == ("tensor", 0)
+                and outcome.types[0][0] == shape
+                and first.dim() == len(shape)
+            ):
+                _, strides, dtype, device = outcome.types[0]
+                order = sorted(range(len(strides)), key=lambda dim: -strides[dim])
+                strides = torch.empty_permuted(first.shape, order, device="meta").stride()
+                return outcome._replace(types=((tuple(first.shape), strides, dtype, device),))
+        return None
 
 
 class CallOut(NamedTuple):
@@ -35,6 +58,8 @@ class CallOut(NamedTuple):
     cut: Cut | None
     # None if the function has yet to be called.
     outcome: Outcome | None
+    # Of its first argument, if that is a tensor.
+    shape: tuple[int, ...] | None = None
 
 
 class UnknownOutcome(BaseException):
@@ -54,6 +79,12 @@ class CallOuts:
             raise UnknownOutcome
         earlier = self._known.outcomes[sum(each.cut is not None for each in self.made) :][:1]
         outcome = earlier[0][1] if earlier and earlier[0][0] is code else None
+        first = next(iter(args), None)
+        with recorder.paused():
+            outcome, shape = (
+                outcome or self._known.guess(code, first),
+                tuple(first.shape) if type(first) is FakeTensor else None,
+            )
         if outcome and not outcomes.is_complete(outcome.form):
             recorder.refuse(f"{code.co_name} returns an object that a graph cannot take", Code.FOREIGN_CODE, function)
         written = [outcomes.follow(call, path) for path in sorted(outcome.writes, key=repr)] if outcome else []
@@ -61,7 +92,7 @@ class CallOuts:
             for tensor in written:
                 recorder.note_write(tensor)
             arguments, tensors = describe_arguments(self._proxies, (function, args, kwargs))
-            self.made.append(CallOut(arguments, self._known.cuts[id(code)], outcome))
+            self.made.append(CallOut(arguments, self._known.cuts[id(code)], outcome, shape))
             made = recorder.call_out(
                 tensors, written, [recorder.new_fake(*kind) for kind in outcome[1]] if outcome else []
             )

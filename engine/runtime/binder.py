@@ -36,7 +36,7 @@ class Binder:
         if self.only_asks is None:
             # If this is cancelled, the jobs that it has started go on.
             self.only_asks = True
-            self.only_asks = not self._has_its_graphs()
+            self.only_asks = not self._has_its_graphs(trace)
         binding: Binding | None = trace.bindings.get(self._policy)
         if self.only_asks:
             if binding is None and trace not in self._asked:
@@ -76,7 +76,7 @@ class Binder:
             if not self._may_wait:
                 self.only_asks = True
                 raise LeftToHost(None)
-            self.look_ahead.run()
+            self.look_ahead.run(trace.call_outs)
             self._await_jobs()
             try:
                 self._resolver.collect(found)
@@ -96,14 +96,14 @@ class Binder:
                 with suppress(CompileError):
                     self._resolver.collect(job)
 
-    def _has_its_graphs(self) -> bool:
+    def _has_its_graphs(self, trace: Trace) -> bool:
         """Whether a background run can go through graphs without waiting for the compiler."""
         resolver, awaited = self._resolver, self._run.model.awaited
         resolver.low_priority = True
         if self.kind not in awaited:
             # They may be on disk from an earlier start, from a graph file or from Warm Up.
             with self._run.own_work():
-                is_complete = self.look_ahead.run()
+                is_complete = self.look_ahead.run(trace.call_outs)
             ready = not resolver.jobs
             if ready and not is_complete:
                 # A refused block has hidden the rest of the model. The run goes on graphs for as long as it finds them.

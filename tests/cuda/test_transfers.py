@@ -68,8 +68,8 @@ def test_the_look_ahead_reaches_the_end_of_a_model_whose_weights_are_cast(family
     class Stop(BaseException):
         pass
 
-    def look_and_stop(self, run=look_ahead.LookAhead.run):
-        raise Stop(run(self))
+    def look_and_stop(self, examples, run=look_ahead.LookAhead.run):
+        raise Stop(run(self, examples))
 
     asked = []
     monkeypatch.setattr(look_ahead.LookAhead, "run", look_and_stop)

@@ -225,8 +225,8 @@ def test_the_dry_run_asks_for_every_graph_at_once(tmp_path, monkeypatch):
 
     look_ahead, asked = LookAhead.run, []
 
-    def noting(self):
-        whole = look_ahead(self)
+    def noting(self, examples):
+        whole = look_ahead(self, examples)
         asked.append((whole, len(self._resolver.jobs | self._resolver.found)))
         return whole
 

@@ -83,14 +83,18 @@ def test_a_replaced_attention_is_traced_and_takes_other_strengths_and_tensors(ho
         assert done.call_outs == 0 and (seed == 0 or done.compiles + done.disk_loads == 0)
 
 
-def test_the_look_ahead_gets_past_packed_weights(host, monkeypatch):
+def test_the_look_ahead_gets_past_packed_weights_and_attention_kernels(host, monkeypatch, tmp_path):
     from kiln.engine.build.look_ahead import LookAhead
 
     case, ends = stacks.packed_case("flux", 8), []
-    monkeypatch.setattr(LookAhead, "run", lambda self, run=LookAhead.run: ends.append(run(self)))
+    monkeypatch.setattr(LookAhead, "run", lambda *args, run=LookAhead.run: ends.append(run(*args)))
+    monkeypatch.setenv("KILN_CACHE_DIR", str(tmp_path))
     kiln.free_cache()
-    case.sample(compiled(case.model, when="background"), steps=1)
-    assert ends[0] is True
+    with counting() as done:
+        case.sample(compiled(stacks.with_attention_override(case.model)), steps=1)
+    # It needs one call of the kernel to go by. After that no graph is missing, and none was built in vain.
+    assert ends == [False, True] and done.compiles == len(kiln.status()["graphs"])
+    kiln.free_cache()
 
 
 @pytest.mark.parametrize("how", ["model", "blocks", "forward", "around"])
