@@ -13,7 +13,7 @@ import psutil
 import torch
 
 from ..capture.host import Host
-from ..capture.trace import Trace
+from ..capture.signature import Trace
 from ..ir import dump, pieces
 from ..ir.program import Program, digest
 from ..ir.sizes import Expr

@@ -18,7 +18,7 @@ from ..capture.blocks import BlockFinder
 from ..capture.call_outs import CallOut, Known
 from ..capture.dry_run import dry_run
 from ..capture.host import Host
-from ..capture.trace import Trace
+from ..capture.signature import Trace
 from ..diagnostics.reasons import LeftToHost
 from ..diagnostics.stats import log
 from ..errors import CompileError

@@ -59,7 +59,7 @@ class CallOut(NamedTuple):
     # None if the function has yet to be called.
     outcome: Outcome | None
     # Of its first argument, if that is a tensor.
-    shape: tuple[int, ...] | None = None
+    shape: tuple[int, ...] = ()
 
 
 class UnknownOutcome(BaseException):
@@ -79,11 +79,11 @@ class CallOuts:
             raise UnknownOutcome
         earlier = self._known.outcomes[sum(each.cut is not None for each in self.made) :][:1]
         outcome = earlier[0][1] if earlier and earlier[0][0] is code else None
-        first = next(iter(args), None)
+        first: Any = next(iter(args), None)
         with recorder.paused():
             outcome, shape = (
                 outcome or self._known.guess(code, first),
-                tuple(first.shape) if type(first) is FakeTensor else None,
+                tuple(first.shape) if type(first) is FakeTensor else (),
             )
         if outcome and not outcomes.is_complete(outcome.form):
             recorder.refuse(f"{code.co_name} returns an object that a graph cannot take", Code.FOREIGN_CODE, function)

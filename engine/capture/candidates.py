@@ -12,7 +12,7 @@ from .namespaces import Namespaces
 from .redirect import FILE
 
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
-_ROOT = __name__.rpartition(".")[0] + ".trace"
+_ROOT = __name__.rpartition(".")[0] + ".signature"
 # Its wrappers mark a function as one for no compiler to enter.
 DYNAMO = "torch._dynamo.eval_frame"
 

@@ -13,7 +13,8 @@ from .call_outs import Known
 from .host import Host
 from .proxies import TrackedDict
 from .refusal import Uncapturable
-from .trace import Trace, Tracer, type_of
+from .signature import Trace
+from .trace import Tracer, type_of
 
 # Returns the block's trace and its guard's values, or None to end the dry run.
 Visitor = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], tuple[Trace, list[Any]] | None]
@@ -41,7 +42,7 @@ def dry_run(
             # Views of the outputs were made while the recorder was not looking.
             return tree_map_only(Tensor, lambda tensor: recorder.made_elsewhere(type_of(tensor)), returned)
 
-    proxies.intercepted = dict.fromkeys(block_ids, intercept)
+    proxies.layers.intercepted = dict.fromkeys(block_ids, intercept)
     try:
         tracer.run(describing=False)
         return True

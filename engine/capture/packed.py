@@ -13,6 +13,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._pytree import tree_leaves, tree_map
 
 from ..ir import fakes
+from .plain import is_leaf
 
 _DEFAULT = torch.Tensor.__torch_function__.__func__  # type: ignore[attr-defined]
 
@@ -52,7 +53,7 @@ class Packed:
         is_flat = not any(type(value) in (list, tuple) for value in (*args, *kwargs.values()))
         if is_flat:
             return tuple(map(self.fake, args)), {name: self.fake(value) for name, value in kwargs.items()}
-        return tree_map(self.fake, (args, kwargs), is_leaf=lambda value: type(value) not in (list, tuple, dict))  # type: ignore[no-any-return]
+        return tree_map(self.fake, (args, kwargs), is_leaf=is_leaf)  # type: ignore[no-any-return]
 
     def call(self, func: Any, types: Any, args: Any, kwargs: Any, run: Callable[..., Any], mode: Any) -> Any:
         """Torch's protocol for a function's call, with `run` for the function itself on fakes."""
@@ -75,4 +76,4 @@ class Packed:
 
 
 def _leaves(args: Any, kwargs: Any) -> list[Any]:
-    return tree_leaves((args, kwargs), is_leaf=lambda value: type(value) not in (list, tuple, dict))
+    return tree_leaves((args, kwargs), is_leaf=is_leaf)

@@ -28,6 +28,11 @@ def is_plain(value: Any) -> bool:
     return type(value) is slice and is_plain((value.start, value.stop, value.step))
 
 
+def is_leaf(value: Any) -> bool:
+    """For torch's walks over arguments, which must not open a proxy."""
+    return type(value) not in (tuple, list, dict)
+
+
 def is_python_class(kind: Any) -> bool:
     """Written in Python, so that it adds no state to its objects but their attributes."""
     if not isinstance(kind, type) or kind.__flags__ & (HEAP_TYPE | _IMMUTABLE_TYPE) != HEAP_TYPE:

@@ -131,18 +131,18 @@ class ForeignCallable(Foreign):
 
 
 class FunctionProxy:
-    """For a function that closes over objects. A call runs a copy of it, which closes over their proxies."""
+    """For a function that closes over objects."""
 
     def __init__(self, source: Source, index: int) -> None:
         object.__setattr__(self, "_state", (source, index))
 
     def __getattribute__(self, name: str) -> Any:
         source, index = object.__getattribute__(self, "_state")
-        return types.FunctionType if name == "__class__" else source.function_attribute(index, name)
+        return types.FunctionType if name == "__class__" else source.functions.attribute(index, name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         source, index = object.__getattribute__(self, "_state")
-        return source.call_function(index, args, kwargs)
+        return source.functions.call(index, args, kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
         object.__getattribute__(self, "_state")[0].refuse(f"it keeps state between calls in a function's {name}")

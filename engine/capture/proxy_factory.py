@@ -6,27 +6,24 @@ The real module and arguments are never touched, so another thread can go on usi
 import functools
 import inspect
 import types
-from collections import OrderedDict
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any, NoReturn
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from ..errors import Code
 from .candidates import package_of
+from .functions import Functions
+from .layers import HOOKS, ORDINARY, Layers
 from .packed import holds_its_data, raw_data
 from .plain import is_named_function, is_plain, is_python_class, is_stateless_function
 from .proxies import Foreign, ForeignCallable, FunctionProxy, TrackedDict, object_proxy
-from .reads import MISSING, READERS, Reads, class_member
+from .reads import MISSING, Reads, class_member
 from .recorder import Recorder
 from .redirect import own_code
 
-_MODULE_TABLES = ("_parameters", "_modules", "_buffers")
 _LOOKUPS = ("__getitem__", "__contains__", "__iter__", "__len__", "__bool__", "get", "keys", "values", "items", "copy")
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
-_TORCHS_MODULE = "torch.nn.modules.module"
 
 
 class ProxyFactory:
@@ -37,21 +34,11 @@ class ProxyFactory:
         self.lists: dict[int, tuple[list[Any], list[Any]]] = {}
         # Containers that the trace gets a copy of and must leave as they are: each read, its copy, and a copy of that.
         self.copies: list[tuple[int, Any, Any]] = []
-        # Calls to run in place of some modules, by the id of the real module.
-        self.intercepted: dict[int, Callable[..., Any]] = {}
         self.record_cast: Callable[[Any, dict[str, Any]], tuple[Any, ...]] | None = None
-        # Takes the trace's object for a function that is cut out, its code and its arguments.
-        self.cuts: Container[int] = ()
-        self.call_out: Callable[..., Any] | None = None
+        self.layers, self.functions = Layers(self), Functions(self)
         self._call_roots = call_roots
         # The reads that gave callables. What those hold is their own, even if they came with the call.
         self._callables: set[int] = set()
-        self._functions: dict[int, types.FunctionType] = {}
-        self._cells: list[tuple[int, types.CellType, Any]] = []
-        # While a layer runs whose weights the host has lent: their proxies, by the layer's read and their name.
-        self._lent: dict[tuple[int, str], Any] = {}
-        # The attributes that patches have set on layers, by the layer's read and their name.
-        self.settings: dict[tuple[int, str], Any] = {}
         self._candidates = recorder.watcher.candidates
         self._made: dict[int, Any] = {}
         self._first_read: dict[int, int] = {}
@@ -79,7 +66,7 @@ class ProxyFactory:
     def kept_state(self) -> int | None:
         """The read of something that outlives the call, and whose copy the trace has changed."""
         changed = [index for index, now, before in self.copies if _identities(now) != _identities(before)]
-        changed += [index for index, cell, before in self._cells if READERS["content"](cell, "") is not before]
+        changed += self.functions.changed_cells()
         return next(iter([*changed, *(index for index in self.changes() if not self.from_call(index))]), None)
 
     def check_copies(self) -> None:
@@ -178,46 +165,13 @@ class ProxyFactory:
         return self._foreign(index)
 
     def _is_in_patch(self, index: int) -> bool:
-        """Whether a value is a hook or comes from a table of options, or is held by something that is or does."""
-        steps = self.reads.steps
-        while (parent := steps[index].parent) is not None:
-            if steps[index].key in _HOOKS or steps[index].kind == "content" or self._is_option(index):
+        """Whether a value is a hook, an option of the call or part of a closure, or is held by such a value."""
+        steps, root = self.reads.steps, index
+        while (parent := steps[root].parent) is not None:
+            if steps[root].key in HOOKS or steps[root].kind == "content":
                 return True
-            index = parent
-        return False
-
-    def function_attribute(self, index: int, name: str) -> Any:
-        read = self.reads.read(index, "attr", name)
-        if name == "__code__":
-            self.reads.expect_identical(read)
-            return self.reads.equal[read]
-        if (value := self.proxy(read)) is MISSING:
-            raise AttributeError(f"'function' object has no attribute {name!r}")
-        return value
-
-    def call_function(self, index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        code = self.function_attribute(index, "__code__")
-        if id(code) in self.cuts and self.call_out:
-            return self.call_out(self.proxy(index), code, args, kwargs)
-        if index not in self._functions:
-            self._candidates.give(code, is_patch=True)
-            self._candidates.copied.add(id(code))
-            with self.recorder.blaming(code):
-                self._functions[index] = self._copy_function(index, code)
-        return self._functions[index](*args, **kwargs)
-
-    def _copy_function(self, index: int, code: types.CodeType) -> types.FunctionType:
-        reads, cells = self.reads, []
-        reads.expect_identical(reads.read(index, "attr", "__globals__"))
-        for position, name in enumerate(code.co_freevars):
-            read = reads.read(reads.read(reads.read(index, "attr", "__closure__"), "item", position), "content", name)
-            value = self.proxy(read)
-            cells.append(types.CellType() if value is MISSING else types.CellType(value))
-            self._cells.append((read, cells[-1], value))
-        defaults, keywords = self._field(index, "__defaults__"), self._field(index, "__kwdefaults__")
-        function = types.FunctionType(code, reads.values[index].__globals__, None, defaults, tuple(cells))
-        function.__kwdefaults__ = keywords and {**keywords}
-        return function
+            root = parent
+        return root in self._call_roots and self._is_option(index)
 
     def _copy(self, index: int, container: Any) -> Any:
         self.copies.append((index, container, container.copy()))
@@ -236,10 +190,10 @@ class ProxyFactory:
 
     def _items(self, index: int) -> list[Any]:
         # C code reads lists and tuples without a trace, so all their items count as read.
-        length = self._plain(self.reads.read(index, "len"))
+        length = self.plain(self.reads.read(index, "len"))
         return [self.proxy(self.reads.read(index, "item", position)) for position in range(length)]
 
-    def _plain(self, index: int) -> Any:
+    def plain(self, index: int) -> Any:
         self.reads.expect(index, self.reads.values[index])
         return self.reads.values[index]
 
@@ -264,7 +218,7 @@ class ProxyFactory:
         self.reads.expect_tensor(index)
         self._namespaces.hold(type(value))
         parts = self.reads.read(index, "parts")
-        names, context = self._plain(self.reads.read(parts, "item", 0))
+        names, context = self.plain(self.reads.read(parts, "item", 0))
         inner = {name: self.proxy(self.reads.read(parts, "item", 1 + i)) for i, name in enumerate(names)}
         with self.recorder.paused():
             return type(value).__tensor_unflatten__(inner, context, value.shape, value.stride())
@@ -334,23 +288,15 @@ class ProxyFactory:
         keys = self.reads.read(index, "keys")
         if not is_plain(self.reads.values[keys]):
             self.refuse(f"{self.reads.path(index)} has objects for keys")
-        return tuple(self._plain(keys))
+        return tuple(self.plain(keys))
 
     def takes_setting(self, proxy: Any, name: str, value: Any) -> bool:
-        """Patches put their settings on a layer at each call. That is no state, unless the old one has been read."""
-        index, source = self.origin(proxy), self.origin(value)
-        if index is None or not isinstance(real := self.reads.values[index], torch.nn.Module):
-            return False
-        is_setting = is_plain(value) or (source is not None and not self.from_call(source))
-        is_stored_apart = isinstance(value, torch.nn.Parameter | torch.nn.Module) or any(
-            name in vars(real)[table] for table in _MODULE_TABLES
+        index = self.origin(proxy)
+        return (
+            index is not None
+            and isinstance(self.reads.values[index], torch.nn.Module)
+            and self.layers.takes_setting(index, name, value)
         )
-        if not is_setting or is_stored_apart or hasattr(type(real), name) or self.reads.has_read(index, "attr", name):
-            return False
-        if not self.recorder.is_in_patch() or not self._is_torchs(real, "__setattr__"):
-            return False
-        self.settings[index, name] = value
-        return True
 
     def attribute(self, proxy: Any, name: str) -> Any:
         index = self.origin(proxy)
@@ -358,24 +304,8 @@ class ProxyFactory:
             self.refuse("it reads an attribute of a copied dictionary")
         real = self.reads.values[index]
         own = getattr(real, "__dict__", {})
-        if isinstance(real, torch.nn.Module):
-            if (index, name) in self.settings:
-                return self.settings[index, name]
-            if name == "__dict__" and any(holder == index for holder, _ in self.settings):
-                self.refuse(f"it keeps state between calls in {self.reads.path(index)}")
-            if name == "_compiled_call_impl":
-                return None
-            if name == "_call_impl" and self._is_torchs(real, name):
-                return self._module_call(proxy, index)
-            if name == "forward" and name in own and (forward := self._with_lent_weights(proxy, index)):
-                return forward
-            if (index, name) in self._lent:
-                return self._lent[index, name]
-            table = next((table for table in _MODULE_TABLES if name in own[table]), None)
-            if table and name not in own and not hasattr(type(real), name) and self._is_torchs(real, "__getattr__"):
-                self.reads.read(self.reads.fixed(type(real)), "attr", name)
-                self.reads.read(self.reads.read(index, "attr", "__dict__"), "key", name)
-                return self.entry(self.reads.read(index, "attr", table), name)
+        if isinstance(real, torch.nn.Module) and (value := self.layers.attribute(index, name)) is not ORDINARY:
+            return value
         member = inspect.getattr_static(type(real), name, None)
         if isinstance(member, property) or (isinstance(member, types.FunctionType) and name not in own):
             self.class_member(type(real), name)
@@ -392,56 +322,9 @@ class ProxyFactory:
 
     def class_member(self, kind: type, name: str) -> Any:
         """A method or property. It is the class's own code, so what it closes over is guarded and not refused."""
-        member = self._plain(self.reads.read(self.reads.fixed(kind), "attr", name))
+        member = self.plain(self.reads.read(self.reads.fixed(kind), "attr", name))
         self._namespaces.hold(member.fget if isinstance(member, property) else member)
         return member
-
-    def _is_torchs(self, module: torch.nn.Module, method: str) -> bool:
-        member = self.class_member(type(module), method)
-        return type(member) is types.FunctionType and member.__globals__["__name__"] == _TORCHS_MODULE
-
-    def _module_call(self, proxy: Any, index: int) -> Any:
-        real = self.reads.values[index]
-        if self.intercepted:
-            # In a dry run Kiln's own `forward` is on the blocks and their containers, and hooks are passed over.
-            return functools.partial(self.intercepted.get(id(real), type(real).forward), proxy)
-        has_hooks = False
-        for name in _HOOKS:
-            hooks = self.reads.read(index, "attr", name)
-            if not self.reads.values[hooks]:
-                self.reads.expect(hooks, OrderedDict())
-                continue
-            with self.recorder.paused():
-                idle = self._plain(self.reads.read(hooks, "test", self.recorder.host.are_idle))
-            has_hooks |= not idle
-        return types.MethodType(self.class_member(type(real), "_call_impl"), proxy) if has_hooks else proxy.forward
-
-    def _with_lent_weights(self, proxy: Any, index: int) -> Any:
-        """A layer's own `forward`, if the one that has replaced it only fetches its weights."""
-        real = self.reads.values[index]
-        with self.recorder.paused():
-            loan = self._plain(self.reads.read(index, "test", self.recorder.host.loan))
-        if loan is None or not self.record_cast:
-            return None
-        record_cast, (names, device, settings) = self.record_cast, loan
-
-        def forward(*args: Any, **kwargs: Any) -> Any:
-            weights = dict(zip(((index, name) for name in names), record_cast(proxy, {"names": names}), strict=True))
-            weights |= {(index, name): value for name, value in settings}
-            if device is not None:
-                args, kwargs = tree_map_only(torch.Tensor, lambda each: each.to(device), (args, kwargs), _is_leaf)
-            self._lent |= weights
-            try:
-                return self.class_member(type(real), "forward")(proxy, *args, **kwargs)
-            finally:
-                for key in weights:
-                    self._lent.pop(key, None)
-
-        return forward
-
-
-def _is_leaf(value: Any) -> bool:
-    return type(value) not in (tuple, list, dict)
 
 
 def _identities(container: Any) -> Any:

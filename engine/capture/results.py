@@ -156,7 +156,10 @@ class _Describer:
     def settings(self) -> list[Builder]:
         """Each gives a layer, a name and a value."""
         proxies = self._proxies
-        return [self.builder((proxies.proxy(index), name, value)) for (index, name), value in proxies.settings.items()]
+        return [
+            self.builder((proxies.proxy(index), name, value))
+            for (index, name), value in proxies.layers.settings.items()
+        ]
 
     def _origin(self, value: Any) -> int | None:
         return self._proxies.origin(value)

@@ -3,12 +3,10 @@
 import threading
 import traceback
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
-from itertools import repeat
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
@@ -20,9 +18,9 @@ from ..diagnostics.stats import log
 from ..errors import Code, GatherError, first_line, is_out_of_memory
 from ..ir import flags, sizes
 from ..ir.program import InputType, Operand, Program
-from .call_outs import CallOut, CallOuts, Cut, Known, UnknownOutcome
+from .call_outs import CallOuts, Cut, Known, UnknownOutcome
 from .candidates import package_of
-from .guard import Guard, picker
+from .guard import Guard
 from .host import Cast, Host, Substitute
 from .proxies import TrackedDict
 from .proxy_factory import ProxyFactory
@@ -31,111 +29,17 @@ from .recorder import Recorder
 from .redirect import redirected
 from .refusal import Uncapturable
 from .results import Results, describe
+from .signature import ARGS, KWARGS, MODULE, CastGroup, Refusal, Replacement, Trace, call_block
 
 # Substitutes are put into the host's modules, so only one trace runs at a time.
 lock = forks.new_lock(delays_fork=True)
 
-MODULE, ARGS, KWARGS = range(3)
 _STANDS_FOR: dict[type, type] = {
     FakeTensor: torch.Tensor,
     torch.SymInt: int,
     torch.SymFloat: float,
     torch.SymBool: bool,
 }
-
-
-class Replacement(NamedTuple):
-    """Leads a call's arguments where a patch has replaced the block's `forward`."""
-
-    forward: Any
-
-
-def call_block(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], forward: Any = None) -> Any:
-    """As the host would. The instance's own `forward` is Kiln's at this point."""
-    if args and type(args[0]) is Replacement:
-        return args[0].forward(*args[1:], **kwargs)
-    return (forward or type(module).forward)(module, *args, **kwargs)
-
-
-class CastGroup(NamedTuple):
-    """Which of the casts, a guard for what they return, and where its values stand."""
-
-    positions: range
-    guard: Guard
-    slots: range
-
-
-@dataclass(eq=False)
-class Signature:
-    guard: Guard
-    flags: tuple[Any, ...]
-
-    def match(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any] | None:
-        return self.guard.match(module, args, kwargs) if flags.current() == self.flags else None
-
-
-@dataclass(eq=False)
-class Refusal(Signature):
-    """Calls that match are left to the host."""
-
-    reason: Reason
-
-    @property
-    def is_passing(self) -> bool:
-        """Whether the cause lay outside the block, so that the next call may fare better."""
-        return self.reason.code in (Code.OUT_OF_MEMORY, Code.HOST_FAILED)
-
-
-@dataclass(eq=False)
-class Trace(Signature):
-    program: Program
-    results: Results
-    # The slot of each layer that casts its weights, with the arguments; and those of each piece of the program.
-    casts: list[tuple[int, dict[str, Any]]]
-    cast_groups: list[CastGroup]
-    literals: list[torch.Tensor]
-    # Where each input stands in the guard's values, those of the casts' guards and the literals, laid end to end.
-    input_slots: list[int]
-    output_types: list[InputType]
-    # Of the Python code that gave the program.
-    code_hash: str
-    call_outs: list[CallOut]
-    # The patches that it has gone through, in case they have to be cut out too.
-    patches: dict[int, Cut]
-    # With call-outs: each read whose value they might change, as a slot, a way and a key, with the slot or the value.
-    watched: list[tuple[int, str, Any, int | None, Any]]
-    # The runtime's own notes: which graph serves this trace, how its pieces run, and why it may not be used.
-    bindings: dict[Any, Any] = field(default_factory=dict)
-    plan: Any = None
-    withdrawn: Reason | None = None
-    is_superseded: bool = False
-
-    def __post_init__(self) -> None:
-        self.cast_guard = self.cast_groups[0].guard
-        self.literal_slots = range(end := self.cast_groups[-1].slots.stop, end + len(self.literals))
-        self.is_unfinished = any(each.cut and not each.outcome for each in self.call_outs)
-        self.pick_inputs = picker(self.input_slots)
-        self.device: torch.device = self.program.device
-        self.autocasts = flags.autocasting()
-        self.activations = sorted(set(range(len(self.input_slots))) - set(self.program.weights))
-        self.pick_activations = picker([self.input_slots[index] for index in self.activations])
-        self.written = [self.input_slots[index] for index in self.program.written]
-        self.returns_only_output = self.results.is_first_output and not self.written
-        self.is_on_one_device = all(kind[3] == self.device and 0 not in kind[0] for kind in self.program.inputs)
-        self.cast_dtypes = (
-            self.guard.dtypes.union(*(each.guard.dtypes for each in self.cast_groups)) if self.casts else set()
-        )
-        self._pick_layers = picker([slot for slot, _ in self.casts])
-        self._cast_arguments = [arguments for _, arguments in self.casts]
-
-    def casts_for(self, values: Sequence[Any]) -> list[Cast]:
-        return list(map(tuple.__new__, repeat(Cast), zip(self._pick_layers(values), self._cast_arguments)))  # noqa: B905
-
-    def state(self, values: Sequence[Any]) -> Iterator[tuple[int, str, Any, Any]]:
-        """What each of `watched` gave when the guard matched."""
-        return (
-            (parent, how, key, old if slot is None else values[slot]) for parent, how, key, slot, old in self.watched
-        )
 
 
 def trace(
@@ -201,7 +105,7 @@ class Tracer:
         self.proxies = ProxyFactory(self.reads, recorder, call_roots=(ARGS, KWARGS))
         self.call_outs = CallOuts(self.proxies, known)
         self.proxies.record_cast = self._record_cast
-        self.proxies.cuts, self.proxies.call_out = known.cuts, self.call_outs.function
+        self.proxies.functions.cuts, self.proxies.functions.call_out = known.cuts, self.call_outs.function
         # For each piece of the program: the number of its first cast, and the proxies of what its casts return.
         self._gathered: list[tuple[int, ProxyFactory]] = []
         self._has_returned = False

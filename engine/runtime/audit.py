@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import _disable_current_modes, _get_current_di
 
 from .. import settings
 from ..backends.graph import Binding
-from ..capture.trace import Trace
+from ..capture.signature import Trace
 from ..diagnostics.reasons import LeftToHost, Reason, pack_of
 from ..diagnostics.stats import log
 from ..errors import AuditError, Code, WrongResultError, is_out_of_memory

@@ -9,7 +9,8 @@ from ..backends.graph import Binding, Graph
 from ..build.jobs import Job
 from ..build.look_ahead import LookAhead
 from ..build.resolver import Resolver
-from ..capture.trace import Trace, trace_generic
+from ..capture.signature import Trace
+from ..capture.trace import trace_generic
 from ..diagnostics.reasons import LeftToHost
 from ..errors import CompileError
 from . import launch

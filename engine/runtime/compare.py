@@ -17,7 +17,8 @@ from torch.utils._pytree import tree_leaves
 from ..backends.base import Backend
 from ..backends.graph import Binding
 from ..capture.host import Host
-from ..capture.trace import ARGS, KWARGS, MODULE, Trace, call_block, lock, substituted
+from ..capture.signature import ARGS, KWARGS, MODULE, Trace, call_block
+from ..capture.trace import lock, substituted
 from ..diagnostics.reasons import LeftToHost
 from ..errors import WrongResultError
 from ..ir.distance import FLOAT32_NOISE, is_finite, noise_floor, relative_error

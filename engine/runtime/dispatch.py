@@ -12,7 +12,7 @@ from torch import nn
 
 from ..backends.graph import Binding
 from ..capture.blocks import Block
-from ..capture.trace import Replacement, Trace, call_block
+from ..capture.signature import Replacement, Trace, call_block
 from ..diagnostics.peak_memory import trim_heap
 from ..diagnostics.reasons import LeftToHost, Reason
 from ..diagnostics.stats import log

@@ -9,7 +9,7 @@ from torch import nn
 
 from ..capture import redirect
 from ..capture.blocks import Block
-from ..capture.trace import Replacement
+from ..capture.signature import Replacement
 from .run_state import RunState
 
 Dispatch = Callable[[nn.Module, str, tuple[Any, ...], dict[str, Any]], Any]

@@ -9,7 +9,7 @@ from ..backends.base import Backend
 from ..backends.graph import Kernel
 from ..backends.index_check import IndexCheck
 from ..capture.host import Host
-from ..capture.trace import Trace
+from ..capture.signature import Trace
 from ..diagnostics.reasons import LeftToHost, Reason
 from ..errors import Code, CompileError, first_line, is_out_of_memory
 from ..ir.program import InputType

@@ -8,7 +8,7 @@ from torch import nn
 
 from .. import settings
 from ..capture import trace as capture
-from ..capture.trace import Refusal, Trace
+from ..capture.signature import Refusal, Trace
 from ..diagnostics.reasons import CHANGING, LeftToHost
 from ..errors import Code
 from ..ir import dump

@@ -10,7 +10,7 @@ from .. import settings
 from ..backends.base import Backend
 from ..backends.graph import Binding
 from ..capture.host import Host
-from ..capture.trace import Trace
+from ..capture.signature import Trace
 from ..diagnostics.reasons import LeftToHost, Reason
 from ..diagnostics.summary import Summary
 from ..errors import Code, CompileError, KilnError

@@ -16,7 +16,7 @@ from torch import nn
 from ..capture import outcomes
 from ..capture.outcomes import Path
 from ..capture.reads import MISSING, READERS
-from ..capture.trace import Trace
+from ..capture.signature import Trace
 
 Step = Callable[[], None]
 

@@ -13,7 +13,7 @@ from ..backends.index_check import IndexCheck
 from ..capture import outcomes
 from ..capture.call_outs import CallOut
 from ..capture.host import Host
-from ..capture.trace import Trace
+from ..capture.signature import Trace
 from ..diagnostics.reasons import LeftToHost, Reason, pack_of
 from ..diagnostics.stats import log
 from ..errors import Code, CompileError

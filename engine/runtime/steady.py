@@ -6,7 +6,7 @@ from typing import Any
 from ..backends.graph import Binding
 from ..capture import versions
 from ..capture.quick_guard import QuickGuard
-from ..capture.trace import Trace
+from ..capture.signature import Trace
 from ..ir import flags
 from .traces import RECENT
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from .. import forks, settings
-from ..capture.trace import Refusal, Trace
+from ..capture.signature import Refusal, Trace
 
 _MAX_SHAPES = 256
 _MAX_TRACES_PER_SHAPE = 256

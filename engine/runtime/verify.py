@@ -6,7 +6,7 @@ import torch
 
 from ..backends.base import Backend
 from ..backends.graph import Binding
-from ..capture.trace import Trace
+from ..capture.signature import Trace
 from ..diagnostics.stats import Stats
 from ..errors import WrongResultError
 from ..ir.distance import noise_floor

@@ -15,7 +15,8 @@ from devkit.meter import relative_error
 from devkit.toys import Residual, Stack, counted, noise, seeded
 from kiln.engine.backends.base import Backend
 from kiln.engine.capture.host import Host
-from kiln.engine.capture.trace import Refusal, Trace, trace
+from kiln.engine.capture.signature import Refusal, Trace
+from kiln.engine.capture.trace import trace
 from kiln.engine.ir import execute, fakes
 from kiln.engine.runtime import launch
 

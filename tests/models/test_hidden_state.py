@@ -11,7 +11,8 @@ import torch
 from torch import nn
 
 from kiln.engine.capture.host import Host
-from kiln.engine.capture.trace import Refusal, Trace, trace
+from kiln.engine.capture.signature import Refusal, Trace
+from kiln.engine.capture.trace import trace
 
 X = torch.ones(2, 4)
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ...capture.host import Host
-from ...capture.trace import Trace
+from ...capture.signature import Trace
 from ...diagnostics import prerequisites
 from ...ir.program import Program
 from ...ir.sizes import Expr

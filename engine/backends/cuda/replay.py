@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from ...capture.host import Host
-from ...capture.trace import Trace
+from ...capture.signature import Trace
 from ...diagnostics.stats import log
 from ...errors import first_line
 from ...ir.distance import noise_floor, relative_error
