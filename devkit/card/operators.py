@@ -53,10 +53,10 @@ class _Operands:
             return torch.Generator().manual_seed((value.initial_seed() + (value.get_offset() << 16)) % 2**63)
         if not (isinstance(value, Tensor) and value.is_cuda):
             return value
-        span = sum((size - 1) * stride for size, stride in zip(value.shape, value.stride(), strict=True)) + 1
+        span = sum((size - 1) * stride for size, stride in zip(value.size(), value.stride(), strict=True)) + 1
         self._ranges.append((value.data_ptr(), span * value.itemsize if value.numel() else 0))
         storage = torch._C._construct_storage_from_data_pointer(self._ranges[-1][0], _CPU, self._ranges[-1][1])
-        return torch.empty(0, dtype=value.dtype, device=_CPU).set_(storage, 0, value.shape, value.stride())
+        return torch.empty(0, dtype=value.dtype, device=_CPU).set_(storage, 0, value.size(), value.stride())
 
     def use(self, stream: int) -> None:
         for start, size in self._ranges:
@@ -66,7 +66,7 @@ class _Operands:
 def _empty_like(value: Any) -> Any:
     if not isinstance(value, Tensor):
         return value
-    return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="cuda")
+    return torch.empty_strided(value.size(), value.stride(), dtype=value.dtype, device="cuda")
 
 
 def _fill(targets: Any, results: Any) -> None:
@@ -144,6 +144,9 @@ def _summing_in_float32(operator: Any) -> Callable[..., Any]:
 def _replacement(name: str, operator: Any) -> Callable[..., Any]:
     schema, packet = operator._schema, name.partition(".")[0]
     function = _summing_in_float32(getattr(aten, packet).default) if packet in _PRODUCTS else operator
+    if "bitwise" in packet or "shift" in packet:
+        # These get a number where they declare a tensor, which only the whole packet takes from Python.
+        function = operator.overloadpacket
     compute = _writing(packet, function, schema) if schema.is_mutable else _pure(packet, function)
 
     def check_device(value: Any) -> None:
@@ -181,7 +184,7 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
 
 def _meta(value: Any) -> Any:
     is_tensor = isinstance(value, Tensor)
-    return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta") if is_tensor else value
+    return torch.empty_strided(value.size(), value.stride(), dtype=value.dtype, device="meta") if is_tensor else value
 
 
 def _convolution(transposed: bool) -> Callable[..., Tensor]:

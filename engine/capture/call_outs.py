@@ -9,7 +9,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
 from ..errors import Code
-from ..ir import execute
+from ..ir import execute, flags
 from . import outcomes
 from .outcomes import Outcome
 from .proxy_factory import ProxyFactory
@@ -36,7 +36,7 @@ class Known:
 
     def guess(self, code: types.CodeType, first: Any) -> Outcome | None:
         """Attention kernels give one tensor, shaped like their first argument."""
-        for _, cut, outcome, shape in self.examples if type(first) is FakeTensor else ():
+        for _, cut, outcome, shape, _ in self.examples if type(first) is FakeTensor else ():
             if (
                 cut
                 and cut.code is code
@@ -60,6 +60,8 @@ class CallOut(NamedTuple):
     outcome: Outcome | None
     # Of its first argument, if that is a tensor.
     shape: tuple[int, ...] = ()
+    # Those that the block's code has entered around it, if any.
+    contexts: tuple[Any, ...] | None = None
 
 
 class UnknownOutcome(BaseException):
@@ -71,6 +73,12 @@ class CallOuts:
         self._proxies, self._recorder, self._known = proxies, proxies.recorder, known
         self.made: list[CallOut] = []
         self.is_unfinished = False
+        self._outer_contexts = flags.contexts()
+
+    def _contexts(self) -> tuple[Any, ...] | None:
+        if (contexts := flags.contexts())[2] != self._outer_contexts[2]:
+            self._recorder.refuse("it changes torch's settings around foreign code", Code.FOREIGN_CODE)
+        return None if contexts == self._outer_contexts else contexts
 
     def function(self, function: Any, code: types.CodeType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """`function` is the trace's own object for the function."""
@@ -85,14 +93,14 @@ class CallOuts:
                 outcome or self._known.guess(code, first),
                 tuple(first.shape) if type(first) is FakeTensor else (),
             )
-        if outcome and not outcomes.is_complete(outcome.form):
+        if outcome and not outcome.is_complete:
             recorder.refuse(f"{code.co_name} returns an object that a graph cannot take", Code.FOREIGN_CODE, function)
         written = [outcomes.follow(call, path) for path in sorted(outcome.writes, key=repr)] if outcome else []
         with recorder.paused():
             for tensor in written:
                 recorder.note_write(tensor)
             arguments, tensors = describe_arguments(self._proxies, (function, args, kwargs))
-            self.made.append(CallOut(arguments, self._known.cuts[id(code)], outcome, shape))
+            self.made.append(CallOut(arguments, self._known.cuts[id(code)], outcome, shape, self._contexts()))
             made = recorder.call_out(
                 tensors, written, [recorder.new_fake(*kind) for kind in outcome[1]] if outcome else []
             )
@@ -101,9 +109,7 @@ class CallOuts:
         if outcome is None:
             self.is_unfinished = True
             raise UnknownOutcome
-        if outcome.form[0] == "raises":
-            raise outcome.form[1].__new__(*outcome.form[1:])
-        return outcomes.rebuilt(outcome.form, made, call, recorder.refuse)
+        return outcome.repeat(made, call)
 
     def held_function(self, function: types.FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         code, namespaces = own_code(function.__code__), self._recorder.watcher.namespaces

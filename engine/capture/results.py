@@ -56,16 +56,14 @@ class Arguments:
         try:
             for index, build in self.changes:
                 target, new = value_of(index), build(value_of, outputs)
-                undo.append(
-                    (target, list(target) if isinstance(new, list) else {k: target.get(k, MISSING) for k in new})
-                )
+                undo.append((target, target.copy()))
                 _write(target, new)
             call = self.call(value_of, outputs)
             made = [each for each in outputs.values() if type(each) in (dict, list) and each is not call[2]]
             yield call, [*made, *(target for target, _ in undo)]
         finally:
             for target, old in undo:
-                _write(target, old)
+                _write(target, old if isinstance(old, list) else dict.fromkeys(target, MISSING) | old)
 
 
 def _set(settings: list[Builder], value_of: Callable[[int], Any]) -> None:

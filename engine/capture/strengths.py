@@ -12,8 +12,8 @@ _WITH_NUMBERS = frozenset(
     for name in "add sub rsub mul div lerp gt ge lt le clamp clamp_min clamp_max masked_fill".split()
     for suffix in ("", "_")
 )
-# A number gives these no other type than the tensor's, and neither may the tensor in its place.
-_OWN_TYPE = ("lerp", "masked_fill")
+# With a float, these make floats of a mask or of integers.
+_ARITHMETIC = ("add", "sub", "rsub", "mul", "div")
 
 
 class Recording(Protocol):
@@ -28,20 +28,24 @@ def as_inputs(call: Call, recorder: Recording) -> Call:
     name = func.overloadpacket.__name__
     if name not in _WITH_NUMBERS or func.namespace != "aten" or not isinstance(first := args[0], torch.Tensor):
         return call
-    if not (first.is_floating_point() and first.dim() > 0):
+    is_float = first.is_floating_point()
+    kinds = (float, torch.SymFloat, int) if is_float else (float, torch.SymFloat)
+    if not any(type(value) in kinds for value in (*args, *kwargs.values())):
         return call
-    if not any(isinstance(value, float | torch.SymFloat) for value in (*args, *kwargs.values())):
-        return call
-    dtype = first.dtype if name.startswith(_OWN_TYPE) else torch.promote_types(first.dtype, torch.float32)
+    if is_float and (name.startswith("masked_fill") or not first.dim()):
+        dtype = first.dtype
+    else:
+        dtype = torch.promote_types(first.dtype, torch.float32) if is_float else torch.get_default_dtype()
 
     def lifted(value: Any) -> Any:
-        return recorder.number(value, dtype, first.device) if isinstance(value, float | torch.SymFloat) else value
+        return recorder.number(value, dtype, first.device) if type(value) in kinds else value
 
-    if func is aten.mul.Tensor:
+    if func is aten.mul.Tensor and is_float and first.dim() and type(args[1]) is not int:
         return func, (first, lifted(args[1])), kwargs
-    if not (func._overloadname in ("Tensor", "Scalar", "default") and recorder.is_in_patch()):
+    if func._overloadname not in ("Tensor", "Scalar", "default") or not (is_float or name in _ARITHMETIC):
         return call
-    if isinstance(alpha := kwargs.get("alpha"), float) and isinstance(args[1], torch.Tensor):
-        return func, (first, recorder.record(aten.mul.Tensor, (args[1], alpha), {})), {}
-    numbers = [float(value) if type(value) is int else value for value in args[1:]]
-    return call if kwargs else (func.overloadpacket.Tensor, (first, *map(lifted, numbers)), kwargs)
+    if not recorder.is_in_patch():
+        return call
+    if name != "rsub" and "alpha" in kwargs and isinstance(args[1], torch.Tensor) and args[1].is_floating_point():
+        return func, (first, recorder.record(aten.mul.Tensor, (args[1], kwargs["alpha"]), {})), {}
+    return call if kwargs else (func.overloadpacket.Tensor, (first, *map(lifted, args[1:])), kwargs)

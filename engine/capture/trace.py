@@ -69,7 +69,7 @@ def trace_generic(
     host: Host, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], exact: Trace
 ) -> Program | None:
     """The same call with symbols for its sizes, or None if the block's code does not take symbols."""
-    made = [(cut, outcome) for _, cut, outcome, _ in exact.call_outs if cut and outcome]
+    made = [(cut, outcome) for _, cut, outcome, *_ in exact.call_outs if cut and outcome]
     known = Known({id(cut.code): cut for cut, _ in made}, [(cut.code, outcome) for cut, outcome in made])
     for vary_integers in (True, False):
         tracer = Tracer(host, module, args, kwargs, known, generic=True, vary_integers=vary_integers)
@@ -141,7 +141,7 @@ class Tracer:
         casts = [(guard.slots[index], arguments) for index, arguments in self.casts]
         types, code_hash = list(map(type_of, outputs)), self.recorder.watcher.code_hash()
         watched = list(self._watched(guard)) if made else []
-        patches = self._cuts(self.recorder.watcher.candidates.ran.values(), False) if made else {}
+        patches = self._cuts(self.recorder.watcher.candidates.ran.values(), False)
         inputs = casts, groups, literals, slots
         return Trace(guard, flags.current(), program, results, *inputs, types, code_hash, made, patches, watched)
 

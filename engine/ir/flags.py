@@ -1,5 +1,7 @@
 """The process-wide and per-thread torch settings that change what a block computes."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -40,6 +42,26 @@ def current() -> tuple[Any, ...]:
         len(torch_module._global_forward_hooks) + len(torch_module._global_forward_pre_hooks),
         _C._len_torch_function_stack() and function_modes(),
     )
+
+
+def contexts() -> tuple[Any, ...]:
+    """What a block's code commonly sets around a call: autocast and the attention kernels, and then all the rest."""
+    autocast = [(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)) for kind in _AUTOCAST_DEVICES]
+    return autocast, _enabled_attention(), (*current()[1:6], function_modes())
+
+
+@contextmanager
+def entered(wanted: tuple[Any, ...] | None) -> Iterator[None]:
+    """For what `contexts` gave, if anything."""
+    with ExitStack() as stack:
+        if wanted:
+            autocast, attention, _ = contexts()
+            for setting in (each for each in wanted[0] if each not in autocast):
+                stack.enter_context(torch.autocast(*setting))
+            if wanted[1] != attention:
+                kernels = list(map(torch.nn.attention.SDPBackend, wanted[1]))
+                stack.enter_context(torch.nn.attention.sdpa_kernel(kernels, set_priority=True))
+        yield
 
 
 def function_modes() -> list[Any]:
@@ -85,8 +107,10 @@ def adopt(flags: tuple[tuple[str, Any], ...]) -> None:
 
 def attention_backends(device: torch.device) -> tuple[int, ...] | None:
     """The values of the `SDPBackend`s that are enabled now, in the order in which torch would try them on a GPU."""
-    if device.type == "cpu":
-        return None
+    return None if device.type == "cpu" else _enabled_attention()
+
+
+def _enabled_attention() -> tuple[int, ...]:
     backend = torch.nn.attention.SDPBackend
     enabled = {
         int(backend.FLASH_ATTENTION): _C._get_flash_sdp_enabled(),

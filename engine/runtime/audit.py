@@ -39,6 +39,8 @@ class Auditor:
         if run.backend.is_capturing():
             return None
         stopwatch = run.stopwatch
+        # The tape is freed inside the host's scope, so its copies are made there.
+        tape.preserve()
         with (
             run.own_work() as is_outside,
             stopwatch.stopped() if stopwatch else nullcontext(),

@@ -4,7 +4,7 @@ import threading
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from ..backends.graph import Binding
 from ..capture.blocks import Block
 from ..capture.signature import Replacement, Trace, call_block
 from ..diagnostics.peak_memory import trim_heap
-from ..diagnostics.reasons import LeftToHost, Reason
+from ..diagnostics.reasons import CHANGING, LeftToHost, Reason
 from ..diagnostics.stats import log
 from ..errors import AuditError, Code, CompileError, GatherError, first_line, is_out_of_memory
 from . import launch, stages, verify
@@ -75,12 +75,18 @@ class Dispatcher:
                     if trace.is_unfinished:
                         self._learn(trace, path, values, tape)
                         continue
-                    binding = self._binder.bind(trace, path, values)
+                    try:
+                        binding = self._binder.bind(trace, path, values)
+                    except LeftToHost as cause:
+                        if cause.reason is not CHANGING or not self._matcher.cut_patches(path):
+                            raise
+                        trace.is_superseded = True
+                        continue
                 try:
                     outputs = None if is_steady else self._verify(trace, binding, values, tape)
                     if trace.call_outs:
                         # The audit's two sides then take the results of the call-outs from the tape.
-                        outputs = outputs or self._launch(module, trace, binding, values, tape)
+                        outputs = self._launch(module, trace, binding, values, tape)
                         self.auditor.check(trace, binding, path, values, tape)
                     if outputs is None:
                         outputs = self.auditor.check(trace, binding, path, values, tape)
@@ -108,8 +114,9 @@ class Dispatcher:
                     self._shortages[binding.graph.name] += 1
                     raise LeftToHost(_NO_MEMORY)
         except (LeftToHost, CompileError) as error:
-            cause = error.with_traceback(None)
-            cause.__context__ = cause.__cause__ = None
+            # Its traceback would keep the tensors of the failed try while the host runs.
+            failure = error.with_traceback(None)
+            failure.__context__ = failure.__cause__ = None
         else:
             if not is_steady:
                 if not trace.call_outs:
@@ -119,7 +126,7 @@ class Dispatcher:
             binding.calls += 1
             run.summary.graph_calls += 1
             return launch.deliver(trace, values, outputs)
-        return self._leave_to_host(path, call, cause, tape)
+        return self._leave_to_host(path, call, failure, tape)
 
     def _leave_to_host(self, path: str, call: Call, cause: LeftToHost | CompileError, tape: Tape) -> Any:
         run, forwards, (module, args, _) = self._run, self._forwards, call
@@ -137,8 +144,17 @@ class Dispatcher:
         run.fall_back(path, cause)
         run.summary.eager_calls += 1
         inside = run.engine.blocks.inside(module) if tries_children else []
-        with forwards.serving(inside, f"{path}.".lstrip("."), self.call), tape.replaying():
+        with (
+            forwards.serving(inside, f"{path}.".lstrip("."), self.call),
+            forwards.catching(module, path, self._note_wrapper) if path in self._rewritten else nullcontext(),
+            tape.replaying(),
+        ):
             return call_block(*call)
+
+    def _note_wrapper(self, module: nn.Module, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """For a replaced `forward` that calls the block's own after all, though it did not the first time."""
+        self._rewritten.discard(path)
+        return call_block(module, args, kwargs)
 
     def _learn(self, trace: Trace, path: str, values: list[Any], tape: Tape) -> None:
         """Makes the call at which a trace has ended, so that the next can go on with its result."""
@@ -146,7 +162,8 @@ class Dispatcher:
         if len(tape.entries) >= _MAX_CALL_OUTS:
             raise LeftToHost(_TOO_MANY)
         try:
-            with run.own_work(), suppress(stages.OtherOutcomeError):
+            run.interrupt_step()
+            with suppress(stages.OtherOutcomeError):
                 stages.fill_tape(run.host, run.backend_for(trace.device), trace, values, tape)
         except LeftToHost:
             if trace.withdrawn:
@@ -168,11 +185,14 @@ class Dispatcher:
         if weight_mode in binding.verified:
             return None
         backend, tunes = run.backend_for(trace.device), graph.needs_tuning
+        run.interrupt_step()
+        stages.fill_tape(run.host, backend, trace, values, tape)
+        tape.preserve()
         with run.own_work() as is_outside:
-            stages.fill_tape(run.host, backend, trace, values, tape)
             outputs = verify.verify(run.comparison(trace, binding, values, tape), run.engine.stats, weight_mode)
             if graph.needs_tuning:
-                stages.compute(run.host, backend, trace, values, graph.kernel, binding.sizes, tape)
+                with tape.comparing():
+                    stages.compute(run.host, backend, trace, values, graph.kernel, binding.sizes, tape)
         run.engine.stats.count("tunings", tunes)
         binding.verified.add(weight_mode)
         self._has_verified = True

@@ -8,6 +8,7 @@ from torch import nn
 
 from .. import settings
 from ..capture import trace as capture
+from ..capture.call_outs import Cut
 from ..capture.signature import Refusal, Trace
 from ..diagnostics.reasons import CHANGING, LeftToHost
 from ..errors import Code
@@ -28,6 +29,7 @@ class Matcher:
         self.calls: Counter[str] = Counter()
         self._run = run
         self._traced: Counter[str] = Counter()
+        self._cuts: dict[str, dict[int, Cut]] = {}
 
     def match(self, path: str, call: Call, ruled_out: tuple[Trace, ...], tape: Tape) -> tuple[Trace, list[Any]]:
         """The trace, and the values that its guard has read. An unfinished one needs its last call-out made."""
@@ -45,6 +47,14 @@ class Matcher:
             raise LeftToHost(found.withdrawn, try_children=True)
         return found, values
 
+    def cut_patches(self, path: str) -> bool:
+        """For a block whose calls keep changing. If a patch is the cause, calling out to it ends that."""
+        traces = (each for each in self._run.traces.recent.get(path, ()) if isinstance(each, Trace))
+        if path in self._cuts or not (patches := {key: cut for each in traces for key, cut in each.patches.items()}):
+            return False
+        self._cuts[path], self._traced[path] = patches, 0
+        return True
+
     def remember(self, path: str, call: Call, trace: Trace) -> None:
         """For an unfinished trace that was withdrawn, so that calls like this one go straight to the host."""
         self._traced[path] += 1
@@ -59,7 +69,9 @@ class Matcher:
         if found is not None:
             return found, values
         if self._traced[path] >= _FREE_TRACES + self.calls[path] // _CALLS_PER_EXTRA_TRACE:
-            raise LeftToHost(CHANGING, try_children=True)
+            if not self.cut_patches(path):
+                raise LeftToHost(CHANGING, try_children=True)
+        tape.known.cuts |= self._cuts.get(path, {})
         with run.own_work():
             found = capture.trace(run.host, *call, tape.known)
             is_final = isinstance(found, Refusal) or not found.is_unfinished

@@ -41,10 +41,14 @@ class RunState:
 
     def own_work(self) -> AbstractContextManager[bool]:
         """For all that allocates or waits and is not the block's own arithmetic."""
+        self.interrupt_step()
+        return self.host.outside_scopes()
+
+    def interrupt_step(self) -> None:
+        """Before work that later steps will not do."""
         self.stopwatch = None
         if self.backend.is_capturing():
             raise LeftToHost(_CAPTURING)
-        return self.host.outside_scopes()
 
     def comparison(self, trace: Trace, binding: Binding, values: list[Any], tape: Tape) -> Comparison:
         return Comparison(self.host, self.backend_for(trace.device), trace, binding, values, tape)

@@ -5,56 +5,65 @@ to find things as they were then, and see them change at the same call.
 """
 
 import functools
+import itertools
 import operator
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
 from ..capture import outcomes
+from ..capture.libraries import is_foreign
 from ..capture.outcomes import Path
+from ..capture.packed import holds_its_data
 from ..capture.reads import MISSING, READERS
+from ..capture.redirect import own_code
 from ..capture.signature import Trace
 
+_MAX_ITEMS = 64
 Step = Callable[[], None]
 
 
 class Watch:
     """Made before the call. Only a thorough one keeps copies of tensors, and so sees writes into them."""
 
-    def __init__(self, trace: Trace, values: list[Any], call: Any, made: list[Any], is_thorough: bool) -> None:
-        self._trace, self._values, self._call = trace, values, call
+    def __init__(
+        self, trace: Trace, values: list[Any], made: list[Any], arguments: dict[Path, torch.Tensor], reach: Any
+    ) -> None:
+        """A thorough one is given the tensors that the call may write into, and the function with its arguments."""
+        self._trace, self._values = trace, values
         self._made = [(each, each.copy()) for each in made]
         self._inputs = [values[slot] for slot in trace.input_slots if slot < len(values)]
         self._addresses = list(map(torch.Tensor.data_ptr, self._inputs))
-        self._arguments: dict[Path, tuple[torch.Tensor, torch.Tensor]] = {}
-        self._others: list[tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]] = []
-        if is_thorough:
-            self._arguments = {path: (each, each.clone()) for path, each in outcomes.tensors_in(call, False).items()}
-            modules = [value for _, value in outcomes.walk(call) if isinstance(value, nn.Module)]
-            within_reach = {id(each) for module in modules for each in (*module.parameters(), *module.buffers())}
-            within_reach |= {id(each) for each in outcomes.tensors_in(call, True).values()}
-            within_reach -= {id(each) for each, _ in self._arguments.values()}
-            self._others = [
-                (each, each.data, each.clone() if id(each) in within_reach else None) for each in self._inputs
-            ]
+        self._arguments = {path: (each, each.clone()) for path, each in arguments.items()}
+        skipped = set(self._addresses)
+        if reach:
+            # Copies of all the block's weights could take more memory than there is.
+            skipped = _addresses([values[0]]) - _addresses(_modules_in(reach))
+            skipped |= {each.data_ptr() for each in arguments.values()}
+        self._others = [
+            (each, each.data, None if each.data_ptr() in skipped else each.clone()) for each in self._inputs
+        ]
 
     def writes(self) -> frozenset[Path]:
         return frozenset(path for path, pair in self._arguments.items() if not _same_bits(*pair))
+
+    def has_reshaped(self) -> bool:
+        return any(tensor.shape != before.shape for tensor, before in self._arguments.values())
 
     def undo_writes(self) -> None:
         """Those into the block's own arguments, which have to be as they were for the next try."""
         own = {each.untyped_storage().data_ptr() for each in self._values if type(each) is torch.Tensor}
         for tensor, before in self._arguments.values():
             if tensor.untyped_storage().data_ptr() in own and not _same_bits(tensor, before):
-                tensor.copy_(before)
+                tensor.copy_(before) if tensor.shape == before.shape else tensor.set_(before)
 
-    def edits(self) -> list[Callable[[Any], None]]:
+    def edits(self, call: Any) -> list[Callable[[Any], None]]:
         """Call it while the block's own writes are still in them."""
         changed = [(now, before) for now, before in self._made if _identities(now) != _identities(before)]
-        paths = {id(value): path for path, value in outcomes.walk(self._call)} if changed else {}
+        paths = {id(value): path for path, value in outcomes.walk(call)} if changed else {}
         return [functools.partial(_edit, paths.get(id(now)), now.copy(), before) for now, before in changed]
 
     def current_values(self) -> list[Any] | None:
@@ -83,6 +92,33 @@ class Watch:
                 redo.append(functools.partial(_put, holder, how, key, new))
                 _put(holder, how, key, old)
         return redo, self.current_values() is not None
+
+
+def _addresses(modules: Iterable[nn.Module]) -> set[int]:
+    return {
+        each.data_ptr()
+        for module in modules
+        for each in (*module.parameters(), *module.buffers())
+        if holds_its_data(each)
+    }
+
+
+def _modules_in(value: Any, depth: int = 5) -> Iterator[nn.Module]:
+    """Those that a function is given, closes over or names, or that a container or object of these holds."""
+    held: Iterable[Any] = ()
+    if isinstance(value, nn.Module):
+        yield value
+    elif isinstance(value, types.FunctionType):
+        held = [READERS["content"](cell, "") for cell in value.__closure__ or ()]
+        held = [*held, value.__defaults__, *map(value.__globals__.get, own_code(value.__code__).co_names)]
+    elif isinstance(value, types.MethodType):
+        held = value.__self__, value.__func__
+    elif type(value) in (tuple, list, dict):
+        held = itertools.islice(value.values() if type(value) is dict else value, _MAX_ITEMS)
+    elif is_foreign(type(value).__module__) and not isinstance(value, torch.Tensor | type):
+        held = list(getattr(value, "__dict__", {}).values())
+    for each in held if depth else ():
+        yield from _modules_in(each, depth - 1)
 
 
 def _identities(container: Any) -> list[Any]:

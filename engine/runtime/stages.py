@@ -13,11 +13,13 @@ from ..backends.index_check import IndexCheck
 from ..capture import outcomes
 from ..capture.call_outs import CallOut
 from ..capture.host import Host
+from ..capture.outcomes import Path
+from ..capture.reads import layout
 from ..capture.signature import Trace
 from ..diagnostics.reasons import LeftToHost, Reason, pack_of
 from ..diagnostics.stats import log
 from ..errors import Code, CompileError
-from ..ir import execute, pieces
+from ..ir import execute, fakes, flags, pieces
 from ..ir.program import Operand
 from . import launch
 from .side_effects import Watch
@@ -90,6 +92,8 @@ class _Stages:
         self._host, self._backend, self._trace, self._tape = host, backend, trace, tape
         self._values, self._is_thorough, self._plan = values, is_thorough, plan_of(trace)
         self._tensors: dict[Operand, Any] = {}
+        # For the calls that were replayed on copies: the tensors that they have really had.
+        self._originals: dict[Operand, torch.Tensor] = {}
 
     def run(self, graph: Pieces, sizes: list[int]) -> list[torch.Tensor]:
         trace, plan, tensors = self._trace, self._plan, self._tensors
@@ -140,8 +144,7 @@ class _Stages:
             outputs = launch.run_kernel(kernel, [*sizes, *inputs], piece.types, self._trace.autocasts)
         for operand, output in zip(piece.outputs, outputs, strict=True):
             if operand in tensors and operand in self._plan.shared:
-                self._tape.preserve()
-                tensors[operand].copy_(output)
+                self._tape.overwrite(tensors[operand], output)
             else:
                 tensors[operand] = output
 
@@ -153,12 +156,23 @@ class _Stages:
             elif operand in self._plan.shared:
                 self._tape.preserve()
         given = [tensors[operand] for operand in piece.given]
-        if call_out.cut:
-            results = self._call_function(call_out, given)
-        else:
+        if not call_out.cut:
             with call_out.arguments.made(lambda index: self._values[slots[index]], given) as ((operator, *call), _):
-                results = self._call_operator(operator, call, piece)
-        tensors.update(zip(piece.results, results, strict=False))
+                tensors.update(zip(piece.results, self._call_operator(operator, call, piece), strict=True))
+            return
+        entry, results = self._call_function(call_out, piece, given)
+        tensors.update(zip(piece.results, results, strict=True))
+        if results is not entry.made:
+            computed = [operand for operand in piece.given if operand[0] == "val"]
+            self._originals |= zip(computed, entry.given, strict=False)
+            self._originals |= zip(piece.results, entry.made, strict=True)
+        if self._originals and self._tape.is_at_end:
+            # The rest of the block goes on with those, for foreign code may have kept them.
+            self._tape.restore()
+            for operand, original in self._originals.items():
+                if operand in tensors and layout(tensors[operand]) == layout(original):
+                    tensors[operand] = original
+            self._originals = {}
 
     def _call_operator(self, operator: Any, call: Any, piece: pieces.Piece) -> list[torch.Tensor]:
         try:
@@ -169,44 +183,61 @@ class _Stages:
             raise LeftToHost(None) from None
         return launch.as_types([each for each in results if each is not None], piece.result_types)
 
-    def _call_function(self, call_out: CallOut, given: list[Any]) -> list[torch.Tensor]:
+    def _call_function(self, call_out: CallOut, piece: pieces.Piece, given: list[Any]) -> tuple[Entry, list[Any]]:
         tape, trace, values, expected = self._tape, self._trace, self._values, call_out.outcome
         with call_out.arguments.made(lambda index: values[trace.guard.slots[index]], given) as (made, containers):
             function, call = made[0], made[1:]
-            entry = tape.next_entry(function)
-            is_kernel = bool(call_out.cut and call_out.cut.is_native) and _has_only_tensors(call)
-            is_watched = entry.redo if entry else self._is_thorough or not is_kernel
-            watch = Watch(trace, values, call, containers, self._is_thorough) if is_watched else None
-            if entry:
-                results = self._replay(entry, call)
+            if entry := tape.next_entry(function):
+                watch = Watch(trace, values, [], {}, None) if entry.redo else None
+                results = tape.replay(entry, call)[1]
             else:
-                entry = tape.record(function, call, is_kernel, expected.writes if expected else frozenset())
-                results = entry.tensors
-            if watch:
-                entry.edits = watch.edits()
-                if writes := watch.writes():
-                    tape.note_writes(entry, call, writes)
-                    tape.preserve()
-                    watch.undo_writes()
+                computed = [each for operand, each in zip(piece.given, given, strict=True) if operand[0] == "val"]
+                entry, watch = self._record(call_out, made, containers, computed)
+                results = entry.made
         if watch:
-            self._values = (not entry.edits and watch.current_values()) or self._start_over(watch, entry)
+            self._values = (not entry.list_edits and watch.current_values()) or self._start_over(watch, entry)
         if expected is None or not expected.covers(entry.outcome):
             raise OtherOutcomeError
-        return results
+        return entry, results
 
-    def _replay(self, entry: Entry, call: Any) -> list[torch.Tensor]:
-        try:
-            return self._tape.replay(entry, call)[1]
-        except Exception as error:
-            # The trace has gone on from that error.
-            if error is not entry.error:
-                raise
-            return []
+    def _record(
+        self, call_out: CallOut, made: Any, containers: list[Any], computed: list[torch.Tensor]
+    ) -> tuple[Entry, Watch | None]:
+        function, call, tape = made[0], made[1:], self._tape
+        is_kernel = bool(call_out.cut and call_out.cut.is_native) and _has_only_tensors(call)
+        declared = call_out.outcome.writes if call_out.outcome else frozenset()
+        watch, own, dicts = None, {}, []
+        if self._is_thorough or declared or not is_kernel:
+            passed, own = outcomes.objects_in(call), _own_tensors(call, containers)
+            dicts = [each for each in containers if type(each) is dict and id(each) in passed]
+            others = [each for each in containers if not any(each is one for one in dicts)]
+            thorough = (own, made) if self._is_thorough else ({}, None)
+            watch = Watch(self._trace, self._values, others, *thorough)
+        with flags.entered(call_out.contexts):
+            entry = tape.record(function, call, dicts, is_kernel)
+        if watch:
+            entry.list_edits, writes = watch.edits(call), declared | watch.writes()
+            if not (is_kernel or self._is_thorough):
+                # It may have begun to write at this step, which only matters if the block has to start over.
+                storages = set(map(fakes.storage_id, computed))
+                entry.written = {
+                    path: each
+                    for path, each in own.items()
+                    if fakes.storage_id(each) in storages and 0 not in each.stride()
+                }
+            entry.given = [] if is_kernel else computed
+            entry.written |= {path: own[path] for path in writes}
+            outcome = entry.outcome._replace(writes=writes)
+            tape.note_outcome(entry, outcome._replace(form=("other", "reshaped")) if watch.has_reshaped() else outcome)
+        if watch and self._is_thorough:
+            tape.preserve()
+            watch.undo_writes()
+        return entry, watch
 
     def _start_over(self, watch: Watch, entry: Entry) -> NoReturn:
         trace = self._trace
         entry.redo, is_undone = watch.take_back()
-        if is_undone and trace.patches and not entry.edits:
+        if is_undone and trace.patches and not entry.list_edits:
             # A patch that was traced through may be what shares state with this one.
             self._tape.known.cuts |= trace.patches
             trace.is_superseded = True
@@ -217,6 +248,17 @@ class _Stages:
             log.error("Kiln: %s", text)
         trace.withdrawn = Reason(Code.FOREIGN_CODE, text, pack_of(entry.function))
         raise LeftToHost(trace.withdrawn)
+
+
+def _own_tensors(call: Any, containers: list[Any]) -> dict[Path, torch.Tensor]:
+    """The arguments, and what the containers hold that were made for the call. Others hold the caller's tensors."""
+    made = {id(call[1]), *map(id, containers)}
+
+    def is_own(path: Path) -> bool:
+        holders = (outcomes.follow(call, path[:end]) for end in range(1, len(path)))
+        return all(not isinstance(holder, dict) or id(holder) in made for holder in holders)
+
+    return {path: tensor for path, tensor in outcomes.tensors_in(call).items() if is_own(path)}
 
 
 def _has_only_tensors(call: Any) -> bool:

@@ -11,6 +11,7 @@ import torch
 from ..capture import outcomes, redirect
 from ..capture.call_outs import CallOut, Known
 from ..capture.outcomes import Outcome, Path
+from ..capture.reads import MISSING
 from ..ir.execute import copy_like
 
 Change = Callable[[torch.Tensor], torch.Tensor]
@@ -24,29 +25,42 @@ class Entry:
     is_kernel: bool
     result: Any = None
     error: Exception | None = None
-    tensors: list[torch.Tensor] = field(default_factory=list)
-    # The new values of the arguments that it wrote into.
+    edits: list[tuple[Path, Any, Any]] = field(default_factory=list)
+    # The very tensors that the graph gave it and that it made. It may have kept them.
+    given: list[torch.Tensor] = field(default_factory=list)
+    made: list[torch.Tensor] = field(default_factory=list)
+    # The arguments that it may have written into.
     written: dict[Path, torch.Tensor] = field(default_factory=dict)
-    # These make its changes again: those to its arguments' containers, and those that were taken back for a new start.
-    edits: list[Callable[[Any], None]] = field(default_factory=list)
+    # Copies of `made`, once something may write into those. `written` then holds copies too.
+    copies: list[torch.Tensor] | None = None
+    # These make its other changes again: those to its arguments' lists, and those that were taken back for a new start.
+    list_edits: list[Callable[[Any], None]] = field(default_factory=list)
     redo: list[Callable[[], None]] = field(default_factory=list)
 
+    def preserve(self) -> list[torch.Tensor]:
+        if self.copies is None:
+            self.copies = [copy_like(tensor, tensor) for tensor in self.made]
+            self.written = {path: tensor.clone() for path, tensor in self.written.items()}
+        return self.copies
+
     def replay(self, call: Any, change: Change) -> tuple[Any, list[torch.Tensor]]:
+        """Gives its result, or its error, and the tensors in that."""
+
         def fresh(tensor: torch.Tensor) -> torch.Tensor:
             return copy_like(tensor, change(tensor) if tensor.is_floating_point() else tensor)
 
+        tensors = list(map(fresh, self.preserve()))
         for path, value in self.written.items():
-            outcomes.follow(call, path).copy_(fresh(value))
-        for edit in self.edits:
+            target = outcomes.follow(call, path)
+            target.copy_(fresh(value)) if target.shape == value.shape else target.set_(fresh(value))
+        for edit in self.list_edits:
             edit(call)
         while self.redo:
             self.redo.pop(0)()
-        if self.error:
-            raise self.error
-        tensors = list(map(fresh, self.tensors))
-        if not outcomes.is_complete(self.outcome.form):
-            return self.result, tensors
-        return outcomes.rebuilt(self.outcome.form, tensors, call, str), tensors
+        if self.error or not self.outcome.is_complete:
+            outcomes.edit(call, self.edits)
+            return self.error or self.result, tensors
+        return self.outcome.repeat(tensors, call), tensors
 
 
 class Tape:
@@ -54,6 +68,7 @@ class Tape:
         self.entries: list[Entry] = []
         self.known = Known()
         self._position = 0
+        self._overwritten: list[tuple[torch.Tensor, torch.Tensor]] = []
         # While a graph is compared with the host: what is done to each result, and the tensors that were passed.
         self._change: Change = _as_it_is
         self._passed: list[torch.Tensor] | None = None
@@ -77,35 +92,53 @@ class Tape:
     def replay(self, entry: Entry, call: Any) -> tuple[Any, list[torch.Tensor]]:
         self._position += 1
         if self._passed is not None:
-            self._passed += [tensor.to("cpu", copy=True) for tensor in outcomes.tensors_in(call, True).values()]
+            self._passed += [tensor.to("cpu", copy=True) for tensor in outcomes.tensors_in(call).values()]
         return entry.replay(call, self._change)
 
-    def record(self, function: types.FunctionType, call: Any, is_kernel: bool, writes: frozenset[Path]) -> Entry:
+    @property
+    def is_at_end(self) -> bool:
+        """Whether a run that is to count has caught up with the last call."""
+        return self._position == len(self.entries) and self._passed is None
+
+    def record(self, function: types.FunctionType, call: Any, dicts: list[dict[Any, Any]], is_kernel: bool) -> Entry:
         """Makes the call. What was cut out of this function before the function itself was, is replayed inside it."""
         start, entry = self._position, Entry(function, Outcome(()), is_kernel)
+        given, before = outcomes.objects_in(call), [each.copy() for each in dicts]
+        inner = [each.function for each in self.entries[start:]]
         try:
-            if start < len(self.entries):
-                with redirect.redirected([each.function for each in self.entries[start:]], self._answer):
-                    entry.result = function(*call[0], **call[1])
-            else:
+            with redirect.redirected(inner, self._answer) if inner else nullcontext():
                 entry.result = function(*call[0], **call[1])
         except Exception as error:
-            entry.error, entry.outcome = error, Outcome(("raises", type(error), str(error)))
-        else:
-            entry.outcome, entry.tensors = outcomes.outcome_of(entry.result, call)
+            entry.error = error
+        for now, old in zip(dicts, before, strict=True):
+            changed = (key for key in now | old if now.get(key, MISSING) is not old.get(key, MISSING))
+            entry.edits += [(given[id(now)][0], key, now.get(key, MISSING)) for key in changed]
+        entry.outcome, entry.made = outcomes.outcome_of(entry.result, entry.error, entry.edits, given)
         self.entries[start : self._position], self._position = [entry], start + 1
-        self.note_writes(entry, call, writes)
+        self._overwritten.clear()
+        self.note_outcome(entry, entry.outcome)
         return entry
 
-    def note_writes(self, entry: Entry, call: Any, writes: frozenset[Path]) -> None:
-        entry.written |= {path: outcomes.follow(call, path).clone() for path in writes - entry.written.keys()}
-        entry.outcome = entry.outcome._replace(writes=frozenset(entry.written))
+    def note_outcome(self, entry: Entry, outcome: Outcome) -> None:
+        entry.outcome = outcome
         self.known.outcomes = [(redirect.own_code(each.function.__code__), each.outcome) for each in self.entries]
 
     def preserve(self) -> None:
-        """Before anything writes into a call-out's result."""
+        """Before anything writes into a tensor that a call-out has had."""
         for entry in self.entries:
-            entry.tensors = [copy_like(tensor, tensor) for tensor in entry.tensors]
+            entry.preserve()
+
+    def overwrite(self, tensor: torch.Tensor, content: torch.Tensor) -> None:
+        self.preserve()
+        if self.is_at_end:
+            self._overwritten.append((tensor, tensor.clone()))
+        tensor.copy_(content)
+
+    def restore(self) -> None:
+        """Puts the tensors that the call-outs have had back to what they held after the last one."""
+        while self._overwritten:
+            tensor, content = self._overwritten.pop()
+            tensor.copy_(content)
 
     def forget_kernels(self) -> None:
         """After a graph has turned out wrong, and with it what they were given. Kernels alone may be called again."""
@@ -122,18 +155,21 @@ class Tape:
 
     def _answer(self, function: types.FunctionType, args: Any, kwargs: Any) -> Any:
         if entry := self.next_entry(function):
-            return self.replay(entry, (args, kwargs))[0]
+            result = self.replay(entry, (args, kwargs))[0]
+            if entry.error:
+                raise result
+            return result
         if self._passed is not None:
             raise RuntimeError("the block makes other calls than its graph")
         return redirect.PASS
 
     @contextmanager
-    def comparing(self, change: Change) -> Iterator[list[torch.Tensor]]:
+    def comparing(self, change: Change | None = None) -> Iterator[list[torch.Tensor]]:
         """Gives a list that fills with the tensors which the call-outs are passed."""
         if not self.entries:
             yield []
             return
-        self._change, self._passed = change, []
+        self._change, self._passed = change or _as_it_is, []
         try:
             yield self._passed
         finally:

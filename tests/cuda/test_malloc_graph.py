@@ -72,9 +72,13 @@ def sample_in_scopes():
         expected, bound = on_card.reference(case, steps=8)
         host = Scopes(case.model.model.diffusion_model)
         assert host.sample(case, case.model)[1] == 0
-        for mode in ("default", "reduce-overhead"):
+        looking, seen = case.model.clone(), []
+        options = looking.model_options["transformer_options"]
+        options["optimized_attention_override"] = lambda attend, *a, **k: seen.append(1) or attend(*a, **k)
+        for model, mode in ((case.model, "default"), (case.model, "reduce-overhead"), (looking, "default")):
             with counting() as done:
-                actual, rogues, breaks = host.sample(case, compiled(case.model, mode=mode))
+                actual, rogues, breaks = host.sample(case, compiled(model, mode=mode))
+            assert done.call_outs == len(seen)
             assert done.graph_calls and not done.eager_calls and (done.verifications or mode != "default")
             assert relative_error(actual, expected) < bound and rogues == 0, (mode, rogues)
 

@@ -77,6 +77,32 @@ CALLED = {
     "only looks": (1, "def p(y, o): note(y)\nuse(p)"),
     "gives its argument": (1, "def p(y, o): note(y); return y\nuse(p)"),
     "writes": (1, "def p(y, o): y *= 1 + note(y)\nuse(p)"),
+    "writes from a later call on": (1, "def p(y, o):\n if note(y) > 3: return y.mul_(2)\nuse(p)"),
+    "keeps its argument": (1, "hook(lambda m, args, y: LOG.append(y.detach()))"),
+    "keeps its result": (1, "def p(y, o): LOG.append(y + LOG[-1].mean() if LOG else -y); return LOG[-1]\nuse(p)"),
+    "writes into what it kept": (
+        2,
+        "K = []; hook(lambda m, a, y: K.append(y)); use(lambda y, o: (K.pop().mul_(2), None)[1])",
+    ),
+    "a workspace": (
+        2,
+        "B = blocks[0].out.bias.new_zeros(6, 8); options['f'] = lambda y: B[:len(y)].copy_(y.sin() * note(y))\n"
+        "use(lambda y, o: o['f'](y) * 2 + o['f'](y + 1))",
+    ),
+    "writes into a dict's tensor": (
+        1,
+        "options['f'] = lambda d: d['y'].mul_(1 + note(d['y'])).sum(); use(lambda y, o: y + o['f']({'y': y}))",
+    ),
+    "edits a dict": (
+        1,
+        "def f(d): d['y'] = note(d['x']) * d.pop('x'); return d\n"
+        "options['f'] = f; use(lambda y, o: o['f']({'x': y})['y'])",
+    ),
+    "under autocast": (
+        1,
+        "options['f'] = lambda y: (y @ y.t() @ y).float() / note(y)\n"
+        "def p(y, o):\n with torch.autocast(y.device.type, torch.bfloat16): return o['f'](y)\nuse(p)",
+    ),
     "for some calls": (1, "use(lambda y, o: y * 2 if note(y) % 3 else None)"),
     "other strides": (1, "use(lambda y, o: y.t().contiguous().t() if note(y) % 3 else y * 2)"),
     "hook": (1, "hook(lambda m, args, y: y * note(y))"),
@@ -90,12 +116,17 @@ CALLED = {
 SHARING = {
     "shared state": "S = Thing(n=1.0)\ndef p(y, o): S.n += note(y)\nuse(lambda y, o: y * S.n, p, lambda y, o: y / S.n)",
     "shared list": "S = []\ndef p(y, o): S.append(note(y))\nuse(lambda y, o: y * (1 + len(S)), p)",
+    "shared tensor": "T = blocks[0].out.bias + 1\ndef p(y, o): T.add_(note(y) / 9)\nuse(scaled(1.0, T), p)",
     "later": "S = {'k': 1.5}\ndef p(y, o): S['k'] += note(y) // 5\nuse(lambda y, o: y * S['k'], p)",
 }
 # The host has to finish these calls, since the rest of the block would not see what has changed.
 CHANGING = {
     "weights": "pre_hook(lambda m, a: (note(m.weight.mul_(2)), a)[1]); hook(lambda m, a, y: (m.weight.div_(2), y)[1])",
     "data": "def h(m, a, y): m.weight.data = m.weight.data * (1 + note(y) / 10)\nhook(h)",
+    "a layer that it names": "m = blocks[0].layer\ndef p(y, o): m.weight.mul_(1 + note(y) / 10)\nuse(p)",
+    "data, later": "def h(m, a, y):\n if note(y) > 4: m.weight.data = m.weight * 2\nhook(h)",
+    "a tag": "def p(y, o): r = y * note(y); r.k = 2; return r\nuse(p, lambda y, o: y * getattr(y, 'k', 1))",
+    "reshapes": "def p(y, o): note(y); y.unsqueeze_(0)\nuse(p, lambda y, o: y[0])",
     "attribute": "def h(m, a, y): m.bias = nn.Parameter(m.bias * (1 + note(y) // 3))\nhook(h)",
     "options": "def p(y, o): o['patches'] = [p, *[scaled(2.0)] * (note(y) % 2)]\nuse(p)",
     "an object for a result": "use(lambda y, o: Thing(y=y * note(y)), lambda thing, o: thing.y)",
@@ -193,6 +224,7 @@ def test_a_retry_after_running_out_of_memory_calls_nothing_again(failures, eager
 
 STRENGTHS = ["y * k", "y / k", "k - y", "y + k", "y.add(y.sin(), alpha=k)", "y.lerp(y.sin(), k)", "y.clamp(-k, k)"]
 STRENGTHS += ["y.mul_(k)", "torch.where(y > k, y, -y)", "y.masked_fill(y > 0, k)", "y * (1 - k) + t"]
+STRENGTHS += ["y / (y.norm() + k)", "y * ((y > 0) * k)", "y * int(k * 4)"]
 
 
 @pytest.mark.parametrize("formula", STRENGTHS)
@@ -205,6 +237,16 @@ def test_another_strength_or_tensor_needs_no_new_graph_and_removing_the_patch_no
                 assert relative_error(model(x, module.options), script.eager(x, module.options)) < 1e-5
             assert (rose["graph_calls"], rose["eager_calls"], rose["call_outs"]) == (2, 0, 0)
             assert number < 2 or rose["compiles"] + rose["disk_loads"] == 0
+
+
+@pytest.mark.parametrize("formula", ["y * (1 + k)", "y.abs() ** (1 + k)"])
+def test_a_patch_whose_strength_changes_at_every_call_ends_up_as_a_call_out(formula):
+    with scripted(SOURCE + f"def make(k): return lambda y, o: {formula}") as script, counted() as rose:
+        model, x, module = kiln.compile_module(script.model), noise(4, 8), script.module
+        for step in range(14):
+            module.use(module.make(step / 16))
+            assert relative_error(model(x, module.options), script.eager(x, module.options)) < 1e-5
+    assert rose["call_outs"] and not rose["eager_calls"] and rose["compiles"] <= 3
 
 
 def test_no_function_keeps_kilns_code():
