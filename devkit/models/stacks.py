@@ -88,6 +88,8 @@ def packed_case(family: str, bits: int, dtype: torch.dtype | None = None, unpack
                 return weight
 
             def forward_comfy_cast_weights(self, x: torch.Tensor) -> Any:
+                if self.weight.bits is None:
+                    return super().forward_comfy_cast_weights(x).as_subclass(torch.Tensor)
                 bias = None if self.bias is None else self.bias.to(x.device, x.dtype)
                 return torch.nn.functional.linear(x, self.cast(self.weight, x), bias).as_subclass(torch.Tensor)
 

@@ -3,9 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.overrides import _pop_mode_temporarily
 from torch.utils._pytree import tree_map_only
 
 from ..diagnostics.stats import log
@@ -30,10 +28,8 @@ def dry_run(
     def intercept(block: Any, *args: Any, **kwargs: Any) -> Any:
         index = proxies.origin(block)
         assert index is not None
-        with recorder.paused():
-            # The block's own trace needs its torch function mode, and not this one's.
-            with _pop_mode_temporarily(), torch._C._EnableTorchFunction():
-                visited = visit(tracer.reads.values[index], _as_real(args), _as_real(kwargs))
+        with recorder.left():
+            visited = visit(tracer.reads.values[index], _as_real(args), _as_real(kwargs))
             if visited is None:
                 raise Uncapturable("a block cannot be traced")
             trace, values = visited

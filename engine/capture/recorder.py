@@ -6,13 +6,13 @@ keeps tracing quick enough to repeat at every start; the worker does the rest.
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import CodeType
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException, FakeTensor
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from ..diagnostics.reasons import Reason
@@ -121,6 +121,13 @@ class Recorder(TorchDispatchMode):
                 yield
         finally:
             _set_hooks(*hooks)
+
+    @contextmanager
+    def left(self) -> Iterator[None]:
+        """As `paused`, but tensor subclasses and other traces have their say, as they do outside."""
+        is_on_top = isinstance(_get_current_function_mode(), _MetadataReads)
+        with self.paused(), _pop_mode_temporarily() if is_on_top else nullcontext(), torch._C._EnableTorchFunction():
+            yield
 
     def is_from_dry_run(self, tensor: Any) -> bool:
         return type(tensor) is FakeTensor and tensor.fake_mode is not self.mode

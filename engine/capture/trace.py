@@ -298,7 +298,7 @@ class Tracer:
             return tuple(proxies.proxy(proxies.reads.read(0, "item", earlier.index((index, arguments)))))
         # Only the real cast can tell what form the weights arrive in. Nothing is computed with them.
         try:
-            with self.recorder.paused(), self.host.gather([Cast(self.reads.values[index], arguments)]) as gathered:
+            with self.recorder.left(), self.host.gather([Cast(self.reads.values[index], arguments)]) as gathered:
                 proxies.reads.values[0].append(gathered[0])
                 weights = proxies.proxy(proxies.reads.read(0, "item", len(earlier)))
         except Exception as error:

@@ -14,10 +14,10 @@ from torch import nn
 import kiln
 from devkit.meter import relative_error
 from devkit.toys import Residual, Stack, counted, noise, seeded
-from kiln.engine.capture import trace as capture
 from kiln.engine.capture import versions
 from kiln.engine.capture.host import Host
 from kiln.engine.capture.quick_guard import QuickGuard
+from kiln.engine.capture.signature import Signature
 
 pytestmark = [
     pytest.mark.interpreted,
@@ -205,8 +205,8 @@ def test_none_is_confirmed_where_a_value_has_come_to_be_computed(call):
 
 @pytest.fixture
 def full_matches(monkeypatch):
-    made, match = [], capture.Signature.match
-    monkeypatch.setattr(capture.Signature, "match", lambda *args: made.append(True) or match(*args))
+    made, match = [], Signature.match
+    monkeypatch.setattr(Signature, "match", lambda *args: made.append(True) or match(*args))
     return made
 
 

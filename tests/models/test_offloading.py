@@ -10,7 +10,7 @@ from devkit.models import load_case, with_lora
 from devkit.models.card import CARD, Card
 from devkit.models.checks import assert_differs, assert_matches, compiled
 from kiln.engine.capture.host import Cast
-from kiln.engine.capture.trace import Signature
+from kiln.engine.capture.signature import Signature
 
 pytestmark = pytest.mark.interpreted
 
