@@ -1,5 +1,7 @@
 """Packed weights, attention kernels from outside torch and memory savers, on the card."""
 
+import types
+
 import pytest
 import torch
 
@@ -28,6 +30,35 @@ def test_an_attention_override_between_pieces_whose_weights_are_cast(dynamic, sh
         assert assert_matches(lambda: case.sample(compiled(case.model)), expected, tolerance=bound).call_outs
         on_card.end_node()
         assert not on_card.leftovers(case.model)
+
+
+def native_linear(x, weight, bias):
+    product = x.float().cpu().numpy() @ weight.float().cpu().numpy().T
+    return torch.from_numpy(product).to(x) + bias
+
+
+def with_a_kernel(layer, x):
+    import comfy.ops
+
+    weight, bias, receipt = comfy.ops.cast_bias_weight(layer, x, offloadable=True)
+    result = native_linear(x, weight, bias) + torch.nn.functional.linear(x, weight)
+    comfy.ops.uncast_bias_weight(layer, weight, bias, receipt)
+    return result
+
+
+def with_state(layer, x):
+    layer.calls = getattr(layer, "calls", 0) + 1
+    return type(layer).forward(layer, x)
+
+
+@pytest.mark.interpreted
+@pytest.mark.parametrize("forward", [with_a_kernel, with_state])
+def test_a_call_out_that_takes_or_casts_streamed_weights(forward):
+    with on_card.loaded("wan", torch.float16, share=0, lora=True) as case:
+        for path in ("diffusion_model.blocks.0.ffn.0", "diffusion_model.blocks.0.self_attn.k"):
+            case.model.add_object_patch(f"{path}.forward", types.MethodType(forward, case.model.get_model_object(path)))
+        expected, bound = on_card.reference(case)
+        assert assert_matches(lambda: case.sample(compiled(case.model)), expected, tolerance=bound).call_outs
 
 
 def test_a_call_out_is_never_replayed():

@@ -9,6 +9,8 @@ import kiln
 from devkit.meter import relative_error
 from devkit.scripted import scripted
 from devkit.toys import counted, last_reason, noise
+from kiln.engine.capture.host import Host
+from kiln.engine.capture.trace import trace
 from kiln.engine.runtime import launch
 
 pytestmark = pytest.mark.interpreted
@@ -272,3 +274,40 @@ def test_an_operator_from_a_module_that_cannot_be_imported_runs_between_pieces()
         for x in (noise(4, 8), noise(6, 8)):
             assert relative_error(model(x), script.eager(x)) < 1e-5
     assert (rose["graph_calls"], rose["eager_calls"], rose["compiles"] + rose["disk_loads"]) == (4, 0, 1)
+
+
+@pytest.mark.interpreted(False)
+def test_a_saved_graph_with_call_outs_loads_and_holds_none_of_their_code(tmp_path, monkeypatch):
+    class Pipeline:
+        pass
+
+    def generate(before, after):
+        with scripted(SOURCE) as script, counted() as rose:
+            script.run("def a_packs_own_patch(y, o): return y * note(y)\nuse(a_packs_own_patch)")
+            pipe, type(script.model).__name__ = Pipeline(), "Saved"
+            pipe.unet = script.model
+            before(kiln.compile_pipe(pipe), tmp_path / "graphs")
+            result = pipe.unet(noise(4, 8), script.module.options)
+            after(pipe, tmp_path / "graphs")
+        assert (rose["graph_calls"], rose["eager_calls"], rose["call_outs"]) == (2, 0, 2)
+        return result, rose
+
+    expected, _ = generate(lambda *_: None, kiln.save_pipe)
+    kiln.free_cache()
+    monkeypatch.setenv("KILN_CACHE_DIR", str(tmp_path / "empty"))
+    actual, rose = generate(kiln.load_pipe, lambda *_: None)
+    assert torch.equal(actual, expected) and rose["compiles"] == 0
+    assert not any(b"a_packs_own_patch" in file.read_bytes() for file in (tmp_path / "graphs").iterdir())
+
+
+def test_only_patches_have_other_numbers_than_factors_as_inputs():
+    """A layer's own helper, such as a diffusers processor, has to give the program that names its saved graphs."""
+    source = """
+    class Processor:
+        def __call__(self, y): return y / 1.5
+    class Block(Base):
+        def forward(self, x): return self.layer.processor(self.layer(x))
+    """
+    with scripted(source) as script, torch.no_grad():
+        script.run("blocks[0].layer.processor = Processor()")
+        assert trace(Host(), script.model.blocks[0], (noise(4, 8),), {}).program.ops[-1][1][1] == 1.5
