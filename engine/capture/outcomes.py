@@ -1,5 +1,6 @@
 """What a call-out gave, without the data: all that the code after it may depend on."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -92,22 +93,7 @@ def outcome_of(
     """With the new tensors. `given` are the objects that were in the arguments before the call."""
     made: list[torch.Tensor] = []
 
-    def form(value: Any) -> tuple[Any, ...]:
-        kind = type(value)
-        if is_plain(value):
-            return "plain", kind, value
-        if id(value) in given:
-            return "given", given[id(value)][0]
-        if _is_dense(value) and not vars(value):
-            if not any(value is each for each in made):
-                made.append(value)
-            return "tensor", next(number for number, each in enumerate(made) if each is value)
-        if kind in (tuple, list) or (isinstance(value, tuple) and hasattr(kind, "_make")):
-            return "items", kind, *map(form, value)
-        if kind is dict and is_plain(tuple(value)):
-            return "entries", tuple(value), *map(form, value.values())
-        return "other", kind.__name__
-
+    form = functools.partial(_form, given, made)
     shape = form(result)
     if error:
         shape = ("raises", type(error), error.args) if is_plain(error.args) and not vars(error) else ("other", "error")
@@ -117,6 +103,23 @@ def outcome_of(
     shares = len(set(storages) - arguments) < len(storages)
     types = tuple((tuple(each.shape), each.stride(), each.dtype, each.device) for each in made)
     return Outcome(shape, types, shares, edits=changes), made
+
+
+def _form(given: dict[int, tuple[Path, Any]], made: list[torch.Tensor], value: Any) -> tuple[Any, ...]:
+    kind, form = type(value), functools.partial(_form, given, made)
+    if is_plain(value):
+        return "plain", kind, value
+    if id(value) in given:
+        return "given", given[id(value)][0]
+    if _is_dense(value) and not vars(value):
+        if not any(value is each for each in made):
+            made.append(value)
+        return "tensor", next(number for number, each in enumerate(made) if each is value)
+    if kind in (tuple, list) or (isinstance(value, tuple) and hasattr(kind, "_make")):
+        return "items", kind, *map(form, value)
+    if kind is dict and is_plain(tuple(value)):
+        return "entries", tuple(value), *map(form, value.values())
+    return "other", kind.__name__
 
 
 def _is_dense(value: Any) -> bool:

@@ -230,7 +230,11 @@ class Tracer:
                     raise
                 self._refuse_if_passing(error)
                 frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-                recorder.refuse(f"it cannot be traced ({first_line(error)})", frames=frames[::-1])
+                try:
+                    recorder.refuse(f"it cannot be traced ({first_line(error)})", frames=frames[::-1])
+                finally:
+                    # They hold this frame, and with it the call's tensors.
+                    del frames
             finally:
                 changed = recorder.watcher.writes.remove_strays(self._is_of_trace)
             if changed or recorder.refusal:

@@ -123,10 +123,14 @@ class Dispatcher:
                     steady.note(trace, binding, values)
                 run.model.used[binding.graph.name] = run.backend_for(trace.device)
                 run.summary.call_outs += len(tape.entries)
+                tape.close()
             binding.calls += 1
             run.summary.graph_calls += 1
             return launch.deliver(trace, values, outputs)
-        return self._leave_to_host(path, call, failure, tape)
+        try:
+            return self._leave_to_host(path, call, failure, tape)
+        finally:
+            tape.close()
 
     def _leave_to_host(self, path: str, call: Call, cause: LeftToHost | CompileError, tape: Tape) -> Any:
         run, forwards, (module, args, _) = self._run, self._forwards, call

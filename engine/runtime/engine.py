@@ -25,7 +25,7 @@ from .traces import TraceCaches
 from .turns import Turns
 
 # The modules whose objects stand as a block's `forward` for the length of a step.
-_PATCHING = tuple(f"{__name__.rsplit('.', 2)[0]}.{name}" for name in ("runtime.dispatch", "build.look_ahead"))
+_PATCHING = tuple(f"{__name__.rsplit('.', 2)[0]}.{name}" for name in ("runtime.forwards", "build.look_ahead"))
 
 
 @dataclass
@@ -82,8 +82,10 @@ class Engine:
             if not state.lock._is_owned() and state.lock.acquire(blocking=False):  # type: ignore[attr-defined]
                 try:
                     for module in root.modules():
-                        if getattr(vars(module).get("forward"), "__module__", None) in _PATCHING:
+                        if getattr(ours := vars(module).get("forward"), "__module__", None) in _PATCHING:
                             del vars(module)["forward"]
+                            if previous := getattr(ours, "previous", None):
+                                vars(module)["forward"] = previous
                 finally:
                     state.lock.release()
 

@@ -44,7 +44,7 @@ class Entry:
         return self.copies
 
     def replay(self, call: Any, change: Change) -> tuple[Any, list[torch.Tensor]]:
-        """Gives its result, or its error, and the tensors in that."""
+        """Gives its result and the tensors in that."""
 
         def fresh(tensor: torch.Tensor) -> torch.Tensor:
             return copy_like(tensor, change(tensor) if tensor.is_floating_point() else tensor)
@@ -59,7 +59,7 @@ class Entry:
             self.redo.pop(0)()
         if self.error or not self.outcome.is_complete:
             outcomes.edit(call, self.edits)
-            return self.error or self.result, tensors
+            return self.result, tensors
         return self.outcome.repeat(tensors, call), tensors
 
 
@@ -140,6 +140,11 @@ class Tape:
             tensor, content = self._overwritten.pop()
             tensor.copy_(content)
 
+    def close(self) -> None:
+        """An error holds the frames that it has come through, and they hold it and the call's tensors."""
+        for entry in self.entries:
+            entry.error = None
+
     def forget_kernels(self) -> None:
         """After a graph has turned out wrong, and with it what they were given. Kernels alone may be called again."""
         if all(entry.is_kernel for entry in self.entries):
@@ -157,7 +162,7 @@ class Tape:
         if entry := self.next_entry(function):
             result = self.replay(entry, (args, kwargs))[0]
             if entry.error:
-                raise result
+                raise entry.error
             return result
         if self._passed is not None:
             raise RuntimeError("the block makes other calls than its graph")

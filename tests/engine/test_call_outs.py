@@ -1,5 +1,6 @@
 """Foreign code inside blocks: traced through if it is pure, and otherwise called exactly as the host would call it."""
 
+import gc
 import textwrap
 
 import pytest
@@ -249,6 +250,29 @@ def test_a_patch_whose_strength_changes_at_every_call_ends_up_as_a_call_out(form
             module.use(module.make(step / 16))
             assert relative_error(model(x, module.options), script.eager(x, module.options)) < 1e-5
     assert rose["call_outs"] and not rose["eager_calls"] and rose["compiles"] <= 3
+
+
+@pytest.mark.parametrize("name", ["kernel", "two", "an error that is caught"])
+def test_a_calls_tensors_are_freed_without_the_collector(name):
+    def tensors():
+        return sum(type(each) is torch.Tensor and each.shape == (7, 8) for each in gc.get_objects())
+
+    with scripted(SOURCE) as script, counted() as rose:
+        script.run(CALLED[name][1])
+        model, x = kiln.compile_module(script.model), noise(7, 8)
+        # A process's first trace imports parts of torch, which keep its frames.
+        model(noise(4, 8), script.module.options)
+        script.module.LOG.clear()
+        gc.collect()
+        gc.disable()
+        try:
+            before = tensors()
+            for _ in range(3):
+                model(x, script.module.options)
+                assert tensors() == before + len(script.module.LOG)
+        finally:
+            gc.enable()
+    assert rose["call_outs"] and not rose["eager_calls"]
 
 
 def test_no_function_keeps_kilns_code():
