@@ -131,13 +131,11 @@ class Gated(torch.nn.Module):
         return comfy.ops.linear_input_act(self.layer, x, "swiglu")
 
 
-def test_a_block_that_bypasses_the_operator_is_reported_and_leaves_no_fake_in_the_hosts_cache(monkeypatch):
+def test_a_block_that_bypasses_the_operator_calls_out_and_leaves_no_fake_in_the_hosts_cache(monkeypatch):
     from comfy_kitchen.tensor import int8_utils
 
     block, x = Gated(), rows(9, 2 * INNER)
     expected = block(x)
     monkeypatch.setattr(int8_utils, "_HADAMARD_CACHE", {})
-    with counting() as done:
-        assert torch.equal(through_kiln(block, x), expected)
-    assert list(done.reasons) == ["Gated"]
+    assert assert_matches(lambda: through_kiln(block, x), expected).call_outs == 1
     assert {type(matrix) for matrix in int8_utils._HADAMARD_CACHE.values()} == {torch.Tensor}
