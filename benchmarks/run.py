@@ -1,6 +1,7 @@
 """Times Kiln against eager and its peers. Run it with nothing else running, and trust only the ratios."""
 
 import argparse
+import os
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -41,6 +42,8 @@ def suites(peers: bool) -> dict[str, Suite]:
 
 
 def main() -> None:
+    # Most suites time runs of one step, each of which would carry the audit of a whole image.
+    os.environ.setdefault("KILN_AUDIT", "off")
     import_kiln()
     from benchmarks.results import Results
 
