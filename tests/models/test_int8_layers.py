@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import kiln
-from devkit.models.checks import assert_matches, counting
+from devkit.models.checks import assert_matches
 from devkit.models.weights import noise
 from kiln.engine.backends.cpu import int8
 from kiln.engine.backends.cpu.tuning import Choices
