@@ -10,6 +10,7 @@ from ..diagnostics.stats import log
 from .call_outs import Known
 from .host import Host
 from .proxies import TrackedDict
+from .proxy_factory import ProxyFactory
 from .refusal import Uncapturable
 from .signature import Trace
 from .trace import Tracer, type_of
@@ -29,7 +30,7 @@ def dry_run(
         index = proxies.origin(block)
         assert index is not None
         with recorder.left():
-            visited = visit(tracer.reads.values[index], _as_real(args), _as_real(kwargs))
+            visited = visit(tracer.reads.values[index], _as_real(args, proxies), _as_real(kwargs, proxies))
             if visited is None:
                 raise Uncapturable("a block cannot be traced")
             trace, values = visited
@@ -51,8 +52,11 @@ def dry_run(
         tracer.release()
 
 
-def _as_real(value: Any) -> Any:
-    """Guards read dicts in C, which a tracked dict would look empty to."""
+def _as_real(value: Any, proxies: ProxyFactory) -> Any:
+    """Guards read dicts in C, which a tracked dict would look empty to. A patch gets proxies of the block's trace."""
     if type(value) in (dict, TrackedDict):
-        return {key: _as_real(item) for key, item in value.items()}
-    return tuple(map(_as_real, value)) if type(value) is tuple else value
+        return {key: _as_real(item, proxies) for key, item in value.items()}
+    if type(value) in (tuple, list) and (type(value) is tuple or any(map(callable, value))):
+        return type(value)(_as_real(item, proxies) for item in value)
+    index = proxies.origin(value) if callable(value) else None
+    return value if index is None else proxies.reads.values[index]
