@@ -4,6 +4,7 @@ import functools
 import inspect
 import threading
 import types
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
@@ -45,13 +46,18 @@ def hidden_from_dynamo(function: FunctionT) -> FunctionT:
 
 class _Redirection:
     def __init__(self, function: types.FunctionType) -> None:
-        self.function, self.code = function, function.__code__
+        self._function, self.code = weakref.ref(function), function.__code__
         self.handlers: list[tuple[int, Handler]] = []
-        self._original = types.FunctionType(
+        original = types.FunctionType(
             self.code, function.__globals__, function.__name__, function.__defaults__, function.__closure__
         )
-        self._original.__kwdefaults__ = function.__kwdefaults__
+        original.__kwdefaults__ = function.__kwdefaults__
+        self._original: types.FunctionType | None = original
         self._signature: inspect.Signature | None = None
+
+    @property
+    def function(self) -> Any:
+        return self._function()
 
     @hidden_from_dynamo
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -59,7 +65,7 @@ class _Redirection:
         for owner, handler in reversed(self.handlers):
             if owner == thread and (result := handler(self.function, args, kwargs)) is not PASS:
                 return result
-        return self._original(*args, **kwargs)
+        return (self._original or self.function)(*args, **kwargs)
 
     def install(self) -> None:
         # Hosts choose what to pass by a function's signature.
@@ -73,6 +79,8 @@ class _Redirection:
     def remove(self) -> None:
         if self.function.__code__.co_filename == FILE:
             self.function.__code__ = self.code
+        # A traceback may keep the code that holds this, and the collector does not look into code.
+        self._original = None
         if self._signature is not None:
             vars(self.function).pop("__signature__", None)
 

@@ -2,6 +2,7 @@
 
 import gc
 import textwrap
+import weakref
 
 import pytest
 import torch
@@ -203,6 +204,11 @@ def test_a_call_outs_exception_passes_through_and_the_next_call_is_served(error,
         with counted() as rose:
             model(x, script.module.options)
     assert (rose["graph_calls"], rose["eager_calls"], rose["call_outs"]) == (2, 0, 2)
+    patch = weakref.ref(script.module.p)
+    del script, model, raised
+    kiln.free_cache()
+    gc.collect()
+    assert patch() is None
 
 
 @pytest.mark.parametrize("failures, eager_calls", [((-1,), 0), ((-1, 1), 1)])
