@@ -2,12 +2,15 @@
 
 import math
 import os
+import re
 import sys
 from pathlib import Path
 
 from .errors import KilnError
 
 BACKENDS = ("inductor", "interpreter")
+# What KILN_DISABLE can switch off.
+FEATURES = ("layers", "runs", "tuning", "quantised", "fusion", "overlap", "never-slower")
 # A host that has a folder of its own for this sets it.
 home: Path | None = None
 
@@ -87,11 +90,19 @@ def audit() -> str:
     return chosen
 
 
+def disabled() -> frozenset[str]:
+    text = _text("KILN_DISABLE")
+    chosen = frozenset(re.findall(r"[^\s,;]+", text.lower().replace("_", "-").replace("quantized", "quantised")))
+    if unknown := chosen - set(FEATURES):
+        raise KilnError(f"KILN_DISABLE names {min(unknown)!r}. Leave it out, or list any of: {', '.join(FEATURES)}.")
+    return chosen
+
+
 def dump_dir() -> Path | None:
     return _path("KILN_DUMP")
 
 
 def check() -> None:
     """Raises for a bad value now, before any work depends on it."""
-    for read in (cache_bytes, resolutions, compile_timeout, worker_idle_time, workers, backend, audit):
+    for read in (cache_bytes, resolutions, compile_timeout, worker_idle_time, workers, backend, audit, disabled):
         read()
