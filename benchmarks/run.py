@@ -2,7 +2,7 @@
 
 import argparse
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,10 +12,10 @@ from devkit.paths import DEV, import_kiln
 Suite = Callable[[int], dict[str, Any]]
 
 
-def suites(peers: bool) -> dict[str, Suite]:
+def suites(peers: bool, only: Sequence[str] = ()) -> dict[str, Suite]:
     import torch
 
-    from benchmarks import launches, overhead, pipelines, soak, steps, tokens
+    from benchmarks import card, overhead, pipelines, soak, steps, tokens
     from benchmarks.in_process import isolated
     from benchmarks.race import Decode, Work, checkpoint_change, lora_change, peak_memory, race
 
@@ -30,7 +30,7 @@ def suites(peers: bool) -> dict[str, Suite]:
         "step-vae": partial(isolated, steps.decoding, peers),
         "narrow": partial(isolated, overhead.narrow_models),
         "own-python": partial(isolated, overhead.own_python),
-        "launches": lambda rounds: isolated(launches.count),
+        **{f"card-{name}": partial(card.measure, name, only) for name in card.MODELS},
         "tokens": lambda rounds: tokens.growth(),
         "sdxl-controlnet": lambda rounds: peak_memory(controlled),
         "lora": partial(lora_change, "flux_full"),
@@ -45,17 +45,21 @@ def main() -> None:
     # Most suites time runs of one step, each of which would carry the audit of a whole image.
     os.environ.setdefault("KILN_AUDIT", "off")
     import_kiln()
+    from benchmarks.card import CONTENDERS
     from benchmarks.results import Results
 
     known = suites(peers=False)
     parser = argparse.ArgumentParser(prog="dev.py bench", description=__doc__)
-    parser.add_argument("suites", nargs="*", help=f"all, or any of: {', '.join(known)} (default: sd15 flux)")
+    parser.add_argument("suites", nargs="*", help=f"all, card, or any of: {', '.join(known)} (default: sd15 flux)")
     parser.add_argument("--rounds", type=int, default=3, choices=range(1, 100), metavar="N")
     parser.add_argument("--json", type=Path, default=DEV / "bench.json")
     parser.add_argument("--peers", action="store_true", help="add both kinds of torch.compile to the step-* suites")
+    parser.add_argument("--only", nargs="+", default=(), choices=CONTENDERS, help="the rows of the card-* suites")
     args = parser.parse_args()
-    known = suites(args.peers)
+    known = suites(args.peers, args.only)
     names = list(known) if args.suites == ["all"] else args.suites or ["sd15", "flux"]
+    on_the_card = [name for name in known if name.startswith("card-")]
+    names = [each for name in names for each in (on_the_card if name == "card" else [name])]
     if unknown := [name for name in names if name not in known]:
         parser.error(f"there is no suite {unknown[0]!r}. Choose from: {', '.join(known)}")
     results = Results(args.json)

@@ -59,7 +59,7 @@ def _compiled_whole(model: Any) -> Any:
     return model
 
 
-def _compiled_on_blocks(model: Any) -> Any:
+def compiled_on_blocks(model: Any) -> Any:
     """Blocks keep their class, by which a UNet picks their arguments, and the other contenders get them back."""
     from comfy.patcher_extension import WrappersMP
 
@@ -90,7 +90,7 @@ def sampling(row: Row, peers: bool, rounds: int) -> dict[str, Any]:
     ways = {"eager": case.model, "Kiln": in_process.compiled(case.model)}
     if peers:
         ways["TorchCompileModel"] = _compiled_whole(case.model)
-        ways["torch.compile on blocks"] = _compiled_on_blocks(case.model)
+        ways["torch.compile on blocks"] = compiled_on_blocks(case.model)
     steps = {name: partial(case.sample, model, size=row.size, steps=1) for name, model in ways.items()}
     return _race(steps, rounds, with_limit=row.dtype is None and row.quantisation is None)
 

@@ -34,5 +34,7 @@ API bool card_owns(const void* address);
 
 Graph* capture_of(Handle stream);
 int finish_all();
+// An upload counts as overlapped if it does not wait for the last Triton kernel before it.
+void note_kernel(Handle stream);
 // The stream overwrites or frees this memory, which no other stream may still be using.
 void claim(Handle stream, char* start, size_t size);

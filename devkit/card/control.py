@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 COUNTERS = (
     "triton", "native", "copies", "uploads", "side_uploads", "syncs", "captures", "captured", "replays", "loads",
-    "races", "ptxas", "flash_attention", "efficient_attention", "cudnn_attention",
+    "races", "ptxas", "flash_attention", "efficient_attention", "cudnn_attention", "overlapped_bytes", "serial_bytes",
 )  # fmt: skip
 # Without arithmetic, full-size models run at the speed of their launches, and all that is read back is zero.
 COMPUTES = not int(os.environ.get("KILN_CARD_COUNT_ONLY", "0"))
@@ -41,6 +41,7 @@ use = _function("card_use", None, c_void_p, c_void_p, c_size_t)
 is_capturing = _function("card_is_capturing", c_bool, c_void_p)
 copy = _function("cudaMemcpyAsync", c_int, c_void_p, c_void_p, c_size_t, c_int, c_void_p)
 synchronize = _function("cudaStreamSynchronize", c_int, c_void_p)
+watch = _function("card_watch", None, c_bool)
 _capture = _function("card_capture", None, c_void_p, c_long)
 _set_timed = _function("card_set_timed", None, c_bool)
 _advance = _function("card_advance", None, c_double)

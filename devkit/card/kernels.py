@@ -2,6 +2,8 @@
 
 import ctypes
 import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -18,6 +20,21 @@ _C_TYPES: dict[torch.dtype, Any] = {
     torch.float32: ctypes.c_float,
     torch.float64: ctypes.c_double,
 }
+
+# Given a kernel, its grid and its arguments.
+Watcher = Callable[[ttir.Kernel, tuple[int, int, int], list[Any]], None]
+_watchers: list[Watcher] = []
+
+
+@contextmanager
+def watched(watcher: Watcher) -> Iterator[None]:
+    _watchers.append(watcher)
+    control.watch(True)
+    try:
+        yield
+    finally:
+        _watchers.remove(watcher)
+        control.watch(bool(_watchers))
 
 
 def install() -> None:
@@ -58,8 +75,12 @@ def _launch(source: bytes, dimensions: Any, threads: int, places: Any, stream: i
         if parameter.is_pointer and value and not control.owns(value):
             raise ValueError(f"{kernel.name}: {parameter.name} does not point into the card's memory")
 
+    for watcher in _watchers:
+        watcher(kernel, (x, y, z), values)
+
     def work(on: int) -> None:
         with on_the_cpu():
             ttir.run(kernel, (x, y, z), values, functools.partial(control.use, on))
 
-    control.submit(stream or 0, control.Launch(kernel.name, x * y * z, threads), work)
+    if control.COMPUTES:
+        control.submit(stream or 0, control.Launch(kernel.name, x * y * z, threads), work)

@@ -13,6 +13,10 @@ Python python;
 
 API void card_connect(const Python* functions) { python = *functions; }
 
+// Whether Python is told of Triton's launches although nothing is computed.
+static bool watched;
+API void card_watch(bool value) { watched = value; }
+
 API int cuModuleLoadData(std::string** module, const char* image) {
   auto* header = (const Elf64_Ehdr*)image;
   if (memcmp(image, ELFMAG, SELFMAG)) return INVALID;
@@ -39,7 +43,8 @@ API int cuLaunchKernel(std::string* function, unsigned x, unsigned y, unsigned z
                        unsigned, Handle stream, void** parameters) {
   const unsigned grid[] = {x, y, z};
   count("triton", stream);
-  return computes() && python.launch(function->c_str(), grid, threads, parameters, stream) ? FAULT : OK;
+  note_kernel(stream);
+  return (computes() || watched) && python.launch(function->c_str(), grid, threads, parameters, stream) ? FAULT : OK;
 }
 
 struct LaunchConfig {

@@ -50,6 +50,7 @@ struct Queues {
   std::deque<Upload> uploads;
   std::deque<Use> uses;
   Progress finished;
+  Use last_kernel = {};
   long tick = 0;
   double time = 0;
   bool is_timed = false;
@@ -80,12 +81,19 @@ int finish(const Progress& progress) {
   return wait(queues().finished, progress), OK;
 }
 
+// Whether the stream's next work is free to run at the same time as an earlier one.
+bool is_beside(Handle stream, const Use& use) {
+  auto& q = queues();
+  return use.stream != stream && use.tick > std::max(q.streams[stream].waited[use.stream], q.finished[use.stream]);
+}
+
 int copy(char* to, const char* from, size_t size, Handle stream) {
   LOCKED;
   auto& q = queues();
   bool is_upload = card_owns(to) && !card_owns(from);
   if (Graph* graph = capture_of(stream)) return graph->work.push_back([=] { return memmove(to, from, size), OK; }), OK;
   card_count(!is_upload ? "copies" : stream ? "side_uploads" : "uploads", 1);
+  if (is_upload) card_count(is_beside(stream, q.last_kernel) ? "overlapped_bytes" : "serial_bytes", size);
   if (!computes()) {
     if (!card_owns(to)) memset(to, 0, size);
     return OK;
@@ -115,13 +123,17 @@ int finish_all() {
   return finish(all);
 }
 
+void note_kernel(Handle stream) {
+  LOCKED;
+  queues().last_kernel = {stream, ++queues().tick};
+}
+
 void claim(Handle stream, char* start, size_t size) {
   LOCKED;
   auto& q = queues();
-  Progress& waited = q.streams[stream].waited;
   for (Use& use : q.uses) {
     if (!use.overlaps(start, size)) continue;
-    if (use.stream != stream && use.tick > std::max(waited[use.stream], q.finished[use.stream])) card_count("races", 1);
+    if (is_beside(stream, use)) card_count("races", 1);
     use.start = nullptr, use.size = 0;
   }
   std::erase_if(q.uploads, [&](const Upload& upload) {

@@ -108,20 +108,24 @@ def run(kernel: Kernel, grid: tuple[int, int, int], arguments: list[Any], use: C
     """`use` is told the start and length of the memory that each load and store covers."""
     programs = torch.arange(math.prod(grid), dtype=torch.int32)
     for numbers in programs.split(kernel.programs_at_once):
-        ids = numbers % grid[0], numbers // grid[0] % grid[1], numbers // (grid[0] * grid[1])
-        machine = _Machine(dict(zip("xyz", zip(ids, grid, strict=True), strict=True)), use)
-        values = [torch.tensor([value], dtype=p.dtype) for p, value in zip(kernel.parameters, arguments, strict=True)]
-        machine.region(kernel.body, [each.name for each in kernel.parameters], values)
+        Machine(grid, numbers, use).run(kernel, arguments)
 
 
 def _whole(value: Tensor, kind: Type) -> Tensor:
     return value.expand(-1, *kind.shape)
 
 
-class _Machine:
-    def __init__(self, axes: dict[str, tuple[Tensor, int]], use: Callable[[int, int], None]) -> None:
-        self._axes, self._use = axes, use
+class Machine:
+    """Runs the programs of a grid that have these numbers."""
+
+    def __init__(self, grid: tuple[int, int, int], numbers: Tensor, use: Callable[[int, int], None]) -> None:
+        ids = numbers % grid[0], numbers // grid[0] % grid[1], numbers // (grid[0] * grid[1])
+        self._axes, self._use = dict(zip("xyz", zip(ids, grid, strict=True), strict=True)), use
         self._values: dict[str, Tensor] = {}
+
+    def run(self, kernel: Kernel, arguments: list[Any]) -> None:
+        values = [torch.tensor([value], dtype=p.dtype) for p, value in zip(kernel.parameters, arguments, strict=True)]
+        self.region(kernel.body, [each.name for each in kernel.parameters], values)
 
     def region(self, region: Region, names: list[str], arguments: Any) -> list[Tensor]:
         values = self._values
