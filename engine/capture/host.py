@@ -45,6 +45,9 @@ class Host:
         """Why this model has to be left to the host altogether. Asked before a run touches anything."""
         return None
 
+    def begin_step(self) -> None:
+        """On the thread that is about to call the model."""
+
     def outside_scopes(self) -> AbstractContextManager[bool]:
         """For Kiln's own work in the middle of a block call, where a host may plan or watch each allocation.
 
@@ -95,6 +98,10 @@ class Host:
     def gather(self, casts: Sequence[Cast]) -> AbstractContextManager[list[tuple[Any, ...]]]:
         """The weights for each cast, all valid together until the context ends. Raises GatherError."""
         raise NotImplementedError("this host records no casts")
+
+    def gather_in_place(self, casts: Sequence[Cast]) -> AbstractContextManager[list[tuple[Any, ...]] | None]:
+        """As `gather`, but it gives None if that would have to send or convert any weight."""
+        return nullcontext(None if casts else [])
 
     def allow_repeats(self, casts: Sequence[Cast]) -> None:
         """The host's own block is about to run an extra time, which must not use up what was staged for this call."""

@@ -212,3 +212,32 @@ def test_a_copy_in_ram_that_was_left_half_full_is_not_used(copy, monkeypatch):
         attempt()
         faults.chosen = [number for number, name in enumerate(faults.calls) if name == "cast_to_gathered"][copy]
         attempt()
+
+
+@pytest.mark.mock_card
+@BOTH
+def test_the_next_blocks_weights_arrive_while_this_one_runs(dynamic, monkeypatch):
+    from devkit.card import control
+
+    monkeypatch.setenv("KILN_AUDIT", "off")
+
+    def overlapped_share():
+        before = control.counters()
+        assert_matches(lambda: case.sample(fast), expected, tolerance=bound)
+        rose = control.counters() - before
+        return rose["overlapped_bytes"] / (rose["overlapped_bytes"] + rose["serial_bytes"])
+
+    with on_card.loaded("flux", torch.float16, dynamic=dynamic, share=0, lora=True) as case:
+        import comfy.model_management as management
+
+        (expected, bound), fast = on_card.reference(case), compiled(case.model)
+        case.sample(fast)
+        if not dynamic:
+            # The card is as full as the user allows.
+            with monkeypatch.context() as patch:
+                patch.setattr(management, "extra_reserved_memory", management.get_free_memory)
+                assert overlapped_share() < 0.1
+        # The card counts those that pass a Triton kernel, and the layer before the first large block has none.
+        assert overlapped_share() > 0.6
+        monkeypatch.setenv("KILN_DISABLE", "overlap, never-slower")
+        assert overlapped_share() < 0.1

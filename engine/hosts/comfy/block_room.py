@@ -6,7 +6,7 @@ import comfy.model_management as management
 import torch
 
 from ...runtime.engine import DEFAULT
-from . import contract
+from . import contract, overlap
 
 
 def prepare_sampling(executor: Any, patcher: Any, *args: Any, **kwargs: Any) -> Any:
@@ -31,7 +31,7 @@ def prepare_sampling(executor: Any, patcher: Any, *args: Any, **kwargs: Any) -> 
 
 
 def needed(patcher: Any, activations: float) -> int:
-    """Bytes for the largest block. Zero if the weights will be used where and as they are stored."""
+    """Bytes for the largest block and the next on its way. Zero if weights are used where and as they are stored."""
     model = patcher.model
     dtype = patcher.object_patches.get("manual_cast_dtype") or model.manual_cast_dtype
     free = management.get_free_memory(patcher.load_device) + patcher.loaded_size()
@@ -40,13 +40,15 @@ def needed(patcher: Any, activations: float) -> int:
     if not (dtype or moved or patcher.weight_wrapper_patches):
         return 0
     width = (dtype or model.get_dtype()).itemsize
+    is_patched, overlaps = patcher.patches or patcher.weight_wrapper_patches, moved and overlap.is_wanted()
 
     def size(module: torch.nn.Module | None) -> int:
         if module is None:
             return 0
         converted = sum(weight.numel() for weight in module.parameters()) * width
         stored = management.module_size(module)
-        # What a stream has brought stays until the graph has run, beside what it was converted to.
-        return int(converted + stored if moved and converted != stored else max(converted, stored))
+        # What a stream has brought stays until the graph has run, beside its converted or patched copy.
+        is_copied = moved and (converted != stored or is_patched)
+        return int((converted + stored if is_copied else max(converted, stored)) + (stored if overlaps else 0))
 
     return max((size(block.module()) for block in DEFAULT.blocks.of_model(model.diffusion_model)), default=0)

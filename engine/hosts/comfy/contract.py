@@ -46,13 +46,20 @@ BLOCKS = Feature(
         f"{_MANAGEMENT}:get_free_memory": "dev",
         f"{_MANAGEMENT}:is_device_cpu": "device",
         f"{_MANAGEMENT}:NUM_STREAMS": None,
+        f"{_MANAGEMENT}:STREAMS": None,
+        f"{_MANAGEMENT}:get_offload_stream": "device",
+        f"{_MANAGEMENT}:sync_stream": "device, stream",
+        f"{_MANAGEMENT}:current_stream": "device",
+        f"{_MANAGEMENT}:device_supports_non_blocking": "device",
+        f"{_MANAGEMENT}:cast_to": "weight, dtype, device, non_blocking=, stream=",
+        f"{_MANAGEMENT}:extra_reserved_memory": "",
         "comfy.memory_management:aimdo_enabled": None,
         "comfy.quant_ops:QuantizedTensor": None,
         "comfy.cli_args:args.cuda_malloc": None,
         _ATTENTION: None,
         "comfy.ldm.modules.diffusionmodules.model": None,
     },
-    {_OPS: "_v weight_function cuda_malloc"},
+    {_OPS: "_v weight_function bias_function cuda_malloc"},
 )
 
 CLEAN_UP_LAYERS = "comfy_modules"
@@ -64,9 +71,6 @@ _TRANSFERS = Feature(
         f"{_PREFETCH}:PREFETCH_QUEUES": None,
         f"{_PREFETCH}:make_prefetch_queue": None,
         f"{_PREFETCH}:prefetch_queue_pop": None,
-        f"{_MANAGEMENT}:device_supports_non_blocking": "device",
-        f"{_MANAGEMENT}:sync_stream": "device, stream",
-        f"{_MANAGEMENT}:current_stream": "device",
         f"{_MANAGEMENT}:loaded_models": "",
         "comfy.model_patcher:ModelPatcherDynamic.partially_unload_ram": "self, ram_to_unload",
     },
@@ -84,7 +88,11 @@ _SCOPES = Feature(
 )
 DYNAMIC_VRAM = Feature(
     "models under dynamic VRAM run without Kiln",
-    {"comfy_aimdo.model_vbar:vbar_unpin": "alloc"},
+    {
+        "comfy_aimdo.model_vbar:vbar_fault": "alloc",
+        "comfy_aimdo.model_vbar:vbar_signature_compare": "a, b",
+        "comfy_aimdo.model_vbar:vbar_unpin": "alloc",
+    },
     {_OPS: "_v_signature _lowvram_function"},
     (
         (f"{_PREFETCH} {_OPS}:cast_modules_with_vbar", _TRANSFERS),
@@ -177,7 +185,7 @@ ROOM = Feature(
         "comfy.model_base:BaseModel.memory_required": None,
         "comfy.model_base:BaseModel.get_dtype": "self",
     },
-    {"comfy.model_patcher": "object_patches weight_wrapper_patches", "comfy.model_base": "manual_cast_dtype"},
+    {"comfy.model_patcher": "patches object_patches weight_wrapper_patches", "comfy.model_base": "manual_cast_dtype"},
 )
 
 SAMPLING = Feature(

@@ -12,7 +12,7 @@ import torch
 
 from ...capture.host import Cast, Host, RecordCast, Substitute
 from ...capture.plain import unwrapped
-from . import attention, contract, scopes, transfers, weights
+from . import attention, contract, in_place, overlap, scopes, transfers, weights
 
 # comfy_kitchen's operators that are only elementwise arithmetic, which Inductor fuses with their neighbours.
 _OPENED = frozenset(
@@ -34,6 +34,9 @@ class ComfyHost(Host):
         may_stream = not comfy.model_management.is_device_cpu(device) and comfy.memory_management.aimdo_enabled
         problem = contract.problem(contract.DYNAMIC_VRAM)
         return problem if problem and (may_stream or any(map(weights.is_dynamic, root.modules()))) else None
+
+    def begin_step(self) -> None:
+        overlap.begin_step()
 
     def outside_scopes(self) -> AbstractContextManager[bool]:
         return scopes.outside()
@@ -74,6 +77,9 @@ class ComfyHost(Host):
 
     def gather(self, casts: Sequence[Cast]) -> AbstractContextManager[list[tuple[Any, ...]]]:
         return weights.gather(casts)
+
+    def gather_in_place(self, casts: Sequence[Cast]) -> AbstractContextManager[list[tuple[Any, ...]] | None]:
+        return in_place.gather(casts)
 
     def allow_repeats(self, casts: Sequence[Cast]) -> None:
         transfers.allow_repeats(cast.layer for cast in casts)

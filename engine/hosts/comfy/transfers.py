@@ -19,7 +19,7 @@ import comfy.ops
 import torch
 
 from ...capture.host import Cast, Substitute
-from . import contract
+from . import contract, overlap
 
 _PINNED = 2
 
@@ -87,6 +87,7 @@ class Transfer:
     def start(self) -> None:
         if self._layers:
             non_blocking = management.device_supports_non_blocking(self._device)
+            overlap.hold_back_if_off(self._device)
             with _sparing_prefetched():
                 self._stream = comfy.ops.cast_modules_with_vbar(self._layers, None, self._device, None, non_blocking)
             management.sync_stream(self._device, self._stream)

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -63,6 +63,9 @@ class DiffusersHost(Host):
                 else loans.enter_context(memory_savers.lent(layer, arguments["names"]))
                 for layer, arguments in casts
             ]
+
+    def gather_in_place(self, casts: Sequence[Cast]) -> AbstractContextManager[list[tuple[Any, ...]] | None]:
+        return self.gather(casts) if all("key" in arguments for _, arguments in casts) else nullcontext()
 
     def _strength(self, layer: Any, adapter: str, device: torch.device) -> torch.Tensor:
         value = layer.scaling[adapter]
