@@ -20,6 +20,7 @@ class Code(enum.Enum):
     UNSUPPORTED = enum.auto()
     WRONG_RESULT = enum.auto()
     AUDIT = enum.auto()
+    SLOWER = enum.auto()
 
 
 class KilnError(RuntimeError):

@@ -39,6 +39,8 @@ def pytest_configure(config: pytest.Config) -> None:
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
     os.environ["KILN_CACHE_DIR"] = str(folder / "cache")
     os.environ["KILN_KEY_FILE"] = str(folder / "key")
+    # Which blocks graphs serve must not depend on this machine's timings.
+    os.environ["KILN_DISABLE"] = "never-slower"
     import_kiln()
 
 

@@ -21,6 +21,7 @@ from ..passes.base import Pass
 from ..store.cache import Cache
 from ..store.sources import source_hash
 from .graph import PIECES, Artifact, Binding, Kernel, Pieces
+from .tuner import Tuner
 
 _AS_USUAL = nullcontext()
 
@@ -38,9 +39,12 @@ class Backend:
     # Whether a worker holds memory on the device, which the host can neither see nor reclaim.
     worker_uses_device = False
     can_replay = False
+    # Whether its graphs are there to be faster than the host.
+    aims_at_speed = True
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        self.tuner = Tuner(self)
 
     def is_for(self, device: torch.device) -> bool:
         indices = {self.device.index, device.index}

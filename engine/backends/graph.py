@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
+
 from ..errors import CompileError
 from ..ir import sizes
 from ..ir.program import Program
@@ -14,6 +16,25 @@ from ..ir.program import Program
 Kernel = Callable[[list[Any]], Any]
 # The kind of artifact that holds a kind and a code for each piece of a program with call-outs.
 PIECES = "pieces"
+
+
+class Update(NamedTuple):
+    """In place of the new value of an input that a block writes into: `start + addend * factor`."""
+
+    # None for the input as it is.
+    start: torch.Tensor | None
+    addend: torch.Tensor
+    factor: torch.Tensor | None = None
+
+    def write(self, target: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+        start = target if self.start is None else self.start
+        if self.factor is None:
+            return torch.add(start, self.addend, out=out)
+        return torch.addcmul(start, self.addend, self.factor, out=out)
+
+
+def write_into(target: torch.Tensor, new: torch.Tensor | Update) -> None:
+    new.write(target, target) if isinstance(new, Update) else target.copy_(new)
 
 
 @dataclass(frozen=True)
@@ -71,6 +92,11 @@ class Graph:
         self.passed: set[str] = set()
 
     @property
+    def deferring(self) -> Kernel:
+        """As `kernel`, but for an input that the block writes into it may give an `Update`."""
+        return getattr(self.kernel, "deferring", self.kernel)
+
+    @property
     def needs_tuning(self) -> bool:
         """Whether its next launch times kernels, which takes memory and waits for the device."""
         return bool(getattr(self.kernel, "needs_tuning", False))
@@ -85,3 +111,8 @@ class Binding:
     verified: set[str] = field(default_factory=set)
     # For each result, how far rounding alone moved the host's at the last comparison that measured it.
     tolerances: list[float] = field(default_factory=list)
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        """It outlasts the loaded graph."""
+        return self.graph.name, *self.sizes

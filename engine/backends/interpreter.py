@@ -12,7 +12,7 @@ from .graph import Artifact, Kernel
 
 class Interpreter(Backend):
     kind = "interpreter"
-    builds_in_worker = False
+    builds_in_worker = aims_at_speed = False
 
     def __init__(self, compiling: Backend) -> None:
         """It serves the blocks that this device's own back end would."""

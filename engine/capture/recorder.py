@@ -73,12 +73,14 @@ class Recorder(TorchDispatchMode):
         self._unwritable: set[int] = set()
         self.inputs: list[Input] = []
         self.ops: list[Op] = []
+        # The number of each op's first result.
+        self.starts = [0]
         self.written: set[int] = set()
         self.reordered_attention = False
         self._vary_integers = vary_integers
         self._placeholders: dict[int, Input] = {}
         self._operands: dict[int, Operand] = {}
-        self._values: list[FakeTensor] = []
+        self.values: list[FakeTensor] = []
         self._aliases: dict[int, FakeTensor] = {}
         self._owners: dict[int, FakeTensor] = {}
 
@@ -193,7 +195,7 @@ class Recorder(TorchDispatchMode):
     def device(self) -> torch.device:
         """Where the block computes at this point, which need not be where a weight is stored."""
         return (
-            next((each.device for each in reversed(self._values) if each is not None), None) or self.tensors()[0].device
+            next((each.device for each in reversed(self.values) if each is not None), None) or self.tensors()[0].device
         )
 
     def source(self, tensor: torch.Tensor) -> Input | None:
@@ -204,7 +206,7 @@ class Recorder(TorchDispatchMode):
         return self._owners[fakes.storage_id(tensor)]
 
     def tensors(self) -> list[FakeTensor]:
-        return [*(source.tensor for source in self._placeholders.values()), *filter(torch.is_tensor, self._values)]
+        return [*(source.tensor for source in self._placeholders.values()), *filter(torch.is_tensor, self.values)]
 
     def read_bookkeeping(self, tensor: torch.Tensor, name: str) -> Any:
         """What autograd and the allocator note of a tensor, which a fake does not share."""
@@ -314,11 +316,12 @@ class Recorder(TorchDispatchMode):
         self.ops.append(op)
         for tensor in results:
             if tensor is not None:
-                self._operands.setdefault(id(tensor), ("val", len(self._values)))
+                self._operands.setdefault(id(tensor), ("val", len(self.values)))
                 self._owners.setdefault(fakes.storage_id(tensor), tensor)
                 if self.packed:
                     self.packed.let_take_classes(tensor)
-            self._values.append(tensor)
+            self.values.append(tensor)
+        self.starts.append(len(self.values))
 
     def _note_writes(self, func: Any, written: list[Any]) -> None:
         for tensor in written if func is not aten.detach_.default else ():

@@ -29,7 +29,7 @@ from .recorder import Recorder
 from .redirect import redirected
 from .refusal import Uncapturable
 from .results import Results, describe
-from .signature import ARGS, KWARGS, MODULE, CastGroup, Refusal, Replacement, Trace, call_block
+from .signature import ARGS, KWARGS, MODULE, CastGroup, Refusal, Replacement, Signature, Trace, call_block
 
 # Substitutes are put into the host's modules, so only one trace runs at a time.
 lock = forks.new_lock(delays_fork=True)
@@ -63,6 +63,25 @@ def trace(
             known.cuts |= cuts
         finally:
             tracer.release()
+
+
+def trace_whole(
+    host: Host, model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Signature, list[InputType | None], list[int]]:
+    """A trace with no call-outs, the type of each of its values and each op's first result, or else a refusal."""
+    tracer = Tracer(host, model, args, kwargs, Known())
+    try:
+        if (found := tracer.exact()).call_outs:
+            raise Uncapturable("it calls foreign code", Code.FOREIGN_CODE)
+        return (
+            found,
+            [each if each is None else type_of(each) for each in tracer.recorder.values],
+            tracer.recorder.starts,
+        )
+    except Uncapturable as ending:
+        return Refusal(Guard(tracer.reads), flags.current(), tracer.recorder.refusal or ending.reason), [], []
+    finally:
+        tracer.release()
 
 
 def trace_generic(

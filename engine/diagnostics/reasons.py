@@ -20,6 +20,7 @@ _REMEDIES = {
     Code.COMPILER: "Free the cache to try again. The debug log has the details.",
     Code.WRONG_RESULT: "The image is right, because the host ran the block.",
     Code.AUDIT: "Free the cache, make the earlier images again, and please report this with the packs in use.",
+    Code.SLOWER: "Nothing needs doing. After a restart it is measured again.",
     Code.TOOLCHAIN: "",
     Code.UNSUPPORTED: "",
 }

@@ -75,7 +75,7 @@ class Attachment:
             if len(runs) >= _MAX_RUNS_PER_RESOLUTION:
                 del runs[next(iter(runs))]
             runs[kind] = Run(self._host, root, self.setup, self._console.progress)
-            runs[kind].is_endless = True
+            runs[kind].is_endless, runs[kind].ends_with_image = True, bool(self.observers)
         run, console, ended = runs[kind], self._console, self._engine.jobs.workers_ended
         with console.compiling(name), run.step(resolution, sample.device):
             result = module._call_impl(*args, **kwargs)

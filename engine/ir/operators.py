@@ -1,6 +1,7 @@
 """Which operators a worker can have, and what it has to import for them."""
 
 import functools
+import importlib.metadata
 import sys
 from importlib.machinery import PathFinder
 
@@ -24,6 +25,19 @@ def _module(name: str) -> str | None:
 
 def is_portable(name: str) -> bool:
     return name.partition(".")[0] in _TORCHS or _module(name) is not None
+
+
+@functools.cache
+def _release(module: str) -> str | None:
+    try:
+        return importlib.metadata.version(module.partition(".")[0])
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def releases_for(program: Program) -> list[str | None]:
+    """Of the packages whose operators it calls. A graph may have spelled those out, as they were in another."""
+    return list(map(_release, modules_for(program)))
 
 
 def modules_for(program: Program) -> list[str]:

@@ -21,8 +21,13 @@ class Rewriter(TorchDispatchMode):
         # Held, so that no two have the same id.
         self._values: list[Any] = []
 
-    def run(self, rule: Callable[[str, list[Any], dict[str, Any]], Any]) -> Program:
-        """`rule` gets each op's name and arguments. It returns the result computed its own way, or else None."""
+    def run(
+        self, rule: Callable[[str, list[Any], dict[str, Any]], Any], finish: Callable[[list[Any]], list[Any]] = list
+    ) -> Program:
+        """`rule` gets each op's name and arguments. It returns the result computed its own way, or else None.
+
+        `finish` gets the outputs, and gives the new ones.
+        """
 
         def apply(position: int, *op: Any) -> Any:
             with self:
@@ -38,8 +43,10 @@ class Rewriter(TorchDispatchMode):
             self._operands = {id(tensor): ("in", index) for index, tensor in enumerate(inputs.tensors)}
             with inputs.mode:
                 outputs = execute.walk(program, inputs.symbols, inputs.tensors, apply)
+                with self:
+                    outputs = finish(outputs)
         assumptions = tuple(dict.fromkeys((*program.assumptions, *inputs.assumptions())))
-        return program._replace(ops=tuple(self._ops), outputs=self._operand(outputs)[1:], assumptions=assumptions)
+        return program._replace(ops=tuple(self._ops), outputs=self.operand(outputs)[1:], assumptions=assumptions)
 
     def predict(self, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         """An op's result, which the new program cannot use."""
@@ -48,8 +55,8 @@ class Rewriter(TorchDispatchMode):
 
     def emit(self, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         """Adds an op to the new program."""
-        keywords = tuple((key, self._operand(value)) for key, value in kwargs.items())
-        self._ops.append((name, self._operand(args)[1:], keywords))
+        keywords = tuple((key, self.operand(value)) for key, value in kwargs.items())
+        self._ops.append((name, self.operand(args)[1:], keywords))
         result = self.predict(name, args, kwargs)
         for value in execute.as_values(result):
             if value is not None:
@@ -62,24 +69,27 @@ class Rewriter(TorchDispatchMode):
             return func(*args, **kwargs or {})
         return self.emit(f"{func.namespace}.{func.__name__}", args, kwargs or {})
 
-    def _operand(self, value: Any) -> Operand:
+    def operand(self, value: Any) -> Operand:
         if isinstance(value, torch.Tensor):
             return self._operands[id(value)]
         if isinstance(value, list | tuple):
-            return ("list", *map(self._operand, value))
+            return ("list", *map(self.operand, value))
         return self._inputs.operand(value)
 
 
 def replace_operators(
     program: Program,
-    rules: Mapping[str, Callable[..., torch.Tensor | None]],
+    rules: Mapping[str, Callable[..., Any]],
     any_layout: Container[tuple[int, int]] = (),
 ) -> Program:
-    """Later views rely on an operator's own strides, so a rule's result gets those, except at `any_layout`."""
+    """Later views rely on an operator's own strides, so a rule's result gets those, except at `any_layout`.
 
-    def rule(name: str, args: list[Any], kwargs: dict[str, Any]) -> torch.Tensor | None:
+    For an operator that has no result, a rule gives an empty tuple.
+    """
+
+    def rule(name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
         result = rules[name](*args, **kwargs) if name in rules else None
-        if result is None or rewriter.place in any_layout:
+        if not isinstance(result, torch.Tensor) or rewriter.place in any_layout:
             return result
         own = rewriter.predict(name, args, kwargs)
         return result if fakes.hints(result.stride()) == fakes.hints(own.stride()) else execute.restrided(result, own)

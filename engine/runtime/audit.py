@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
 
-from .. import settings
 from ..backends.graph import Binding
 from ..capture.signature import Trace
 from ..diagnostics.reasons import LeftToHost, Reason, pack_of
@@ -25,7 +24,6 @@ _count_modes = torch._C._len_torch_dispatch_stack
 class Auditor:
     def __init__(self, run: RunState) -> None:
         self._run, self._turns = run, run.model.turns
-        self.policy = settings.audit()
         # For each dispatch mode, whether each graph gives the host's result under it.
         self._modes: weakref.WeakKeyDictionary[Any, dict[str, bool]] = weakref.WeakKeyDictionary()
 
@@ -33,9 +31,9 @@ class Auditor:
         """Before each launch. Returns the call's outputs if an audit has left them. Raises AuditError."""
         if _count_modes():
             self._check_under_modes(trace, binding, values, tape)
-        if self.policy == "off" or not (self._turns.takes(binding.graph.name, path) or self.policy == "all"):
-            return None
         run = self._run
+        if run.audit == "off" or not (self._turns.takes(binding.graph.name, path) or run.audit == "all"):
+            return None
         if run.backend.is_capturing():
             return None
         stopwatch = run.stopwatch
@@ -48,13 +46,16 @@ class Auditor:
         ):
             outputs = self._audit(run.comparison(trace, binding, values, tape), path)
         run.stopwatch = stopwatch
-        is_like_any_launch = not (is_outside or stopwatch or _count_modes() or run.options.mode == "reduce-overhead")
+        is_like_any_launch = not (is_outside or stopwatch or _count_modes() or run.replays_blocks)
         return outputs if is_like_any_launch else None
 
     def _audit(self, comparison: Comparison, path: str) -> Outputs | None:
         run, binding = self._run, comparison.binding
         try:
             outputs = comparison.run(tolerances=binding.tolerances)
+            if comparison.backend.aims_at_speed and "never-slower" not in run.disabled:
+                if run.model.speeds.judge(binding.key, comparison.seconds, comparison.time_again):
+                    run.summary.note(f"A graph of {binding.block} was slower than the host, which runs it next time.")
         except WrongResultError as mismatch:
             failure = AuditError(
                 f"an audit found that its graph no longer gives the host's result ({mismatch}). "

@@ -13,6 +13,7 @@ from ..capture.signature import Trace
 from ..capture.trace import trace_generic
 from ..diagnostics.reasons import LeftToHost
 from ..errors import CompileError
+from ..ir.program import Program
 from . import launch
 from .run_state import RunState
 
@@ -65,6 +66,18 @@ class Binder:
             # A resolution that was warmed up uses its own graphs from then on.
             trace.bindings[("auto", *self._policy[1:])] = binding
         return binding
+
+    def graphs_for(self, programs: list[Program]) -> list[Graph] | None:
+        """For tuning. None where the user counts on not waiting for the compiler."""
+        resolver = self._resolver
+        if resolver.saved or self._run.options.when == "background":
+            return None
+        for program in programs:
+            resolver.request(program.key(), program, lambda: None)
+        self._await_jobs()
+        found = [resolver.request(program.key(), program, lambda: None) for program in programs]
+        graphs = [each[0] for each in found if isinstance(each, tuple) and not each[1]]
+        return graphs if len(graphs) == len(programs) else None
 
     def _request(self, trace: Trace, path: str, values: list[Any]) -> tuple[Graph, list[int]] | Job:
         module, args, kwargs = values[:3]

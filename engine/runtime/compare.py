@@ -73,8 +73,7 @@ class Comparison:
         if not all(map(is_finite, expected)):
             change, expected = self._without_nan(change, expected)
         outputs, actual = self._compiled(change, stamps)
-        _, host, start, end = self.backend.elapsed(stamps)
-        self.seconds = end - start, host
+        self.seconds = self._seconds(stamps)
         if [(t.shape, t.dtype) for t in actual] != [(t.shape, t.dtype) for t in expected]:
             raise WrongResultError("other tensors than the block's")
         if self._plain["graph"] != self._plain["host"]:
@@ -98,6 +97,16 @@ class Comparison:
         if change is _as_it_is:
             self.binding.tolerances = allowed
         return None
+
+    def time_again(self) -> tuple[float, float]:
+        stamps: list[Any] = []
+        self._eager(_as_it_is, stamps)
+        self._compiled(_as_it_is, stamps)
+        return self._seconds(stamps)
+
+    def _seconds(self, stamps: list[Any]) -> tuple[float, float]:
+        _, host, start, end = self.backend.elapsed(stamps)
+        return end - start, host
 
     def _without_nan(self, change: Change, expected: Outputs) -> tuple[Change, Outputs]:
         """A NaN spreads differently in different kernels, and hides any fault where it gets to."""
@@ -138,7 +147,7 @@ class Comparison:
         values = self._copied(change)
         stamps.append(self.backend.timestamp())
         with self._tape.comparing(change) as passed:
-            graph = self.binding.graph.kernel, self.binding.sizes
+            graph = self.binding.graph.deferring, self.binding.sizes
             outputs = stages.compute(self._host, self.backend, self.trace, values, *graph, self._tape)
         stamps.append(self.backend.timestamp())
         return outputs, self._effects("graph", launch.deliver(self.trace, values, outputs), values) + passed
@@ -148,7 +157,7 @@ class Comparison:
         stored = [values[self.trace.guard.slots[index]] for index, _ in self.trace.results.changes]
         leaves = tree_leaves([returned, stored])
         self._plain[side] = sorted(repr(leaf) for leaf in leaves if type(leaf) in (bool, int, float, str))
-        found = _tensors([returned, [values[slot] for slot in self._written], stored])
+        found = tensors_in([returned, [values[slot] for slot in self._written], stored])
         written = {id(values[slot]) for slot in self._written}
         untouched = set(map(id, [*self._values, *values])) - written
         return list({id(tensor): tensor for tensor in found if id(tensor) not in untouched}.values())
@@ -172,13 +181,13 @@ class Comparison:
         return [copies.get(id(value), value) for value in values]
 
 
-def _tensors(value: Any) -> list[torch.Tensor]:
+def tensors_in(value: Any) -> list[torch.Tensor]:
     found = []
     for leaf in tree_leaves(value):
         if isinstance(leaf, torch.Tensor):
             found.append(leaf)
         elif hasattr(leaf, "__dataclass_fields__"):
-            found += _tensors([getattr(leaf, name) for name in leaf.__dataclass_fields__])
+            found += tensors_in([getattr(leaf, name) for name in leaf.__dataclass_fields__])
     return found
 
 

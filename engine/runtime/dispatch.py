@@ -23,7 +23,8 @@ from .binder import Binder
 from .compare import HostError
 from .forwards import Forwards
 from .matching import Call, Matcher
-from .run_state import RunState
+from .run_state import RunState, Served
+from .speeds import SLOWER
 from .steady import SteadyCalls
 from .tape import Tape
 from .traces import TraceCache
@@ -45,8 +46,7 @@ class Dispatcher:
     def __init__(self, run: RunState, binder: Binder) -> None:
         self.thread: int | None = None
         self._run, self._binder, self._matcher = run, binder, Matcher(run)
-        self.auditor = Auditor(run)
-        self._replays = run.options.mode == "reduce-overhead"
+        self._auditor = Auditor(run)
         # They go with their traces.
         self._all_steady: weakref.WeakKeyDictionary[TraceCache, dict[str, SteadyCalls]] = weakref.WeakKeyDictionary()
         self._shortages: Counter[str] = Counter()
@@ -82,14 +82,20 @@ class Dispatcher:
                             raise
                         trace.is_superseded = True
                         continue
+                if run.set_aside and binding.key in run.set_aside:
+                    if not (is_steady or trace.call_outs):
+                        steady.note(trace, binding, values)
+                    if run.served is not None:
+                        run.served.append(Served(trace, None, trace.casts_for(values)))
+                    raise LeftToHost(SLOWER)
                 try:
                     outputs = None if is_steady else self._verify(trace, binding, values, tape)
                     if trace.call_outs:
                         # The audit's two sides then take the results of the call-outs from the tape.
                         outputs = self._launch(module, trace, binding, values, tape)
-                        self.auditor.check(trace, binding, path, values, tape)
+                        self._auditor.check(trace, binding, path, values, tape)
                     if outputs is None:
-                        outputs = self.auditor.check(trace, binding, path, values, tape)
+                        outputs = self._auditor.check(trace, binding, path, values, tape)
                     if outputs is None:
                         outputs = self._launch(module, trace, binding, values, tape)
                     break
@@ -124,6 +130,8 @@ class Dispatcher:
                 run.model.used[binding.graph.name] = run.backend_for(trace.device)
                 run.summary.call_outs += len(tape.entries)
                 tape.close()
+            if run.served is not None:
+                run.served.append(Served(trace, binding, trace.casts_for(values)))
             binding.calls += 1
             run.summary.graph_calls += 1
             return launch.deliver(trace, values, outputs)
@@ -192,7 +200,7 @@ class Dispatcher:
         run.interrupt_step()
         stages.fill_tape(run.host, backend, trace, values, tape)
         tape.preserve()
-        with run.own_work() as is_outside:
+        with run.own_work() as is_outside, backend.tuner.allowed():
             outputs = verify.verify(run.comparison(trace, binding, values, tape), run.engine.stats, weight_mode)
             if graph.needs_tuning:
                 with tape.comparing():
@@ -201,12 +209,12 @@ class Dispatcher:
         binding.verified.add(weight_mode)
         self._has_verified = True
         # A CUDA graph is captured on a block's second launch, and verification's does not count.
-        return None if self._replays or is_outside else outputs
+        return None if run.replays_blocks or is_outside else outputs
 
     def _launch(self, module: nn.Module, trace: Trace, binding: Binding, values: list[Any], tape: Tape) -> list[Any]:
-        run, kernel = self._run, binding.graph.kernel
+        run, kernel = self._run, binding.graph.deferring
         backend = run.backend_for(trace.device)
-        if self._replays and not trace.call_outs:
+        if run.replays_blocks and not trace.call_outs:
             kernel = backend.replayed(run.host, module, trace, binding)
         if run.stopwatch:
             run.stopwatch.mark()

@@ -20,12 +20,15 @@ from ..diagnostics.peak_memory import trim_heap
 from ..diagnostics.stats import Stats
 from ..options import Options
 from ..store import cache
+from .speeds import Speeds
 from .steps import Steps
 from .traces import TraceCaches
 from .turns import Turns
 
 # The modules whose objects stand as a block's `forward` for the length of a step.
-_PATCHING = tuple(f"{__name__.rsplit('.', 2)[0]}.{name}" for name in ("runtime.forwards", "build.look_ahead"))
+_PATCHING = tuple(
+    f"{__name__.rsplit('.', 2)[0]}.{name}" for name in ("runtime.forwards", "runtime.whole_steps", "build.look_ahead")
+)
 
 
 @dataclass
@@ -39,6 +42,7 @@ class ModelState:
     # For `when: background`: the jobs that each kind of run is waiting for.
     awaited: dict[Any, list[Job]] = field(default_factory=dict)
     turns: Turns = field(default_factory=Turns)
+    speeds: Speeds = field(default_factory=Speeds)
 
 
 class Engine:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ..backends.base import Backend
-from ..backends.graph import Kernel
+from ..backends.graph import Kernel, write_into
 from ..backends.index_check import IndexCheck
 from ..capture.host import Host
 from ..capture.signature import Trace
@@ -76,7 +76,7 @@ def as_types(outputs: list[torch.Tensor], types: Sequence[InputType]) -> list[to
         if output.shape != shape or output.dtype != dtype:
             raise RuntimeError(f"expected a {dtype} result of shape {tuple(shape)}")
         if output.stride() != strides:
-            outputs[position] = _with_strides(output, strides)
+            outputs[position] = with_strides(output, strides)
     return outputs
 
 
@@ -90,7 +90,9 @@ def check_separate(trace: Trace, values: list[Any]) -> None:
                 raise LeftToHost(_SHARED)
 
 
-def _with_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
+def with_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
+    if tensor.stride() == strides:
+        return tensor
     if all(size == 1 or old == new for size, old, new in zip(tensor.shape, tensor.stride(), strides, strict=True)):
         return tensor.as_strided(tensor.shape, strides)
     return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
@@ -123,6 +125,6 @@ def deliver(trace: Trace, values: list[Any], outputs: list[torch.Tensor]) -> Any
     if trace.returns_only_output:
         return outputs[0]
     for position, slot in enumerate(trace.written, len(trace.output_types)):
-        values[slot].copy_(outputs[position])
+        write_into(values[slot], outputs[position])
     slots = trace.guard.slots
     return trace.results.deliver(lambda index: values[slots[index]], outputs)

@@ -1,5 +1,6 @@
 """One run of a model, such as a sampling run or a decode: puts Kiln in front of its blocks for each step."""
 
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -21,6 +22,7 @@ from .engine import Setup
 from .run_state import RunState
 from .stopwatch import Stopwatch
 from .turns import CALLS_PER_RUN
+from .whole_steps import WholeSteps
 
 
 class Run:
@@ -33,9 +35,14 @@ class Run:
         self.engine, self.summary = setup.engine, self._state.summary
         self._binder = Binder(self._state, setup.saved, progress)
         self._dispatcher = Dispatcher(self._state, self._binder)
+        self._whole_steps = WholeSteps(self._state, self._binder)
+        # The one that is in a step.
+        self._thread: int | None = None
         self._problems: dict[torch.device, str | None] = {}
         # Whether nothing will tell it that an image has ended.
         self.is_endless = False
+        # Whether it is replaced when an image has ended, though it cannot count on that.
+        self.ends_with_image = False
         self._has_stepped = self._is_aside = False
         self._blocks: list[Block] = []
         self._entry_points: list[weakref.ref[nn.Module]] = []
@@ -49,7 +56,7 @@ class Run:
         if root is not None and not self._problems and not self._is_aside:
             if other_compilers.is_running() or other_compilers.is_in_use(root):
                 self.step_aside()
-        if root is None or self._is_aside or self._dispatcher.thread == threading.get_ident():
+        if root is None or self._is_aside or self._thread == threading.get_ident():
             yield
             return
         backend = state.backend_for(device)
@@ -67,9 +74,9 @@ class Run:
             state.backend, state.traces = backend, self.engine.traces.get(state.name, resolution)
             before = self.summary.graph_calls, self.summary.eager_calls, self.summary.call_outs
             try:
+                self._thread = threading.get_ident()
                 self._begin(root, resolution, kind)
-                watching = binder.look_ahead.watching(root, self._entry_points, backend.serves_single_layers)
-                with self._dispatcher.step(self._blocks), watching:
+                with self._whole_steps.step(root, functools.partial(self._serving_blocks, root)):
                     yield
                 self._has_stepped = True
                 if state.stopwatch and not binder.only_asks:
@@ -78,7 +85,7 @@ class Run:
                 state.host.recover(root)
                 raise
             finally:
-                state.stopwatch = None
+                state.stopwatch = self._thread = None
                 del state.traces
                 calls = self.summary.graph_calls - before[0], self.summary.eager_calls - before[1]
                 self._calls_in_steps = self._calls_in_steps[1], calls
@@ -86,6 +93,15 @@ class Run:
                 self.engine.stats.count("eager_calls", calls[1])
                 self.engine.stats.count("call_outs", self.summary.call_outs - before[2])
                 binder.end_step()
+
+    @contextmanager
+    def _serving_blocks(self, root: nn.Module) -> Iterator[None]:
+        single_layers = self._state.backend.serves_single_layers
+        with (
+            self._dispatcher.step(self._blocks),
+            self._binder.look_ahead.watching(root, self._entry_points, single_layers),
+        ):
+            yield
 
     def step_aside(self) -> None:
         """For another compiler, which then runs the model."""
@@ -101,8 +117,12 @@ class Run:
         turns = state.model.turns
         if self._binder.kind is None or (self.is_endless and turns.calls >= CALLS_PER_RUN):
             turns.begin_run()
+            self._whole_steps.begin_run()
+            if not self.ends_with_image:
+                state.begin_image()
         turns.calls += 1
-        self._dispatcher.auditor.policy = settings.audit()
+        state.host.begin_step()
+        state.audit = settings.audit()
         if self._binder.kind is None:
             self._binder.kind = (resolution, kind, options.sizes, options.autotune, state.backend_kind)
             if options.mode == "reduce-overhead" and not state.backend.can_replay:

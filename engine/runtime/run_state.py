@@ -1,7 +1,7 @@
 """What the parts of one run share."""
 
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -9,7 +9,7 @@ from torch import nn
 from .. import settings
 from ..backends.base import Backend
 from ..backends.graph import Binding
-from ..capture.host import Host
+from ..capture.host import Cast, Host
 from ..capture.signature import Trace
 from ..diagnostics.reasons import LeftToHost, Reason
 from ..diagnostics.summary import Summary
@@ -23,6 +23,14 @@ from .traces import TraceCache
 _CAPTURING = Reason(Code.HOST_FAILED, "the host was capturing a CUDA graph of its own before Kiln's was ready")
 
 
+class Served(NamedTuple):
+    """A block call. One that has been set aside has no binding."""
+
+    trace: Trace
+    binding: Binding | None
+    casts: list[Cast]
+
+
 class RunState:
     # For the length of a step.
     backend: Backend
@@ -32,9 +40,19 @@ class RunState:
         self.host, self.options, self.engine = host, setup.options, setup.engine
         self.name, self.model = type(root).__name__, setup.engine.state_of(root)
         self.backend_kind = settings.backend()
+        self.disabled = settings.disabled()
+        self.audit = settings.audit()
+        self.replays_blocks = self.options.mode == "reduce-overhead"
+        # While it is a list, each block call is added.
+        self.served: list[Served] | None = None
         self.summary = Summary()
+        self.begin_image()
         # Dropped as soon as a step does anything that later steps will not.
         self.stopwatch: Stopwatch | None = None
+
+    def begin_image(self) -> None:
+        # The keys of the bindings whose calls go to the host.
+        self.set_aside = frozenset() if "never-slower" in self.disabled else self.model.speeds.slower
 
     def backend_for(self, device: torch.device) -> Backend:
         return self.engine.backend(device, self.backend_kind)

@@ -29,6 +29,10 @@ class TraceCache:
         self.recent: dict[str, tuple[Trace | Refusal, ...]] = {}
         # The share of a step's time that graphs took, once it has been measured.
         self.share: float | None = None
+        # For whole steps: whether the last one called all its blocks from the model's `forward`, and the links.
+        self.goes_through_root = False
+        self.links: tuple[Any, ...] = ()
+        self.links_made = 0
         self._lock = forks.new_lock()
         self._by_shape: OrderedDict[Any, deque[Trace | Refusal]] = OrderedDict()
 

@@ -9,6 +9,7 @@ from ..backends.graph import Binding
 from ..capture.signature import Trace
 from ..diagnostics.stats import Stats
 from ..errors import WrongResultError
+from ..ir import operators
 from ..ir.distance import noise_floor
 from ..ir.program import digest
 from .compare import Comparison, Outputs
@@ -57,7 +58,8 @@ def forget(backend: Backend, trace: Trace, binding: Binding) -> None:
 
 
 def _marks(backend: Backend, trace: Trace, binding: Binding, weight_mode: str) -> tuple[str, str]:
-    graph_mark = digest("verified", binding.graph.checksum, backend.identity, trace.code_hash)
+    releases = operators.releases_for(trace.program)
+    graph_mark = digest("verified", binding.graph.checksum, backend.identity, trace.code_hash, *releases)
     return graph_mark, digest(graph_mark, trace.program.key(), weight_mode)
 
 

@@ -35,6 +35,7 @@ def tally(monkeypatch):
             return counted_launch
 
     monkeypatch.setattr(replay, "CudaRecorder", Counting)
+    monkeypatch.setenv("KILN_DISABLE", "never-slower, runs")
     kiln.free_cache()
     yield counts
     kiln.free_cache()

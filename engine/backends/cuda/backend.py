@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ... import settings
 from ...capture.host import Host
 from ...capture.signature import Trace
 from ...diagnostics import prerequisites
@@ -13,8 +14,12 @@ from ...ir.program import Program
 from ...ir.sizes import Expr
 from ...passes.base import Pass
 from ...passes.heads import MergedHeads
+from ...passes.joins import JoinedLast, SeparateLinears
+from ...passes.kitchen import KitchenElementwise, QuantisedLayers
 from ..base import Backend
 from ..graph import Artifact, Binding, Kernel
+from . import write_back
+from .epilogues import GeluEpilogue
 from .load import TritonGraph, load_torchs_artifact
 from .replay import Replayer
 
@@ -25,6 +30,7 @@ class CudaBackend(Backend):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self.can_replay = device.type == "cuda"
+        self.serves_single_layers = "layers" not in settings.disabled()
         self._replayer = Replayer(device)
         self._torch: Any = getattr(torch, device.type, None)
 
@@ -52,12 +58,20 @@ class CudaBackend(Backend):
         return all(kind[2] == torch.float32 for kind in program.inputs if kind[2].is_floating_point)
 
     def passes(self, autotune: bool) -> list[Pass]:
-        return [MergedHeads()]
+        disabled, is_nvidia = settings.disabled(), self.device.type == "cuda" and not torch.version.hip
+        passes: list[Pass] = []
+        if "quantised" not in disabled:
+            passes += [KitchenElementwise(), *[QuantisedLayers()] * is_nvidia]
+        if "fusion" not in disabled:
+            passes += [JoinedLast(), SeparateLinears(), *[GeluEpilogue()] * is_nvidia]
+        return [*passes, MergedHeads()]
 
     def build(self, program: Program, autotune: bool) -> tuple[str, Any, list[Expr]]:
         from .build import build
 
-        return "triton", *build(program, autotune)
+        program, updates = (program, None) if "fusion" in settings.disabled() else write_back.deferred(program)
+        code, assumptions = build(program, autotune)
+        return "triton", code | {"updates": updates}, assumptions
 
     def load(self, artifact: Artifact) -> Kernel:
         with torch.inference_mode(False):

@@ -16,6 +16,7 @@ from ...ir.sizes import Expr
 from .. import wrapper
 from ..cpu import toolchain
 from ..inductor import FxGraph
+from .choices import offered_in
 from .load import StoredKernel
 
 _CONFIG = {
@@ -33,7 +34,7 @@ _AUTOTUNING = (
 def build(program: Program, autotune: bool) -> tuple[dict[str, Any], list[Expr]]:
     fx, settings = FxGraph(program), _CONFIG | dict.fromkeys(_AUTOTUNING, autotune)
     source, constants = fx.lower(settings)
-    parts = wrapper.split(source)
+    parts = wrapper.split(offered_in(source, program))
     with config.patch(settings | {"compile_threads": 1}):
         kernels = {name: tuple(_built(*arguments)) for name, arguments in parts.triton.items()}
     code = {

@@ -15,7 +15,9 @@ from ...ir.program import digest
 from ...ir.sizes import span
 from ..base import Backend
 from ..cpu import native
-from ..graph import Kernel
+from ..graph import Kernel, Update
+from . import write_back
+from .choices import Choices
 
 # Inductor promises its kernels that every input starts at such a multiple.
 _ALIGNMENT = 16
@@ -43,17 +45,29 @@ class TritonGraph:
             kernels = {name: _loaded(kernel, winners.get(name), Path(folder)) for name, kernel in stored.items()}
         self._untuned = {name: kernel for name, kernel in kernels.items() if len(kernel.launchers) > 1}
         self._tuning = threading.Lock()
-        self._call, self._sizes = native.load(code, kernels), code["sizes"]
+        self._call, self._sizes = native.load(code, kernels | {"choices": Choices(backend.tuner)}), code["sizes"]
+        self._recipe: write_back.Recipe | None = code.get("updates")
 
     @property
     def needs_tuning(self) -> bool:
         return bool(self._untuned)
 
     def __call__(self, inputs: list[Any]) -> Any:
+        if not self._recipe:
+            return self.deferring(inputs)
+        count, written = self._recipe
+        targets, results = [inputs[self._sizes + number] for number, *_ in written], self.deferring(inputs)
+        for place, target in enumerate(targets, count):
+            if isinstance(results[place], Update):
+                results[place] = results[place].write(target, torch.empty_like(target))
+        return results
+
+    def deferring(self, inputs: list[Any]) -> Any:
         for index in range(self._sizes, len(inputs)):
             if inputs[index].data_ptr() % _ALIGNMENT:
                 inputs[index] = _moved(inputs[index])
-        return self._tune(inputs) if self._untuned else self._call(inputs)
+        results = self._tune(inputs) if self._untuned else self._call(inputs)
+        return write_back.with_updates(results, self._recipe) if self._recipe else results
 
     def _tune(self, inputs: list[Any]) -> Any:
         # Tuning unloads the settings that lose, which another thread must not be launching.

@@ -1,0 +1,212 @@
+"""Serves a whole model call at once, where its weights stay in place and all of its code can be traced.
+
+The first call of each kind in a run still goes block by block. That verifies and audits the graphs as usual, and shows
+that the link's are still the ones to use.
+"""
+
+import threading
+import types
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..diagnostics.stats import log
+from ..errors import AuditError, first_line, is_out_of_memory
+from . import launch
+from .binder import Binder
+from .linked import Member
+from .links import Link, Linker, NotInPlaceError
+from .matching import Call
+from .run_state import RunState, Served
+
+# Tracing a whole model takes seconds, so a resolution gets only so many tries.
+_MAX_LINKS = 6
+# A run stops looking after this many calls in a row whose weights were not in place.
+_MAX_MISSES = 4
+
+
+class WholeSteps:
+    # For the length of a step. Inside it, graphs serve the blocks.
+    _serving_blocks: Callable[[], AbstractContextManager[Any]]
+
+    def __init__(self, run: RunState, binder: Binder) -> None:
+        self._run, self._linker = run, Linker(run, binder.graphs_for)
+        is_tuned = run.options.autotune and "tuning" not in run.disabled
+        self._is_wanted = (is_tuned or run.options.mode == "reduce-overhead") and "runs" not in run.disabled
+        self._confirmed: weakref.WeakSet[Link] = weakref.WeakSet()
+        self.begin_run()
+
+    def begin_run(self) -> None:
+        self._confirmed.clear()
+        self._misses, self._is_promising = 0, False
+
+    @contextmanager
+    def step(self, root: nn.Module, serving_blocks: Callable[[], AbstractContextManager[Any]]) -> Iterator[None]:
+        run, attributes = self._run, vars(root)
+        is_on = self._is_wanted and run.backend.can_replay and self._misses < _MAX_MISSES and run.audit != "all"
+        if not is_on or "forward" in attributes or not run.engine.blocks.of_model(root)[0].path:
+            with serving_blocks():
+                yield
+            return
+        # With Kiln in front of its blocks the model cannot be traced, so that waits until the call needs it.
+        waits, thread, calls = run.traces.goes_through_root, threading.get_ident(), self._calls()
+        inside: list[int] = []
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            if threading.get_ident() != thread:
+                return type(root).forward(root, *args, **kwargs)
+            before = self._calls()
+            _put(attributes, previous)
+            try:
+                return self._call((root, args, kwargs)) if waits else self._observed((root, args, kwargs))[0]
+            finally:
+                inside.append(self._calls() - before)
+                if attributes.get("forward") is previous:
+                    attributes["forward"] = forward
+
+        forward.__wrapped__ = types.MethodType(type(root).forward, root)  # type: ignore[attr-defined]
+        self._serving_blocks = serving_blocks if waits else ExitStack
+        with ExitStack() if waits else serving_blocks():
+            previous = attributes.get("forward")
+            try:
+                attributes["forward"] = forward
+                yield
+            finally:
+                del self._serving_blocks
+                if attributes.get("forward") is forward:
+                    _put(attributes, previous)
+                # It refers to itself, and would keep the model until the collector runs.
+                forward = None  # type: ignore[assignment]
+        run.traces.goes_through_root = 0 < sum(inside) == self._calls() - calls
+
+    def _calls(self) -> int:
+        return self._run.summary.graph_calls + self._run.summary.eager_calls
+
+    def _call(self, call: Call) -> Any:
+        run = self._run
+        if torch.is_grad_enabled() or torch._C._len_torch_dispatch_stack() or run.backend.is_capturing():
+            return self._observed(call)[0]
+        run.host.check_cancel()
+        link, values = self._match(call) if self._is_promising or not self._misses else (None, [])
+        if link is None:
+            may_link = self._is_promising and run.traces.links_made < _MAX_LINKS
+            return self._link(call) if may_link else self._observed(call)[0]
+        if link.binding is None:
+            self._misses = _MAX_MISSES
+            return self._observed(call)[0]
+        if link not in self._confirmed or any(each and each.graph.failure for each in link.served_by):
+            return self._confirm(link, call, values)
+        if run.stopwatch:
+            run.stopwatch.mark()
+        if (outputs := self._attempt(link, lambda: self._linker.compute(link, values))) is None:
+            run.stopwatch = None
+            return self._observed(call)[0]
+        if run.stopwatch:
+            run.stopwatch.mark()
+        for binding in filter(None, link.served_by):
+            binding.calls += 1
+        run.summary.eager_calls += (set_aside := link.served_by.count(None))
+        run.summary.graph_calls += len(link.served_by) - set_aside
+        return launch.deliver(link.trace, values, outputs)
+
+    def _match(self, call: Call) -> tuple[Link | None, list[Any]]:
+        for link in self._run.traces.links:
+            if link.mode == self._run.options.mode and (values := link.signature.match(*call)):
+                return link, values
+        return None, []
+
+    def _observed(self, call: Call, is_linked: bool = False) -> tuple[Any, list[Served] | None]:
+        """Makes the call block by block. Gives what served them, unless other code had a part in it."""
+        run, (root, args, kwargs) = self._run, call
+        served = run.served = []
+        calls, run.replays_blocks = self._calls(), run.replays_blocks and not is_linked
+        try:
+            with self._serving_blocks():
+                result = root.forward(*args, **kwargs)
+        finally:
+            run.served, run.replays_blocks = None, run.options.mode == "reduce-overhead"
+        if len(served) != self._calls() - calls or any(each.trace.call_outs for each in served):
+            self._misses, self._is_promising = _MAX_MISSES, False
+            return result, None
+        with run.host.gather_in_place([cast for each in served for cast in each.casts]) as gathered:
+            self._is_promising = bool(served) and gathered is not None
+        self._misses = 0 if self._is_promising and self._misses < _MAX_MISSES else self._misses + 1
+        return result, served
+
+    def _link(self, call: Call) -> Any:
+        run = self._run
+        run.traces.links_made += 1
+        with run.own_work():
+            signature, make = self._linker.trace(call)
+        link, values = Link(signature, run.options.mode), signature.match(*call)
+        result, served = self._observed(call, is_linked=bool(make and values))
+        if make and values and served:
+
+            def complete() -> Link:
+                members = [Member(t.program, t.output_types, binding) for t, binding, _ in served if binding]
+                with run.own_work():
+                    return self._linker.complete(link, make, members, values, result)
+
+            link.served_by = [each.binding for each in served]
+            link = self._attempt(link, complete) or link
+        run.traces.links = (link, *run.traces.links)
+        self._confirmed.add(link)
+        return result
+
+    def _confirm(self, link: Link, call: Call, values: list[Any]) -> Any:
+        run, linker, outputs = self._run, self._linker, None
+        assert link.binding
+        if run.audit != "off" and run.model.turns.takes(link.binding.graph.name, ""):
+            with run.own_work():
+                outputs = self._attempt(link, lambda: linker.compute(link, values))
+        result, served = self._observed(call, is_linked=True)
+        if is_current := served is not None and [each.binding for each in served] == link.served_by:
+            self._confirmed.add(link)
+        else:
+            run.traces.links = tuple(each for each in run.traces.links if each is not link)
+        if outputs:
+            with run.own_work():
+                agrees = (
+                    self._attempt(link, lambda: linker.agrees(link, values, result, outputs)) if is_current else None
+                )
+                outputs.clear()
+            run.engine.stats.count("audits", agrees is not None)
+            if agrees is False:
+                self._withdraw(link)
+        return result
+
+    def _withdraw(self, link: Link) -> None:
+        link.binding = None
+        failure = AuditError(
+            "an audit found that the replay of a whole step no longer gives the result of its blocks. "
+            "The replay was withdrawn. Earlier steps or images may be affected."
+        )
+        log.error("Kiln: %s: %s", self._run.name, failure)
+        self._run.engine.stats.count("audit_failures")
+        self._run.fall_back("", failure)
+
+    def _attempt(self, link: Link, work: Callable[[], Any]) -> Any:
+        """None if it failed. Nothing that the caller can see has changed then."""
+        run = self._run
+        try:
+            return work()
+        except NotInPlaceError:
+            return None
+        except Exception as error:
+            if run.host.is_cancel(error):
+                raise
+            log.info("Kiln runs %s block by block: %s", run.name, first_line(error))
+            link.binding, lacks_memory = None, is_out_of_memory(error)
+        if lacks_memory:
+            run.engine.empty_pool()
+        return None
+
+
+def _put(attributes: dict[str, Any], forward: Any) -> None:
+    attributes.pop("forward", None)
+    if forward is not None:
+        attributes["forward"] = forward

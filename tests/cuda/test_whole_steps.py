@@ -1,0 +1,249 @@
+"""`reduce-overhead`: a whole model call as one replay, where its weights stay in place."""
+
+import copy
+import gc
+import weakref
+
+import pytest
+import torch
+from torch import nn
+
+import kiln
+from devkit.meter import loaded_graphs, relative_error
+from devkit.models import on_card, with_lora
+from devkit.models.checks import assert_matches, compiled
+from devkit.toys import Residual, counted, last_reason, noise, seeded
+from kiln.engine.backends.cuda import replay
+from kiln.engine.errors import CompileError
+from kiln.engine.runtime import linked
+from kiln.engine.runtime.engine import DEFAULT
+from kiln.engine.runtime.links import Linker
+from kiln.engine.runtime.turns import CALLS_PER_RUN
+
+# The model is linked in its second call, and captured in its third.
+OPENING = 3
+
+
+class Writing(Residual):
+    """Writes into its argument, and returns views."""
+
+    def forward(self, x):
+        x += self.layer(self.norm(x)) * x.mean(-1, keepdim=True).tanh()
+        return x[:, :32], x.sin()[:, 32:]
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.gain = nn.Linear(64, 64), 2
+        self.blocks = nn.ModuleList([Residual(), Residual()])
+        self.ends = nn.ModuleList([Writing(), Writing()])
+
+    def forward(self, x, options):
+        x = self.first(x).cos()
+        for block in self.blocks:
+            x = block(x) * self.gain
+            for patch in options.get("patches", ()):
+                x = patch(x)
+        for block in self.ends:
+            seen = x[0]
+            x = torch.cat(block(x), -1) + seen
+        options["done"] = True
+        return x
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """Counts the calls that were served whole, and the replays of any kind."""
+    counts = {"whole": 0, "replays": 0}
+    compute, launch = Linker.compute, replay._DevicePool._replay
+
+    def counted_compute(*args):
+        outputs = compute(*args)
+        counts["whole"] += 1
+        return outputs
+
+    def counted_replay(*args):
+        counts["replays"] += 1
+        return launch(*args)
+
+    monkeypatch.setattr(Linker, "compute", counted_compute)
+    monkeypatch.setattr(replay._DevicePool, "_replay", counted_replay)
+    kiln.free_cache()
+    yield counts
+    kiln.free_cache()
+
+
+def pair():
+    model = seeded(Model())
+    return model, kiln.compile_module(copy.deepcopy(model), options={"mode": "reduce-overhead"})
+
+
+def check(model, fast, steps, calls, **options):
+    """Returns how many of the calls were served whole, and how many replays there were."""
+    steps.update(whole=0, replays=0)
+    with counted() as rose:
+        for seed in range(calls):
+            x, given = noise(4, 64, seed=seed), dict(options)
+            assert relative_error(fast(x, given), model(x, dict(options))) < 1e-4 and given["done"]
+    assert (rose["graph_calls"], rose["eager_calls"], rose["audit_failures"]) == (5 * calls, 0, 0)
+    assert not any("forward" in vars(module) for module in fast.modules())
+    return steps["whole"], steps["replays"]
+
+
+def test_a_step_is_one_replay_and_compiles_nothing_more(steps):
+    model, fast = pair()
+    check(model, fast, steps, 1)
+    with counted() as rose:
+        check(model, fast, steps, OPENING - 1)
+    assert check(model, fast, steps, 4) == (4, 4) and not rose["compiles"]
+
+
+def test_it_follows_what_changes_between_the_blocks(steps):
+    model, fast = pair()
+    check(model, fast, steps, OPENING)
+    for each in (model, fast):
+        each.blocks[1].layer.weight.mul_(2)
+    assert check(model, fast, steps, 1) == (1, 1)
+    for each in (model, fast):
+        each.first.weight = nn.Parameter(each.first.weight * -1, requires_grad=False)
+    check(model, fast, steps, 2)
+    model.gain = fast.gain = 3
+    check(model, fast, steps, OPENING)
+    shift = noise(64)
+    patches = [lambda x: x + shift]
+    check(model, fast, steps, OPENING, patches=patches)
+    shift.mul_(3)
+    assert check(model, fast, steps, 2, patches=patches) == (2, 2)
+
+
+@pytest.mark.parametrize("kind", ["keeps state", "reads a value", "computes on the CPU"])
+def test_a_patch_that_cannot_be_replayed_is_called_at_every_step(kind, steps):
+    calls = []
+    patch = {
+        "keeps state": lambda x: calls.append(1) or x,
+        "reads a value": lambda x: x / float(x.abs().max()),
+        "computes on the CPU": lambda x: x + torch.arange(64).to(x) / 64,
+    }[kind]
+    model, fast = pair()
+    check(model, fast, steps, OPENING + 1, patches=[patch])
+    assert check(model, fast, steps, 2, patches=[patch]) == (0, 2 * 5)
+    assert len(calls) == (kind == "keeps state") * 2 * 2 * (OPENING + 3)
+
+
+def test_a_link_that_is_wrong_is_not_used(steps, monkeypatch):
+    monkeypatch.setattr(linked, "write_into", lambda *_: None)
+    model, fast = pair()
+    check(model, fast, steps, OPENING + 1)
+    assert check(model, fast, steps, 2) == (0, 2 * 5)
+
+
+def test_the_audit_takes_the_whole_step_in_its_turn(steps):
+    model, fast = pair()
+    check(model, fast, steps, OPENING)
+    (link,) = (link for traces in DEFAULT.traces.every() for link in traces.links)
+    # As if the guard had missed a change.
+    match, old = link.signature.match, fast.gain
+
+    def blind(*call):
+        fast.gain, new = old, fast.gain
+        try:
+            return match(*call)
+        finally:
+            fast.gain = new
+
+    link.signature.match, model.gain, fast.gain = blind, 3, 3
+    with counted() as rose:
+        for _ in range(CALLS_PER_RUN):
+            fast(noise(4, 64), {})
+    assert rose["audit_failures"] == 1 and "Earlier steps or images may be affected" in last_reason()
+    assert check(model, fast, steps, 2)[0] == 0
+
+
+def test_a_graph_that_is_dropped_leaves_the_link(steps):
+    model, fast = pair()
+    check(model, fast, steps, OPENING)
+    for graph in loaded_graphs():
+        DEFAULT.graphs.drop(DEFAULT.backend(torch.device("cuda", 0)), graph, CompileError("it was wrong elsewhere"))
+    with counted() as rose:
+        assert torch.equal(fast(noise(4, 64), {}), model(noise(4, 64), {}))
+    assert (rose["graph_calls"], rose["eager_calls"]) == (0, 5)
+
+
+@pytest.mark.parametrize("where", ["capture", "link"])
+def test_running_out_of_memory_costs_speed_only(where, steps, monkeypatch):
+    def fail(*args, **kwargs):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr(
+        *((replay.CudaRecorder, "capture") if where == "capture" else (linked.Linked, "__call__")), fail
+    )
+    model, fast = pair()
+    check(model, fast, steps, OPENING + 1)
+    assert bool(check(model, fast, steps, 2)[1]) == (where == "link")
+
+
+def test_its_memory_is_in_the_pool_and_it_keeps_no_model(steps):
+    model, fast = pair()
+    check(model, fast, steps, OPENING)
+    gone = weakref.ref(fast.first.weight)
+    gc.collect()
+    del fast
+    gc.collect()
+    assert gone() is None and DEFAULT.pool_sizes()["cuda:0 graphs"] > 0
+    kiln.free_cache()
+    assert "cuda:0 graphs" not in DEFAULT.pool_sizes() and not loaded_graphs()
+
+
+@pytest.mark.parametrize(
+    ("family", "dynamic"),
+    [
+        ("flux", True),
+        ("flux", False),
+        *(pytest.param(name, True, marks=pytest.mark.slow) for name in ("sd15", "wan", "flux_fp8_scaled")),
+    ],
+)
+def test_the_hosts_models_are_replayed_whole_and_follow_a_lora(family, dynamic, steps):
+    def check_whole(eager, fast):
+        expected, bound = on_card.reference(case, eager, steps=6)
+        steps["whole"] = 0
+        assert_matches(lambda: case.sample(fast, steps=6), expected, tolerance=bound)
+        assert steps["whole"] >= 3 and not on_card.leftovers(eager)
+        return expected, bound
+
+    with on_card.loaded(family, None if "fp8" in family else torch.float16, dynamic=dynamic) as case:
+        fast = compiled(case.model, mode="reduce-overhead")
+        plain, _ = check_whole(case.model, fast)
+        patched, bound = check_whole(with_lora(case.model, 2.0), with_lora(fast, 2.0))
+        assert relative_error(patched, plain) > 3 * bound
+
+
+def test_weights_that_leave_the_card_end_it_and_cancel_gets_through(steps):
+    with on_card.loaded("flux", torch.float16) as case:
+        import comfy.model_management as management
+
+        expected, bound = on_card.reference(case, steps=7)
+        fast = compiled(case.model, mode="reduce-overhead")
+
+        def evict(step, *_):
+            if step == OPENING:
+                assert steps["whole"]
+                case.model.partially_unload(case.model.offload_device, 2**40)
+
+        assert_matches(lambda: case.sample(fast, steps=7, callback=evict), expected, tolerance=bound)
+
+        def cancel(step, *_):
+            steps["whole"] = 0
+            management.interrupt_current_processing(step == OPENING)
+
+        with pytest.raises(management.InterruptProcessingException):
+            case.sample(fast, steps=7, callback=cancel)
+        assert not steps["whole"] and not on_card.leftovers(case.model)
+
+
+def test_weights_that_are_streamed_are_never_linked(steps):
+    with on_card.loaded("flux", torch.float16, share=0.5) as case:
+        expected, bound = on_card.reference(case, steps=6)
+        fast = compiled(case.model, mode="reduce-overhead")
+        assert_matches(lambda: case.sample(fast, steps=6), expected, tolerance=bound)
+        assert not any(traces.links_made for traces in DEFAULT.traces.every())
