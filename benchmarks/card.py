@@ -20,7 +20,7 @@ from devkit.models.diffusion import empty_network
 from devkit.models.weights import Weights
 from devkit.paths import DEV, import_kiln
 
-from . import in_process, steps
+from . import in_process, regional
 
 
 class Model(NamedTuple):
@@ -65,7 +65,6 @@ def _on_the_card(model: Model, contenders: Sequence[str], rounds: int) -> dict[s
 
     kiln, rows = import_kiln(), {}
     on_card.start_host()
-    torch._dynamo.config.recompile_limit = 256
     for contender in contenders:
         # The stock node turns dynamic VRAM off.
         with on_card.dynamic_vram(contender != "torch.compile"), kitchen.library():
@@ -120,7 +119,7 @@ def _blank_weights(family: str, model: Model) -> Weights:
 
 def _patched(patcher: Any, contender: str) -> Any:
     if contender == "torch.compile":
-        return steps.compiled_on_blocks(patcher)
+        return regional.compiled_on_blocks(patcher)
     if contender == "eager":
         return patcher
     return in_process.compiled(patcher, "default" if contender == "Kiln" else contender)

@@ -4,7 +4,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import psutil
@@ -15,6 +15,7 @@ from devkit.paths import ROOT
 from devkit.prompts import Node, Prompt
 from devkit.server import Server
 from kiln.engine.diagnostics.peak_memory import PeakMemory
+from kiln.engine.settings import FEATURES
 
 TIMEOUT_S = 1800
 _FAST_ATTENTION = ("--use-pytorch-cross-attention",)
@@ -24,6 +25,8 @@ _FAST_ATTENTION = ("--use-pytorch-cross-attention",)
 class Way:
     args: tuple[str, ...] = ()
     chain: tuple[Node, ...] = ()
+    # For KILN_DISABLE.
+    without: str = ""
 
     @property
     def is_kiln(self) -> bool:
@@ -35,9 +38,14 @@ WAYS = {
     "stock eager": Way(),
     "eager": Way(_FAST_ATTENTION),
     "TorchCompileModel": Way(_FAST_ATTENTION, (prompts.node("TorchCompileModel", backend="inductor"),)),
+    "torch.compile on blocks": Way(_FAST_ATTENTION, (prompts.node("TorchCompileBlocks"),)),
     "Kiln": Way(chain=(prompts.compile_model(),)),
     "Kiln any-size": Way(chain=(prompts.compile_model(sizes="any-size"),)),
     "Kiln reduce-overhead": Way(chain=(prompts.compile_model(mode="reduce-overhead"),)),
+}
+WAYS |= {
+    f"Kiln without {feature}": replace(WAYS["Kiln reduce-overhead" if feature == "runs" else "Kiln"], without=feature)
+    for feature in FEATURES
 }
 
 
@@ -89,15 +97,19 @@ def _children(process: psutil.Process) -> Callable[[], int]:
 
 
 @contextmanager
-def started(names: Sequence[str], args: Sequence[str] = (), cpu: bool = True) -> Iterator[dict[str, Contender]]:
-    """Each starts cold: no cache of Kiln's or torch's, and no precompiled header."""
+def started(
+    names: Sequence[str], args: Sequence[str] = (), cpu: bool = True, is_cold: bool = True
+) -> Iterator[dict[str, Contender]]:
+    """A cold one has no cache of Kiln's or torch's, and no precompiled header. Otherwise all share Kiln's."""
     with ExitStack() as stack:
-        contenders = {}
+        contenders: dict[str, Contender] = {}
         for name in names:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kiln-bench-")))
             (folder / "tmp").mkdir()
-            env = {"TMPDIR": str(folder / "tmp"), "TEMP": str(folder / "tmp"), "KILN_CACHE_DIR": str(folder / "cache")}
-            packs = {"benchmarks": ROOT / "benchmarks" / "pack"}
+            home = folder if is_cold or not contenders else contenders[names[0]].folder
+            env = {"TMPDIR": str(folder / "tmp"), "TEMP": str(folder / "tmp"), "KILN_DISABLE": WAYS[name].without}
+            env |= {"KILN_CACHE_DIR": str(home / "cache"), "KILN_KEY_FILE": str(home / "key")}
+            packs = {"benchmarks": ROOT / "benchmarks" / "pack", "regional": ROOT / "benchmarks" / "regional"}
             server = Server(folder / "base", packs=packs, args=[*WAYS[name].args, *args], env=env, cpu=cpu)
             contenders[name] = Contender(WAYS[name], stack.enter_context(server), folder)
         yield contenders

@@ -15,7 +15,27 @@ from devkit import cuda_tests, host
 from devkit.card.build import restart_on_the_card
 from devkit.paths import DEV, ROOT, import_kiln
 
-_PARTS = ("engine", "host", "sd15", "sdxl", "flux")
+# The family to rehearse with, the full one, the host's flags and the size.
+_MODELS: dict[str, tuple[str, str, tuple[str, ...], int]] = {
+    "sd15": ("sd15", "sd15_full", ("--fp16-unet",), 512),
+    "sdxl": ("sdxl", "sdxl_full", ("--fp16-unet",), 1024),
+    "flux": ("flux", "flux_full", ("--bf16-unet",), 1024),
+    "flux-fp8": ("flux_fp8_scaled", "flux_fp8_full", ("--bf16-unet",), 1024),
+    "wan": ("wan", "wan_full", ("--bf16-unet",), 1024),
+}
+# Each has at most three cold compiles, to fit into one call.
+_CONTESTS = {
+    "": ("eager", "torch.compile on blocks", "Kiln", "Kiln reduce-overhead"),
+    "stock": ("eager", "TorchCompileModel"),
+    "without-host": (
+        "Kiln",
+        "Kiln reduce-overhead",
+        *(f"Kiln without {each}" for each in ("runs", "layers", "never-slower")),
+    ),
+    "without-kernels": ("Kiln", *(f"Kiln without {each}" for each in ("tuning", "quantised", "fusion"))),
+    "without-overlap": ("eager", "Kiln", "Kiln without overlap"),
+}
+_PARTS = ("engine", "host", *(f"{model}:{contest}".rstrip(":") for contest in _CONTESTS for model in _MODELS))
 _MINUTES = {"cuda": 9, "mock": 90, "cpu": 90}
 
 
@@ -32,21 +52,22 @@ def _pytest(device: str, seconds: float, *args: str) -> dict[str, Any]:
     return {"passed": finished.returncode == 0, "summary": counts}
 
 
-def _race(name: str, device: str) -> dict[str, Any]:
-    import torch
-
+def _race(part: str, device: str) -> dict[str, Any]:
     from benchmarks.race import Work, race
 
-    ways = ("eager", "TorchCompileModel", "Kiln", "Kiln reduce-overhead")
-    if device == "mock":
-        # Its times are those of the CPU's arithmetic, so only the counts are kept.
-        rows = race(Work(name, ways, size=64, steps=4), rounds=1, device="cuda")
-        counts = ("graphs", "eager calls")
-        return {way: {"ran on": "the mock card"} | {key: row.get(key) for key in counts} for way, row in rows.items()}
+    name, _, contest = part.partition(":")
+    small, full, flags, size = _MODELS[name]
+    ways, is_cold = _CONTESTS[contest], not contest.startswith("without")
+    if contest == "without-overlap":
+        flags += ("--novram",)
+    if device == "cuda":
+        return race(Work(full, ways, flags, size=size, steps=20, is_cold=is_cold), 3, device)
+    work = Work(small, ways, flags[1:], size=64, steps=4, is_cold=is_cold)
     if device == "cpu":
-        return race(Work(name, ways, size=64, steps=4), rounds=1)
-    flag, dtype = ("--bf16-unet", torch.bfloat16) if name == "flux" else ("--fp16-unet", torch.float16)
-    return race(Work(f"{name}_full", ways, (flag,), dtype, size=512 if name == "sd15" else 1024, steps=20), 3, device)
+        return race(work, rounds=1)
+    # Its times are those of the CPU's arithmetic, so only the counts are kept.
+    rows, counts = race(work, rounds=1, device="cuda"), ("graphs", "eager calls")
+    return {way: {"ran on": "the mock card"} | {key: row.get(key) for key in counts} for way, row in rows.items()}
 
 
 def _has_host() -> bool:

@@ -10,6 +10,8 @@ import torch
 from devkit import models, prompts
 from devkit.events import Event, step_seconds
 from devkit.prompts import Node, Prompt, node
+from kiln.engine.diagnostics.peak_memory import PeakMemory
+from kiln.engine.runtime.engine import DEFAULT
 
 from .contenders import Contender, started
 from .limit import matmul_rate
@@ -27,6 +29,7 @@ class Work:
     steps: int = 2
     control_net: bool = False
     restart: bool = False
+    is_cold: bool = True
 
     def prompt(self, chain: Sequence[Node], seed: int, **changes: Any) -> Prompt:
         settings: dict[str, Any] = {"size": self.size, "steps": self.steps} | changes
@@ -67,15 +70,24 @@ def _load(work: Work, contender: Contender) -> None:
     contender.server.run(work.prompt([], 0, size=64, steps=1))
 
 
+def _first_run(work: Work, contender: Contender, device: str) -> dict[str, Any]:
+    """The other servers are idle, so what the card's memory grows by is this one's, the weights included."""
+    used = (lambda: 0) if device == "cpu" else DEFAULT.backend(torch.device(device, 0)).memory_reader()
+    before = used()
+    _load(work, contender)
+    if device == "cpu" and not contender.way.chain:
+        return {}
+    with PeakMemory(used) as peak:
+        row: dict[str, Any] = {"first image s": contender.run(work.prompt(contender.way.chain, 1))[0]}
+    return row if device == "cpu" else row | {"card's peak MiB": (peak.bytes - before) // MIB}
+
+
 def race(work: Work, rounds: int, device: str = "cpu") -> dict[str, Any]:
-    with started(work.ways, work.args, cpu=device == "cpu") as contenders:
+    with started(work.ways, work.args, device == "cpu", work.is_cold) as contenders:
         rows: dict[str, dict[str, Any]] = {}
         totals: dict[str, list[float]] = {name: [] for name in contenders}
         for name, contender in contenders.items():
-            _load(work, contender)
-            rows[name] = (
-                {"first run s": contender.run(work.prompt(contender.way.chain, 1))[0]} if contender.way.chain else {}
-            )
+            rows[name] = _first_run(work, contender, device)
         rates = []
         for number in range(rounds):
             for name, contender in contenders.items():
@@ -100,7 +112,7 @@ def race(work: Work, rounds: int, device: str = "cpu") -> dict[str, Any]:
                 )
             row["peak MiB"], row["last run's peak MiB"] = contender.peak // MIB, peaks[name] // MIB
             if contender.way.chain:
-                row["first compile s"] = row.pop("first run s") - steady
+                row["first compile s"] = row["first image s"] - steady
                 row["compiler's peak MiB"] = contender.workers_peak // MIB
             if contender.way.is_kiln:
                 row |= _kiln_counters(contender)

@@ -3,11 +3,9 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
 
@@ -16,6 +14,7 @@ from devkit.models.flops import flops_outside_graphs
 
 from . import in_process
 from .limit import matmul_rate
+from .regional import compiled_on_blocks, repeated_blocks, torch_settings
 
 
 @dataclass(frozen=True)
@@ -44,45 +43,13 @@ ROWS = {
 }
 
 
-def _torch_settings() -> dict[str, Any]:
-    from comfy_extras.nodes_torch_compile import skip_torch_compile_dict
-
-    return {"backend": "inductor", "options": {"guard_filter_fn": skip_torch_compile_dict}, "dynamic": False}
-
-
 def _compiled_whole(model: Any) -> Any:
     """As the stock node does it."""
     from comfy_api.torch_helpers import set_torch_compile_wrapper
 
     model = model.clone()
-    set_torch_compile_wrapper(model, **_torch_settings())
+    set_torch_compile_wrapper(model, **torch_settings())
     return model
-
-
-def compiled_on_blocks(model: Any) -> Any:
-    """Blocks keep their class, by which a UNet picks their arguments, and the other contenders get them back."""
-    from comfy.patcher_extension import WrappersMP
-
-    blocks = _repeated_blocks(model.model.diffusion_model)
-    forwards = {block: torch.compile(block.forward, **_torch_settings()) for block in blocks}
-
-    def apply_model(executor: Any, *args: Any, **kwargs: Any) -> Any:
-        with ExitStack() as stack:
-            for block, forward in forwards.items():
-                stack.enter_context(patch.object(block, "forward", forward))
-            return executor(*args, **kwargs)
-
-    model = model.clone()
-    model.add_wrapper(WrappersMP.APPLY_MODEL, apply_model)
-    return model
-
-
-def _repeated_blocks(root: torch.nn.Module) -> list[torch.nn.Module]:
-    found: dict[str, torch.nn.Module] = {}
-    for name, module in root.named_modules():
-        if type(module).__name__.endswith("Block") and not name.startswith(tuple(f"{key}." for key in found)):
-            found[name] = module
-    return list(found.values())
 
 
 def sampling(row: Row, peers: bool, rounds: int) -> dict[str, Any]:
@@ -110,7 +77,7 @@ def decoding(peers: bool, rounds: int) -> dict[str, Any]:
     ways = {"eager": load(), "Kiln": compile_vae(load(), Setup(), Display())}
     if peers:
         ways["torch.compile on blocks"] = vae = load()
-        for block in _repeated_blocks(vae.first_stage_model):
+        for block in repeated_blocks(vae.first_stage_model):
             block.compile(dynamic=False)
     latent = torch.randn(1, 4, 64, 64, generator=torch.Generator().manual_seed(0))
     with torch.inference_mode():

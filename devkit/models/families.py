@@ -175,6 +175,7 @@ FAMILIES = SMALL | {
         config=_unet([1, 2, 4], [2] * 3, [0, 0, 2, 2, 10, 10], 10, [0] * 3 + [2] * 3 + [10] * 3, **_XL),
     ),
     "flux_full": Family("Flux", _FLUX_FULL, 4096, 768, tokens=256),
+    "flux_fp8_full": Family("Flux", _FLUX_FULL, 4096, 768, tokens=256, quantisation="fp8_scaled"),
     "wan_full": replace(_changed(_wan, dim=5120, num_heads=40, ffn_dim=13824), tokens=512),
     "qwen_image_full": Family("QwenImage", dict(image_model="qwen_image", num_layers=2), 3584, tokens=128, frames=1),
 }

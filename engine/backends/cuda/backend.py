@@ -1,5 +1,6 @@
 """The GPUs' back end: Inductor's Triton kernels. It also serves ROCm and, without replay, Intel's XPU."""
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -30,9 +31,13 @@ class CudaBackend(Backend):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self.can_replay = device.type == "cuda"
-        self.serves_single_layers = "layers" not in settings.disabled()
         self._replayer = Replayer(device)
         self._torch: Any = getattr(torch, device.type, None)
+
+    @functools.cached_property
+    def serves_single_layers(self) -> bool:  # type: ignore[override]
+        """Not without a compiler: a graph file from an earlier release has none for them, and has to go on working."""
+        return "layers" not in settings.disabled() and not (self.unsupported() or self.missing_toolchain())
 
     def unsupported(self) -> str | None:
         return prerequisites.unsupported_device(self.device)
