@@ -4,6 +4,8 @@ import math
 
 import torch
 
+from .program import Program
+
 # Float32 kernels that sum in another order differ by up to about this much.
 FLOAT32_NOISE = 2e-5
 _CHUNK = 2**20
@@ -12,6 +14,13 @@ _CHUNK = 2**20
 def noise_floor(dtype: torch.dtype) -> float:
     """A distance that the last rounding alone can explain."""
     return max(torch.finfo(dtype).eps / 2, FLOAT32_NOISE) if dtype.is_floating_point else 0.0
+
+
+def half_precisions(program: Program) -> set[torch.dtype]:
+    """A block with float32 inputs may still compute in half precision, as under autocast."""
+    operands = [operand for _, args, kwargs in program.ops for operand in (*args, *dict(kwargs).values())]
+    kinds = {operand for operand in operands if isinstance(operand, torch.dtype)} | {kind[2] for kind in program.inputs}
+    return kinds & {torch.float16, torch.bfloat16}
 
 
 def is_finite(tensor: torch.Tensor) -> bool:

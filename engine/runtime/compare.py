@@ -21,9 +21,8 @@ from ..capture.signature import ARGS, KWARGS, MODULE, Trace, call_block
 from ..capture.trace import lock, substituted
 from ..diagnostics.reasons import LeftToHost
 from ..errors import WrongResultError
-from ..ir.distance import FLOAT32_NOISE, is_finite, noise_floor, relative_error
+from ..ir.distance import FLOAT32_NOISE, half_precisions, is_finite, noise_floor, relative_error
 from ..ir.execute import copy_like
-from ..ir.program import Program
 from . import launch, stages
 from .tape import Change, Tape
 
@@ -84,7 +83,7 @@ class Comparison:
             return outputs if change is _as_it_is else None
         del outputs, actual
         generator = torch.Generator().manual_seed(0)
-        step = max([FLOAT32_NOISE, *(torch.finfo(kind).eps for kind in _half_precisions(self.trace.program))])
+        step = max([FLOAT32_NOISE, *(torch.finfo(kind).eps for kind in half_precisions(self.trace.program))])
         jittered = self._eager(lambda tensor: _jittered(change(tensor), step, generator), [])
         noises = (noise if math.isfinite(noise) else 0 for noise in map(relative_error, jittered, expected))
         allowed = [max(floor, _NOISE_MULTIPLE * noise) for floor, noise in zip(floors, noises, strict=True)]
@@ -200,13 +199,6 @@ def _replaced(holder: Any, kind: str, key: Any, value: Any) -> Any:
     else:
         holder[key] = value
     return holder
-
-
-def _half_precisions(program: Program) -> set[torch.dtype]:
-    """A block with float32 inputs may still compute in half precision, as under autocast."""
-    operands = [operand for _, args, kwargs in program.ops for operand in (*args, *dict(kwargs).values())]
-    kinds = {operand for operand in operands if isinstance(operand, torch.dtype)} | {kind[2] for kind in program.inputs}
-    return kinds & {torch.float16, torch.bfloat16}
 
 
 def _jittered(tensor: torch.Tensor, step: float, generator: torch.Generator) -> torch.Tensor:

@@ -54,6 +54,19 @@ def test_compiled_code_gives_what_the_interpreter_gives(sizes, monkeypatch):
             assert relative_error(compiled, interpreted) < TOLERANCE and compiled.stride() == interpreted.stride()
 
 
+class UnpackingInHalf(Residual):
+    def forward(self, x):
+        return x @ (self.layer.weight.half() * self.norm.weight.half()).float()
+
+
+def test_a_float32_result_keeps_the_roundings_of_weights_that_are_unpacked_in_half():
+    module, x = seeded(UnpackingInHalf()), noise(7, 64)
+    with counted() as rose:
+        expected = module(x)
+        assert relative_error(kiln.compile_module(module)(x), expected) < 1e-5
+    assert (rose["graph_calls"], rose["eager_calls"]) == (1, 0)
+
+
 @pytest.mark.interpreted
 def test_the_interpreter_gives_eagers_bits_and_needs_no_compiler(monkeypatch, tmp_path):
     monkeypatch.setenv("KILN_CACHE_DIR", str(tmp_path))
