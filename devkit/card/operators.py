@@ -256,6 +256,7 @@ def install() -> None:
     if control.COMPUTES:
         kernels = {name: _replacement(name, operator) for name, operator in _with_cpu_kernels()} | kernels
         kernels |= {"copy_": _copy, "_fused_rms_norm": _pure("rms_norm", _rms_norm)}
+        kernels["_foreach_copy_"] = lambda targets, sources, *_: _launch("copy_", _fill, (targets, sources), {})
     else:
         kernels["equal"] = lambda *_: True
     with warnings.catch_warnings():

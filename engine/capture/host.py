@@ -1,6 +1,6 @@
 """What the engine asks of the program that runs the model. These defaults suit plain torch modules."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, MutableMapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -35,6 +35,10 @@ class Substitute(NamedTuple):
 
 # Called with a layer's proxy and the arguments of a cast; returns proxies for what `Host.gather` will give.
 RecordCast = Callable[[Any, dict[str, Any]], tuple[Any, ...]]
+# For each cast.
+Weights = list[tuple[Any, ...]]
+# By layer.
+Buffers = MutableMapping[Any, Any]
 
 
 class Host:
@@ -95,12 +99,15 @@ class Host:
         """Whether the floats in a layer's dict of this name are inputs, which `gather` gives for a key and a device."""
         return False
 
-    def gather(self, casts: Sequence[Cast]) -> AbstractContextManager[list[tuple[Any, ...]]]:
+    def gather(self, casts: Sequence[Cast]) -> AbstractContextManager[Weights]:
         """The weights for each cast, all valid together until the context ends. Raises GatherError."""
         raise NotImplementedError("this host records no casts")
 
-    def gather_in_place(self, casts: Sequence[Cast]) -> AbstractContextManager[list[tuple[Any, ...]] | None]:
-        """As `gather`, but it gives None if that would have to send or convert any weight."""
+    def gather_in_place(self, casts: Sequence[Cast], buffers: Buffers) -> AbstractContextManager[Weights | None]:
+        """As `gather`, at the same addresses each time. It gives None if a weight would have to be sent or converted.
+
+        A host may convert small ones, at each call, into memory that it keeps in `buffers`.
+        """
         return nullcontext(None if casts else [])
 
     def allow_repeats(self, casts: Sequence[Cast]) -> None:

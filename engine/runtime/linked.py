@@ -18,6 +18,8 @@ from . import launch
 
 # Beside pointwise operators, these give the same values whatever their operands' strides.
 _ANY_LAYOUT = ("aten.cat.", "aten.upsample_")
+# Only the type and the device of their second operand matter.
+_CONVERSIONS = ("aten.to.other", "aten.type_as.default")
 
 
 class LinkError(Exception):
@@ -49,12 +51,13 @@ class Linked:
         self._program, self._starts = program, starts
         self._types = {("in", number): kind for number, kind in enumerate(program.inputs)}
         self._types |= {("val", number): kind for number, kind in enumerate(types) if kind}
-        if any(kind[3] != program.device for kind in self._types.values()):
-            raise LinkError("part of it is computed on another device")
+        # What is computed on another device from no input. No replay could repeat that, so it is done once, here.
+        self._constants: dict[Operand, Any] = {}
         self._has_other_layouts = any(member.original for member in members)
         self._last_use = {operand: at for at, op in enumerate(program.ops) for operand in operands_of(op)}
         self._last_use |= dict.fromkeys(program.outputs, len(program.ops))
         self._steps = list(self._plan(members))
+        self._require_device(program.outputs)
         last_step = {operand: number for number, step in enumerate(self._steps) for operand in step.uses}
         self._dead: list[list[Operand]] = [[] for _ in self._steps]
         for operand in last_step.keys() - set(program.outputs):
@@ -79,11 +82,19 @@ class Linked:
                 yield self._operator_step(position)
                 position += 1
             end, first = position + len(recorded.ops), self._starts[position]
+            self._require_device([*given, *(("val", number) for number in range(first, self._starts[end]))])
             results = [("val", first + number) for _, number in recorded.outputs]
             yield _Step(functools.partial(self._launch, member, given, results), [*given, *results])
             yield from map(self._operator_step, self._views(range(position, end), set(results)))
             position = end
         yield from map(self._operator_step, range(position, count))
+
+    def _is_elsewhere(self, operand: Operand) -> bool:
+        return operand in self._types and self._types[operand][3] != self._program.device
+
+    def _require_device(self, operands: Sequence[Operand]) -> None:
+        if any(map(self._is_elsewhere, operands)):
+            raise LinkError("part of it is computed on another device")
 
     def _match(self, block: Program, position: int) -> list[Operand] | None:
         """The operand for each of the block's inputs, if its ops stand here."""
@@ -134,6 +145,17 @@ class Linked:
             result = execute.call(name, [_resolved(operand, tensors) for operand in args], keywords)
             tensors.update(zip(results, execute.as_values(result), strict=True))
 
+        def take_copies(tensors: dict[Operand, Any], checks: bool) -> None:
+            tensors.update((each, self._constants[each].clone()) for each in results if not self._is_elsewhere(each))
+
+        if all(map(self._is_elsewhere, operands)) and any(map(self._is_elsewhere, (*operands, *results))):
+            run(self._constants, False)
+            return _Step(take_copies, results)
+        if name in _CONVERSIONS and self._is_elsewhere(operands[0]) and not self._is_elsewhere(results[0]):
+            *_, dtype, device = self._types[results[0]]
+            self._constants[results[0]] = self._constants[operands[0]].to(device, dtype)
+            return _Step(take_copies, results)
+        self._require_device([*operands, *results])
         return _Step(run, [*operands, *results])
 
     def _as_recorded(self, tensors: dict[Operand, Any], operands: Sequence[Operand]) -> list[Any]:

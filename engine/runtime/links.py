@@ -1,6 +1,7 @@
 """Makes and runs the link of one kind of model call: its trace, and a kernel that goes through all its blocks."""
 
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -10,6 +11,7 @@ from torch import nn
 
 from ..backends.graph import Artifact, Binding, Graph
 from ..capture import trace as capture
+from ..capture.host import Buffers
 from ..capture.signature import Signature, Trace
 from ..diagnostics.stats import log
 from ..errors import first_line
@@ -37,6 +39,7 @@ class Link:
     replays: bool = True
     # How far rounding alone moves its result from that of the blocks, beyond the last rounding.
     slack: float = 0.0
+    buffers: Buffers = field(default_factory=weakref.WeakKeyDictionary)
 
     @property
     def trace(self) -> Trace:
@@ -87,7 +90,7 @@ class Linker:
         assert binding
         root: nn.Module = values[0]
         kernel = run.backend.replayed(run.host, root, trace, binding) if link.replays else binding.graph.kernel
-        with run.host.gather_in_place(trace.casts_for(values)) as gathered:
+        with run.host.gather_in_place(trace.casts_for(values), link.buffers) as gathered:
             if gathered is None or (weights := trace.cast_guard.match(gathered)) is None:
                 raise NotInPlaceError
             inputs = trace.pick_inputs([*values, *weights, *trace.literals])

@@ -132,7 +132,7 @@ class WholeSteps:
         if len(served) != self._calls() - calls or any(each.trace.call_outs for each in served):
             self._misses, self._is_promising = _MAX_MISSES, False
             return result, None
-        with run.host.gather_in_place([cast for each in served for cast in each.casts]) as gathered:
+        with run.host.gather_in_place([cast for each in served for cast in each.casts], {}) as gathered:
             self._is_promising = bool(served) and gathered is not None
         self._misses = 0 if self._is_promising and self._misses < _MAX_MISSES else self._misses + 1
         return result, served

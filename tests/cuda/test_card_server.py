@@ -28,7 +28,7 @@ def test_a_lora_and_compile_model_give_eagers_image(start_server, args):
     compiles = server.status()["counters"]["compiles"]
     assert relative_error(sample(compile_model, loras[1]), expected[1]) < BOUND
     status = server.status()
-    assert status["counters"]["graph_calls"] == 32 and not status["counters"]["eager_calls"], status["fallbacks"]
+    assert status["counters"]["graph_calls"] == 40 and not status["counters"]["eager_calls"], status["fallbacks"]
     assert status["counters"]["compiles"] == compiles
     assert torch.equal(sample(), plain) and torch.equal(sample(loras[0]), expected[0])
     if card.is_mock():

@@ -42,7 +42,7 @@ def test_transfers_use_the_hosts_offload_streams(dynamic, monkeypatch):
 
 @pytest.mark.mock_card
 @pytest.mark.parametrize(
-    ("dynamic", "wait"), [(True, "comfy.model_management.sync_stream"), (False, "comfy.ops.uncast_bias_weight")]
+    ("dynamic", "wait"), [(True, "comfy.model_management.sync_stream"), (False, "torch.cuda.Stream.wait_stream")]
 )
 def test_a_wait_that_kiln_left_out_would_show(dynamic, wait, monkeypatch, races):
     """The first makes the graph wait for its weights, and the second makes their freeing wait for the graph."""

@@ -111,7 +111,7 @@ def test_it_follows_what_changes_between_the_blocks(steps):
     model.gain = fast.gain = 3
     check(model, fast, steps, OPENING)
     shift = noise(64)
-    patches = [lambda x: x + shift]
+    patches = [lambda x: x + shift * (torch.arange(64) / 64).to(x).mul_(2)]
     check(model, fast, steps, OPENING, patches=patches)
     shift.mul_(3)
     assert check(model, fast, steps, 2, patches=patches) == (2, 2)
@@ -123,7 +123,7 @@ def test_a_patch_that_cannot_be_replayed_is_called_at_every_step(kind, steps):
     patch = {
         "keeps state": lambda x: calls.append(1) or x,
         "reads a value": lambda x: x / float(x.abs().max()),
-        "computes on the CPU": lambda x: x + torch.arange(64).to(x) / 64,
+        "computes on the CPU": lambda x: x.cpu().sin().to(x),
     }[kind]
     model, fast = pair()
     check(model, fast, steps, OPENING + 1, patches=[patch])

@@ -10,7 +10,7 @@ import comfy.model_management
 import comfy.ops
 import torch
 
-from ...capture.host import Cast, Host, RecordCast, Substitute
+from ...capture.host import Buffers, Cast, Host, RecordCast, Substitute, Weights
 from ...capture.plain import unwrapped
 from . import attention, contract, in_place, overlap, scopes, transfers, weights
 
@@ -42,7 +42,7 @@ class ComfyHost(Host):
         return scopes.outside()
 
     def recover(self, module: torch.nn.Module) -> None:
-        transfers.abandon(list(filter(weights.is_dynamic, module.modules())))
+        transfers.abandon(list(module.modules()))
 
     def check_cancel(self) -> None:
         comfy.model_management.throw_exception_if_processing_interrupted()
@@ -75,11 +75,11 @@ class ComfyHost(Host):
     def keeps_writing_to(self, layer: Any) -> bool:
         return weights.is_dynamic(layer)
 
-    def gather(self, casts: Sequence[Cast]) -> AbstractContextManager[list[tuple[Any, ...]]]:
+    def gather(self, casts: Sequence[Cast]) -> AbstractContextManager[Weights]:
         return weights.gather(casts)
 
-    def gather_in_place(self, casts: Sequence[Cast]) -> AbstractContextManager[list[tuple[Any, ...]] | None]:
-        return in_place.gather(casts)
+    def gather_in_place(self, casts: Sequence[Cast], buffers: Buffers) -> AbstractContextManager[Weights | None]:
+        return in_place.gather(casts, buffers)
 
     def allow_repeats(self, casts: Sequence[Cast]) -> None:
         transfers.allow_repeats(cast.layer for cast in casts)

@@ -1,6 +1,6 @@
 """Weights that already lie on the device as they are needed, for which the host's cast would only cost time.
 
-No weight is remembered here. Each call reads the layer afresh, and asks dynamic VRAM whether its pages have stayed.
+Each call reads the layer afresh, and asks dynamic VRAM whether its pages have stayed.
 """
 
 import functools
@@ -11,8 +11,9 @@ from itertools import takewhile
 from typing import Any
 
 import comfy.ops
+import torch
 
-from ...capture.host import Cast
+from ...capture.host import Buffers, Cast, Weights
 from ...capture.plain import unwrapped
 from . import contract
 
@@ -44,33 +45,60 @@ def note(layer: Any, weight: Any, bias: Any) -> None:
 
 def take(layer: Any, arguments: dict[str, Any], pins: list[Any]) -> tuple[Any, Any] | None:
     """None if the host has work to do. Either way, `pins` may have gained an entry for `unpin`."""
-    if layer not in _handed_back or layer.weight_function or layer.bias_function:
-        return None
-    state, device = layer.__dict__, arguments["device"]
     weight, bias = stored = _stored(layer)
-    if weight is None or weight.dtype != arguments["dtype"] or weight.device != device:
+    if layer not in _handed_back or weight is None or weight.dtype != arguments["dtype"]:
         return None
-    if bias is not None and (bias.dtype != arguments["bias_dtype"] or bias.device != device):
+    if bias is not None and bias.dtype != arguments["bias_dtype"]:
         return None
+    return stored if _is_on_device(layer, stored, arguments["device"], pins) else None
+
+
+def _is_on_device(layer: Any, stored: tuple[Any, Any], device: torch.device, pins: list[Any]) -> bool:
+    """With its patches, if it has any."""
+    state, (weight, bias) = layer.__dict__, stored
+    if layer.weight_function or layer.bias_function or weight.device != device:
+        return False
+    if bias is not None and bias.device != device:
+        return False
     if "_v" not in state:
-        return stored
+        return True
     # The host drops the signature when the layer's LoRA changes, and a page that was evicted comes back with another.
     known = state["_v_signature"]
     if known is None or "_prefetch" in state or layer.weight.device == device:
-        return None
+        return False
     if (signature := _pages().vbar_fault(state["_v"])) is None:
-        return None
+        return False
     pins.append(state["_v"])
-    return stored if _pages().vbar_signature_compare(signature, known) else None
+    return bool(_pages().vbar_signature_compare(signature, known))
 
 
 @contextmanager
-def gather(casts: Sequence[Cast]) -> Iterator[list[tuple[Any, ...]] | None]:
-    """Gives None unless all are in place."""
+def gather(casts: Sequence[Cast], buffers: Buffers) -> Iterator[Weights | None]:
+    """Gives None unless all are in place. Quantised checkpoints often keep their norms in another type."""
     pins: list[Any] = []
+    copies: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    def converted(layer: Any, arguments: dict[str, Any]) -> tuple[Any, ...] | None:
+        weight, _ = stored = _stored(layer)
+        is_plain = all(each is None or type(each) in (torch.Tensor, torch.nn.Parameter) for each in stored)
+        if weight is None or not is_plain or weight.dim() != 1:
+            return None
+        if not _is_on_device(layer, stored, arguments["device"], pins):
+            return None
+        wanted = list(zip(stored, (arguments["dtype"], arguments["bias_dtype"]), strict=True))
+        kind = tuple((each.shape, dtype) for each, dtype in wanted if each is not None)
+        if kind not in (kept := buffers.setdefault(layer, {})):
+            with torch.inference_mode(False):
+                kept[kind] = tuple(each if each is None else torch.empty_like(each, dtype=to) for each, to in wanted)
+        copies.extend(pair for pair in zip(kept[kind], stored, strict=True) if pair[1] is not None)
+        return kept[kind]  # type: ignore[no-any-return]
+
     try:
-        weights: list[Any] = list(takewhile(bool, (take(*cast, pins) for cast in casts))) if has_hosts_cast() else []
-        yield weights if len(weights) == len(casts) else None
+        found = (take(*cast, pins) or converted(*cast) for cast in casts)
+        weights: list[Any] = list(takewhile(bool, found)) if has_hosts_cast() else []
+        if (is_whole := len(weights) == len(casts)) and copies:
+            torch._foreach_copy_([target for target, _ in copies], [source for _, source in copies])
+        yield weights if is_whole else None
     finally:
         unpin(pins)
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...capture.host import Cast, Host, Loan
+from ...capture.host import Buffers, Cast, Host, Loan, Weights
 from ...runtime.interrupts import HeldInterrupt
 from . import memory_savers
 
@@ -55,7 +55,7 @@ class DiffusersHost(Host):
         return memory_savers.loan(layer)
 
     @contextmanager
-    def gather(self, casts: Sequence[Cast]) -> Iterator[list[tuple[Any, ...]]]:
+    def gather(self, casts: Sequence[Cast]) -> Iterator[Weights]:
         with ExitStack() as loans:
             yield [
                 (self._strength(layer, arguments["key"], arguments["device"]),)
@@ -64,7 +64,7 @@ class DiffusersHost(Host):
                 for layer, arguments in casts
             ]
 
-    def gather_in_place(self, casts: Sequence[Cast]) -> AbstractContextManager[list[tuple[Any, ...]] | None]:
+    def gather_in_place(self, casts: Sequence[Cast], buffers: Buffers) -> AbstractContextManager[Weights | None]:
         return self.gather(casts) if all("key" in arguments for _, arguments in casts) else nullcontext()
 
     def _strength(self, layer: Any, adapter: str, device: torch.device) -> torch.Tensor:
