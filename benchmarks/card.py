@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import os
 import statistics
+import sys
 import time
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -55,6 +56,8 @@ def measure(name: str, only: Sequence[str], rounds: int) -> dict[str, Any]:
     variables |= {"KILN_KEY_FILE": folder / "key", "KILN_CARD_COUNT_ONLY": 1, "TORCHINDUCTOR_COMPILE_THREADS": 1}
     with (
         mock.patch.dict(os.environ, {key: str(value) for key, value in variables.items()} | build.environment()),
+        # A spawned process takes this over, and torch finds the card on it.
+        mock.patch.object(sys, "path", [*sys.path, *os.environ["PYTHONPATH"].split(os.pathsep)]),
         ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child,
     ):
         return child.submit(_on_the_card, MODELS[name], only or CONTENDERS, rounds).result()
