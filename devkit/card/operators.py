@@ -198,9 +198,14 @@ def _convolution(transposed: bool) -> Callable[..., Tensor]:
         )
         return result.to(x.dtype).clone(memory_format=last if is_last else torch.contiguous_format)
 
-    def count(*args: Any) -> Tensor:
+    # Working out a result's layout in Python takes longer than cuDNN's whole call.
+    results: dict[Any, Tensor] = {}
+
+    def count(x: Tensor, weight: Tensor, *settings: Any) -> Tensor:
         control.count(b"native", 1)
-        return _empty_like(convolve(*map(_meta, args)))
+        if (key := (x.shape, x.stride(), x.dtype, weight.shape, weight.stride(), str(settings))) not in results:
+            results[key] = convolve(_meta(x), _meta(weight), *settings)
+        return _empty_like(results[key])  # type: ignore[no-any-return]
 
     return _pure("convolution", convolve) if control.COMPUTES else count
 
