@@ -1,5 +1,6 @@
 """Counts for one step of full-size models on the mock card, which computes nothing here. None is a time on a GPU."""
 
+import importlib
 import json
 import multiprocessing
 import os
@@ -50,7 +51,7 @@ _TIMED_STEPS = 5
 
 
 def measure(name: str, only: Sequence[str], rounds: int) -> dict[str, Any]:
-    """In a process on the card. No time to compile is measured, so both compilers keep their caches."""
+    """Each in a process on the card. No time to compile is measured, so both compilers keep their caches."""
     folder = DEV / "bench-card"
     variables = {"KILN_CACHE_DIR": folder / "kiln", "TORCHINDUCTOR_CACHE_DIR": folder / "torch", "KILN_CARD_MIB": 81920}
     variables |= {"KILN_KEY_FILE": folder / "key", "KILN_CARD_COUNT_ONLY": 1, "TORCHINDUCTOR_COMPILE_THREADS": 1}
@@ -58,24 +59,11 @@ def measure(name: str, only: Sequence[str], rounds: int) -> dict[str, Any]:
         mock.patch.dict(os.environ, {key: str(value) for key, value in variables.items()} | build.environment()),
         # A spawned process takes this over, and torch finds the card on it.
         mock.patch.object(sys, "path", [*sys.path, *os.environ["PYTHONPATH"].split(os.pathsep)]),
-        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child,
     ):
-        return child.submit(_on_the_card, MODELS[name], only or CONTENDERS, rounds).result()
-
-
-def _on_the_card(model: Model, contenders: Sequence[str], rounds: int) -> dict[str, Any]:
-    from devkit.card import kitchen
-
-    kiln, rows = import_kiln(), {}
-    on_card.start_host()
-    for contender in contenders:
-        # The stock node turns dynamic VRAM off.
-        with on_card.dynamic_vram(contender != "torch.compile"), kitchen.library():
-            case = load(model)
-            rows[contender] = _row(case, _patched(case.model, contender), model.settings, rounds)
-            if contender in ("Kiln", "reduce-overhead"):
-                in_process.require_graphs()
-            kiln.free_cache()
+        rows = {}
+        for contender in only or CONTENDERS:
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
+                rows[contender] = child.submit(_on_the_card, MODELS[name], contender, rounds).result()
     for column, base in (
         ("ms", "eager"),
         ("launches", "torch.compile"),
@@ -85,6 +73,27 @@ def _on_the_card(model: Model, contenders: Sequence[str], rounds: int) -> dict[s
         for row in rows.values() if base in rows else ():
             row[f"{column} / {base}"] = row[column] and row[column] / rows[base][column]
     return rows
+
+
+def _on_the_card(model: Model, contender: str, rounds: int) -> dict[str, Any]:
+    from devkit.card import kitchen
+
+    kiln = import_kiln()
+    on_card.start_host()
+    # Pinned copies would take real memory. So would weights that come back from the card, so none is unloaded.
+    importlib.import_module("comfy.cli_args").args.disable_pinned_memory = True
+    with (
+        mock.patch.multiple("comfy.model_management", MAX_PINNED_MEMORY=-1, unload_all_models=lambda: None),
+        # The stock node turns dynamic VRAM off.
+        on_card.dynamic_vram(contender != "torch.compile"),
+        kitchen.library(),
+    ):
+        case = load(model)
+        row = _row(case, _patched(case.model, contender), model.settings, rounds)
+    if contender in ("Kiln", "reduce-overhead"):
+        in_process.require_graphs()
+    kiln.free_cache()
+    return row
 
 
 def load(model: Model) -> Case:

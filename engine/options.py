@@ -1,6 +1,7 @@
 """The options that every compile node and Python function takes."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from .errors import KilnError
 
@@ -22,6 +23,7 @@ class Options:
     sizes: str = "auto"
     when: str = "now"
     on_failure: str = "fall back"
+    tries_replay: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
@@ -32,3 +34,9 @@ class Options:
     @property
     def autotune(self) -> bool:
         return self.mode == "max-autotune"
+
+
+class WithoutReplay(Options):
+    """For torch's `max-autotune-no-cudagraphs`."""
+
+    tries_replay = False

@@ -20,6 +20,8 @@ from . import launch
 _ANY_LAYOUT = ("aten.cat.", "aten.upsample_")
 # Only the type and the device of their second operand matter.
 _CONVERSIONS = ("aten.to.other", "aten.type_as.default")
+# They are kept outside the pool.
+_MAX_CONSTANT_BYTES = 2**16
 
 
 class LinkError(Exception):
@@ -58,6 +60,9 @@ class Linked:
         self._last_use |= dict.fromkeys(program.outputs, len(program.ops))
         self._steps = list(self._plan(members))
         self._require_device(program.outputs)
+        self._constants = {key: each for key, each in self._constants.items() if not self._is_elsewhere(key)}
+        if sum(each.nbytes for each in self._constants.values()) > _MAX_CONSTANT_BYTES:
+            raise LinkError("it computes large tensors on another device")
         last_step = {operand: number for number, step in enumerate(self._steps) for operand in step.uses}
         self._dead: list[list[Operand]] = [[] for _ in self._steps]
         for operand in last_step.keys() - set(program.outputs):

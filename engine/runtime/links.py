@@ -17,6 +17,7 @@ from ..diagnostics.stats import log
 from ..errors import first_line
 from ..ir.distance import noise_floor, relative_error
 from ..ir.program import Program
+from ..options import Options
 from ..passes.layouts import channels_last
 from . import launch
 from .compare import tensors_in
@@ -25,6 +26,8 @@ from .matching import Call
 from .run_state import RunState
 
 _BY_BLOCKS, _REPLAY, _CHANNELS_LAST, _BOTH = "block by block", "replay", "channels-last", "channels-last with replay"
+# How many times the last rounding those of a whole model may add up to.
+_MOST_ROUNDINGS = 16
 
 
 @dataclass(eq=False)
@@ -32,7 +35,7 @@ class Link:
     """With no binding, calls that match go block by block."""
 
     signature: Signature
-    mode: str
+    options: Options
     binding: Binding | None = None
     # What served each block call when it was made. None for one that has been set aside.
     served_by: list[Binding | None] = field(default_factory=list)
@@ -76,7 +79,7 @@ class Linker:
     ) -> Link:
         """After the call has been made block by block. Raises if the link does not give its result."""
         launch.add_index_check(link.trace)
-        link = self._with_kernel(link, make(members))
+        link = replace(self._with_kernel(link, make(members)), replays=self._run.options.tries_replay)
         if not self.agrees(link, values, result):
             raise LinkError("it gave another result")
         return self._tuned(link, make, members, values) if self._run.options.autotune else link
@@ -106,13 +109,17 @@ class Linker:
             return False
         excess = max(relative_error(*pair) - noise_floor(pair[1].dtype) for pair in zip(actual, expected, strict=True))
         # Some kernels sum in another order each time.
-        return excess <= link.slack or excess <= 2 * _distance(self.compute(link, values), outputs) < 1
+        try:
+            return excess <= link.slack or excess <= 2 * _rounding(*(self.compute(link, values) for _ in range(2)))
+        except LinkError:
+            return False
 
     def _tuned(
         self, link: Link, make: Callable[[Sequence[Member]], Linked], members: list[Member], values: list[Any]
     ) -> Link:
-        run, key = self._run, ("step", link.trace.program.key())
-        tuner, ways = run.backend.tuner, {_BY_BLOCKS: replace(link, replays=False), _REPLAY: link}
+        run, key = self._run, ("step", link.trace.program.key(), link.replays)
+        tuner, ways = run.backend.tuner, {_BY_BLOCKS: replace(link, replays=False)}
+        ways |= {_REPLAY: link} if link.replays else {}
         chosen = tuner.recall(key)
         if chosen not in ways:
             try:
@@ -125,7 +132,7 @@ class Linker:
             chosen = tuner.choose(key, {name: functools.partial(self.compute, ways[name], values) for name in ways})
             # The losers' captures go.
             run.backend.release()
-        return Link(link.signature, link.mode) if chosen == _BY_BLOCKS else ways[chosen]
+        return Link(link.signature, link.options) if chosen == _BY_BLOCKS else ways[chosen]
 
     def _in_channels_last(
         self, link: Link, make: Callable[[Sequence[Member]], Linked], members: list[Member], values: list[Any]
@@ -142,12 +149,20 @@ class Linker:
         kernel = make([others.get(each.binding, each) for each in members])
         with self._run.backend.tuner.allowed():
             checked = self.compute(self._with_kernel(link, functools.partial(kernel, checks=True)), values)
-        link = replace(self._with_kernel(link, kernel), slack=4 * _distance(checked, self.compute(link, values)))
+        link = replace(self._with_kernel(link, kernel), slack=4 * _rounding(checked, self.compute(link, values)))
+        if not self._run.options.tries_replay:
+            return {_CHANNELS_LAST: link}
         replayed = replace(link, replays=True)
         # The first call at an address is never captured.
         self.compute(replayed, values)
         return {_CHANNELS_LAST: link, _BOTH: replayed}
 
 
-def _distance(outputs: list[torch.Tensor], expected: list[torch.Tensor]) -> float:
-    return max(map(relative_error, outputs, expected))
+def _rounding(outputs: list[torch.Tensor], expected: list[torch.Tensor]) -> float:
+    """The distance between two results that should differ by rounding alone."""
+    errors = list(map(relative_error, outputs, expected))
+    if not all(
+        error <= _MOST_ROUNDINGS * noise_floor(each.dtype) for error, each in zip(errors, expected, strict=True)
+    ):
+        raise LinkError("it gives results that rounding does not explain")
+    return max(errors)

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..capture.signature import call_block
 from ..diagnostics.stats import log
 from ..errors import AuditError, first_line, is_out_of_memory
 from . import launch
@@ -46,41 +47,31 @@ class WholeSteps:
 
     @contextmanager
     def step(self, root: nn.Module, serving_blocks: Callable[[], AbstractContextManager[Any]]) -> Iterator[None]:
-        run, attributes = self._run, vars(root)
+        run = self._run
         is_on = self._is_wanted and run.backend.can_replay and self._misses < _MAX_MISSES and run.audit != "all"
-        if not is_on or "forward" in attributes or not run.engine.blocks.of_model(root)[0].path:
+        if not is_on or "forward" in vars(root) or not run.engine.blocks.of_model(root)[0].path:
             with serving_blocks():
                 yield
             return
         # With Kiln in front of its blocks the model cannot be traced, so that waits until the call needs it.
-        waits, thread, calls = run.traces.goes_through_root, threading.get_ident(), self._calls()
-        inside: list[int] = []
+        waits, calls, inside = run.traces.goes_through_root, self._calls(), list[int]()
 
-        def forward(*args: Any, **kwargs: Any) -> Any:
-            if threading.get_ident() != thread:
-                return type(root).forward(root, *args, **kwargs)
+        def serve(call: Call, is_wrapped: bool) -> Any:
             before = self._calls()
-            _put(attributes, previous)
             try:
-                return self._call((root, args, kwargs)) if waits else self._observed((root, args, kwargs))[0]
+                if is_wrapped:
+                    with self._serving_blocks():
+                        return call_block(*call)
+                return self._call(call) if waits else self._observed(call)[0]
             finally:
                 inside.append(self._calls() - before)
-                if attributes.get("forward") is previous:
-                    attributes["forward"] = forward
 
-        forward.__wrapped__ = types.MethodType(type(root).forward, root)  # type: ignore[attr-defined]
         self._serving_blocks = serving_blocks if waits else ExitStack
-        with ExitStack() if waits else serving_blocks():
-            previous = attributes.get("forward")
-            try:
-                attributes["forward"] = forward
+        try:
+            with ExitStack() if waits else serving_blocks(), _RootForward(root, serve):
                 yield
-            finally:
-                del self._serving_blocks
-                if attributes.get("forward") is forward:
-                    _put(attributes, previous)
-                # It refers to itself, and would keep the model until the collector runs.
-                forward = None  # type: ignore[assignment]
+        finally:
+            del self._serving_blocks
         run.traces.goes_through_root = 0 < sum(inside) == self._calls() - calls
 
     def _calls(self) -> int:
@@ -115,7 +106,7 @@ class WholeSteps:
 
     def _match(self, call: Call) -> tuple[Link | None, list[Any]]:
         for link in self._run.traces.links:
-            if link.mode == self._run.options.mode and (values := link.signature.match(*call)):
+            if link.options == self._run.options and (values := link.signature.match(*call)):
                 return link, values
         return None, []
 
@@ -132,8 +123,12 @@ class WholeSteps:
         if len(served) != self._calls() - calls or any(each.trace.call_outs for each in served):
             self._misses, self._is_promising = _MAX_MISSES, False
             return result, None
-        with run.host.gather_in_place([cast for each in served for cast in each.casts], {}) as gathered:
-            self._is_promising = bool(served) and gathered is not None
+
+        def are_in_place() -> bool:
+            with run.host.gather_in_place([cast for each in served for cast in each.casts], {}) as gathered:
+                return gathered is not None
+
+        self._is_promising = bool(served and self._attempt(None, are_in_place))
         self._misses = 0 if self._is_promising and self._misses < _MAX_MISSES else self._misses + 1
         return result, served
 
@@ -141,8 +136,12 @@ class WholeSteps:
         run = self._run
         run.traces.links_made += 1
         with run.own_work():
-            signature, make = self._linker.trace(call)
-        link, values = Link(signature, run.options.mode), signature.match(*call)
+            traced = self._attempt(None, lambda: self._linker.trace(call))
+        if traced is None:
+            self._misses = _MAX_MISSES
+            return self._observed(call)[0]
+        signature, make = traced
+        link, values = Link(signature, run.options), signature.match(*call)
         result, served = self._observed(call, is_linked=bool(make and values))
         if make and values and served:
 
@@ -189,7 +188,7 @@ class WholeSteps:
         self._run.engine.stats.count("audit_failures")
         self._run.fall_back("", failure)
 
-    def _attempt(self, link: Link, work: Callable[[], Any]) -> Any:
+    def _attempt(self, link: Link | None, work: Callable[[], Any]) -> Any:
         """None if it failed. Nothing that the caller can see has changed then."""
         run = self._run
         try:
@@ -200,13 +199,44 @@ class WholeSteps:
             if run.host.is_cancel(error):
                 raise
             log.info("Kiln runs %s block by block: %s", run.name, first_line(error))
-            link.binding, lacks_memory = None, is_out_of_memory(error)
+            lacks_memory = is_out_of_memory(error)
+        if link:
+            link.binding = None
         if lacks_memory:
             run.engine.empty_pool()
         return None
 
 
-def _put(attributes: dict[str, Any], forward: Any) -> None:
-    attributes.pop("forward", None)
-    if forward is not None:
-        attributes["forward"] = forward
+class _RootForward:
+    """Stands as the model's `forward` for a step, but not during its own calls. A pack may wrap it, or keep it."""
+
+    def __init__(self, root: nn.Module, serve: Callable[[Call, bool], Any]) -> None:
+        self.__wrapped__ = types.MethodType(type(root).forward, root)
+        self._root, self._thread, self._beneath = root, threading.get_ident(), vars(root).get("forward")
+        self._serve: Callable[[Call, bool], Any] | None = serve
+        self._is_busy = False
+
+    def __enter__(self) -> None:
+        vars(self._root)["forward"] = self
+
+    def __exit__(self, *raised: object) -> None:
+        self._serve = None
+        self._lift()
+
+    def _lift(self) -> bool:
+        if is_on_top := (attributes := vars(self._root)).get("forward") is self:
+            del attributes["forward"]
+            if self._beneath is not None:
+                attributes["forward"] = self._beneath
+        return is_on_top
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._serve is None or self._is_busy or threading.get_ident() != self._thread:
+            return self.__wrapped__(*args, **kwargs)
+        self._is_busy, was_on_top = True, self._lift()
+        try:
+            return self._serve((self._root, args, kwargs), not was_on_top)
+        finally:
+            self._is_busy = False
+            if was_on_top and vars(self._root).get("forward") is self._beneath:
+                self.__enter__()

@@ -147,6 +147,16 @@ class Convolving(nn.Module):
 
 
 @pytest.mark.slow
+def test_a_mode_that_rules_out_cuda_graphs_captures_none():
+    model, x = seeded(Stack(Convolving(), Convolving(), Convolving())), noise(2, 8, 6, 10)
+    fast = kiln.compile_module(model, options={"mode": "max-autotune-no-cudagraphs", "sizes": "per-resolution"})
+    with counted() as rose, costing(replay=0) as names:
+        for _ in range(4):
+            fast(x)
+    assert rose["graph_calls"] == 12 and "replay" not in names
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("winner", ["block by block", "replay", "channels-last"])
 def test_max_autotune_times_replay_and_channels_last(winner, monkeypatch, restart):
     from devkit.card import control

@@ -14,10 +14,13 @@ from devkit.models import on_card, with_lora
 from devkit.models.checks import assert_matches, compiled
 from devkit.toys import Residual, counted, last_reason, noise, seeded
 from kiln.engine.backends.cuda import replay
+from kiln.engine.capture.host import Host
 from kiln.engine.errors import CompileError
+from kiln.engine.options import Options
 from kiln.engine.runtime import linked
-from kiln.engine.runtime.engine import DEFAULT
+from kiln.engine.runtime.engine import DEFAULT, Setup
 from kiln.engine.runtime.links import Linker
+from kiln.engine.runtime.run import Run
 from kiln.engine.runtime.turns import CALLS_PER_RUN
 
 # The model is linked in its second call, and captured in its third.
@@ -183,6 +186,49 @@ def test_running_out_of_memory_costs_speed_only(where, steps, monkeypatch):
     assert bool(check(model, fast, steps, 2)[1]) == (where == "link")
 
 
+def test_a_failure_while_looking_for_a_link_costs_speed_only(steps, monkeypatch):
+    model, fast = pair()
+    for holder, name in ((Linker, "trace"), (Host, "gather_in_place")):
+        monkeypatch.setattr(holder, name, lambda *_: 1 / 0)
+        kiln.free_cache()
+        assert check(model, fast, steps, OPENING + 1)[0] == 0
+
+
+def test_an_operator_that_waits_for_the_card_is_not_captured(steps):
+    model, fast = pair()
+    square = noise(4, 4) + 4 * torch.eye(4, device="cuda")
+    patches = [lambda x: torch.linalg.inv(square) @ x]
+    assert check(model, fast, steps, OPENING + 1, patches=patches)[1] == 0
+    check(model, fast, steps, OPENING)
+    assert check(model, fast, steps, 2) == (2, 2)
+
+
+def test_an_error_that_does_not_repeat_is_no_rounding(steps, monkeypatch):
+    factors = [1.3]
+    call = linked.Linked.__call__
+    monkeypatch.setattr(linked.Linked, "__call__", lambda *args: [call(*args)[0] * (factors.pop() if factors else 1)])
+    model, fast = pair()
+    check(model, fast, steps, OPENING + 1)
+    assert not factors and check(model, fast, steps, 1)[0] == 0
+
+
+@pytest.mark.parametrize("begins_at", [0, OPENING])
+def test_a_pack_may_wrap_the_models_forward_or_keep_it(begins_at, steps):
+    model, x, kept = seeded(Model()), noise(4, 64), []
+    run = Run(Host(), model, Setup(Options("reduce-overhead")))
+    with counted() as rose:
+        expected = model(x, {})
+        for step in range(begins_at + 2):
+            with run.step("4", x.device):
+                if step == begins_at:
+                    kept.append(model.forward)
+                    model.forward = lambda *args: kept[0](*args) * 2
+                for _ in range(2):
+                    assert relative_error(model(x, {}), expected * (1 + len(kept))) < 1e-4
+        assert torch.equal(model(x, {}), expected * 2)
+    assert rose["graph_calls"] == 5 * 2 * (begins_at + 2)
+
+
 def test_its_memory_is_in_the_pool_and_it_keeps_no_model(steps):
     model, fast = pair()
     check(model, fast, steps, OPENING)
@@ -216,6 +262,7 @@ def test_the_hosts_models_are_replayed_whole_and_follow_a_lora(family, dynamic, 
         plain, _ = check_whole(case.model, fast)
         patched, bound = check_whole(with_lora(case.model, 2.0), with_lora(fast, 2.0))
         assert relative_error(patched, plain) > 3 * bound
+        assert sum(traces.links_made for traces in DEFAULT.traces.every()) == 1
 
 
 def test_weights_that_leave_the_card_end_it_and_cancel_gets_through(steps):

@@ -15,6 +15,7 @@ import kiln
 from devkit.meter import TOLERANCE, relative_error
 from devkit.paths import ROOT
 from devkit.toys import DEVICE, Residual, counted, noise, seeded
+from kiln.engine import settings
 from kiln.engine.backends.interpreter import Interpreter
 from kiln.engine.capture.host import Host
 from kiln.engine.runtime.engine import Engine, Setup
@@ -138,3 +139,11 @@ def test_the_key_covers_the_back_ends_own_files(tmp_path, monkeypatch):
     changes = [None, "runtime/run.py", *shaping]
     plain, same, *others = [fingerprint_after(each, f"copy_{n}", tmp_path) for n, each in enumerate(changes)]
     assert plain == same and plain not in others
+
+
+def test_features_are_switched_off_by_name(monkeypatch):
+    monkeypatch.setenv("KILN_DISABLE", " Tuning, never_slower;quantized ")
+    assert settings.disabled() == {"tuning", "never-slower", "quantised"}
+    monkeypatch.setenv("KILN_DISABLE", "tuning,cudagraphs")
+    with pytest.raises(kiln.KilnError, match=r"KILN_DISABLE names 'cudagraphs'.*layers, runs"):
+        kiln.compile_module(Residual())

@@ -16,11 +16,11 @@ from ...ir.sizes import Expr
 from ...passes.base import Pass
 from ...passes.heads import MergedHeads
 from ...passes.joins import JoinedLast, SeparateLinears
-from ...passes.kitchen import KitchenElementwise, QuantisedLayers
 from ..base import Backend
 from ..graph import Artifact, Binding, Kernel
 from . import write_back
 from .epilogues import GeluEpilogue
+from .kitchen import KitchenElementwise, QuantisedLayers
 from .load import TritonGraph, load_torchs_artifact
 from .replay import Replayer
 

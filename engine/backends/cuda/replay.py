@@ -6,6 +6,7 @@ any order, and the memory grows to the largest block's need. Weights are read wh
 only when the weights gathered for this very call have the addresses that it recorded.
 """
 
+import re
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -26,6 +27,8 @@ _ALIGNMENT = 512
 # Weights that are streamed or cast keep moving. After this many captures in quick succession a block makes no more.
 _MAX_SHORT_CAPTURES = 3
 _SHORT_CAPTURE_REPLAYS = 2
+# Solvers read their status back, which would abort a capture.
+_WAITS = re.compile(r"aten\.(linalg_(?!\w*norm|cross|vecdot|matmul)|p?inverse|cholesky|svd|qr|lu_|det\.|(s?log)det)")
 
 
 class CudaRecorder:
@@ -58,6 +61,10 @@ class CudaRecorder:
                 # Under CUDA's own allocator a graph gets its memory at its first launch.
                 graph.replay()
                 self.bytes += max(torch.cuda.memory_reserved(self._device) - reserved, 0)
+        except Exception:
+            # A capture that has failed leaves its pool unfit for another.
+            self._pool, self._keeper = torch.cuda.graph_pool_handle(), None
+            raise
         finally:
             current.wait_stream(self._stream)
         self._keeper = self._keeper or graph
@@ -128,6 +135,8 @@ class _DevicePool:
         return expected
 
     def _capture(self, trace: Trace, binding: Binding, capture: _Capture, inputs: list[Any], outputs: Any) -> None:
+        if name := next((name for name, *_ in trace.program.ops if _WAITS.match(name)), None):
+            raise RuntimeError(f"{name} waits for the device")
         staged = self._stage([*(inputs[index] for index in trace.activations), *outputs])
         capture.inputs, capture.outputs = staged[: len(trace.activations)], staged[len(trace.activations) :]
         static = list(inputs)

@@ -26,7 +26,8 @@ class _Arrived:
 
 def is_offloaded(cast: Cast) -> bool:
     layer, device = cast.layer, cast.arguments["device"]
-    return device.type != "cpu" and layer.weight.is_cpu and (layer.bias is None or layer.bias.is_cpu)
+    stored = (each.device for each in (layer.weight, layer.bias) if each is not None)
+    return not management.is_device_cpu(device) and all(map(management.is_device_cpu, stored))
 
 
 def _size(tensor: Any) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...diagnostics.stats import log
-from ...options import CHOICES, OptionError, Options
+from ...options import CHOICES, OptionError, Options, WithoutReplay
 
 GivenOptions = Mapping[str, Any] | str | None
 
@@ -63,7 +63,7 @@ def _options(given: dict[Any, Any], unused: list[str]) -> Options:
     if chosen.get("when") == "background":
         del chosen["when"]
         unused.append("when='background' (outside ComfyUI the first call waits for its graphs)")
-    return Options(**chosen)
+    return (WithoutReplay if "no-cudagraphs" in str(given.get("mode")) else Options)(**chosen)
 
 
 def _mode(text: str, unused: list[str]) -> str:

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ir import execute
-from ..ir.program import Program
-from .base import Pass
-from .rewrite import replace_operators
+from ...ir import execute
+from ...ir.program import Program
+from ...passes.base import Pass
+from ...passes.rewrite import replace_operators
 
 _NORMS = ("adaln", "rms_adaln")
 # Their forms that make a new tensor are opened by the tracer, and so are part of a graph's name.
