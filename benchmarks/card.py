@@ -151,9 +151,10 @@ def _row(case: Case, patcher: Any, settings: dict[str, Any], rounds: int) -> dic
         launches.append(traffic.launches() - began[1])
         pool = sum(DEFAULT.backend(torch.device("cuda", 0)).pool_sizes().values())
         peaks.append(torch.cuda.max_memory_allocated() - held[0] + pool)
-        if step == last - 1:
+        # What a replay moves cannot be seen.
+        if step == last - 1 and not control.counters()["replays"]:
             tallies.append(stack.enter_context(traffic.measuring()))
-        elif step == last:
+        elif step == last and tallies:
             # Kiln compares its graphs with the host when it first meets a dispatch mode.
             tallies[0].clear()
         elif step > last:
@@ -162,15 +163,13 @@ def _row(case: Case, patcher: Any, settings: dict[str, Any], rounds: int) -> dic
         held[0] = torch.cuda.memory_allocated()
         began[:] = time.thread_time(), traffic.launches()
 
-    replays = control.counters()["replays"]
     with ExitStack() as stack:
         case.sample(patcher, steps=last + 2, callback=after_step, **settings)
-    has_replayed = control.counters()["replays"] > replays
-    if launches[-1] != launches[last - 1] and not has_replayed:
+    if launches[-1] != launches[last - 1]:
         raise RuntimeError(f"Counting bytes changed a step's launches from {launches[last - 1]} to {launches[-1]}.")
     return {
         "ms": statistics.median(seconds[_OPENING_STEPS:last]) * 1e3,
         "launches": launches[last - 1],
-        "MB": None if has_replayed else round(tallies[0].total() / 1e6),
+        "MB": round(tallies[0].total() / 1e6) if tallies else None,
         "peak MiB": round(peaks[last - 1] / 2**20),
     }
