@@ -159,6 +159,13 @@ class Backend:
         """From the first to each, in seconds."""
         return [stamp - stamps[0] for stamp in stamps]
 
+    def taken_by_others(self) -> float:
+        """A clock that runs at the share of the device that other processes use, where that can be told."""
+        times = psutil.cpu_times()
+        return float(times.user + getattr(times, "nice", 0) + times.system - time.process_time()) / (
+            psutil.cpu_count() or 1
+        )
+
     def memory_reader(self) -> Callable[[], int]:
         """Gives the bytes in use on the device, by anyone."""
         process = psutil.Process()

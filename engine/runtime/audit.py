@@ -54,7 +54,7 @@ class Auditor:
         try:
             outputs = comparison.run(tolerances=binding.tolerances)
             if comparison.backend.aims_at_speed and "never-slower" not in run.disabled:
-                if run.model.speeds.judge(binding.key, comparison.seconds, comparison.time_again):
+                if run.model.speeds.judge(comparison):
                     run.summary.note(f"A graph of {binding.block} was slower than the host, which runs it next time.")
         except WrongResultError as mismatch:
             failure = AuditError(

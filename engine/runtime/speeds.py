@@ -1,9 +1,11 @@
 """Finds the graphs that are clearly slower than the host on this device, from the audit's timings."""
 
-from collections.abc import Callable, Hashable
+import time
+from collections.abc import Hashable
 
 from ..diagnostics.reasons import Reason
 from ..errors import Code
+from .compare import Comparison
 
 SLOWER = Reason(Code.SLOWER, "its graph was slower than the host's own code on this device, and was set aside")
 
@@ -11,6 +13,8 @@ _RATIO = 1.2
 _GAP_S = 2e-4
 # The audit's own pair of times is followed by this many more, and the graph has to lose each.
 _REPEATS = 5
+# Threads that wait for a core say nothing about a graph. So others may have at most this share of the device.
+_BUSY = 0.2
 
 
 def _is_clearly_slower(graph: float, host: float) -> bool:
@@ -24,10 +28,15 @@ class Speeds:
         # Replaced and never changed, so a run keeps the one that it began with.
         self.slower: frozenset[Hashable] = frozenset()
 
-    def judge(self, key: Hashable, seconds: tuple[float, float], time_again: Callable[[], tuple[float, float]]) -> bool:
-        """Times are the graph's and the host's. Returns whether it has just been set aside."""
-        if key in self.slower or not _is_clearly_slower(*seconds):
+    def judge(self, comparison: Comparison) -> bool:
+        """After an audit. Returns whether its graph has just been set aside."""
+        key, backend = comparison.binding.key, comparison.backend
+        if key in self.slower or not _is_clearly_slower(*comparison.seconds):
             return False
-        if is_slower := all(_is_clearly_slower(*time_again()) for _ in range(_REPEATS)):
-            self.slower |= {key}
-        return is_slower
+        start, taken = time.perf_counter(), backend.taken_by_others()
+        if not all(_is_clearly_slower(*comparison.time_again()) for _ in range(_REPEATS)):
+            return False
+        if backend.taken_by_others() - taken > _BUSY * (time.perf_counter() - start):
+            return False
+        self.slower |= {key}
+        return True

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import time
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from devkit.meter import relative_error
 from devkit.models import on_card
 from devkit.models.checks import assert_matches, compiled
 from devkit.toys import Residual, Stack, counted, last_reason, noise, seeded
+from kiln.engine.backends.cuda.backend import CudaBackend
 from kiln.engine.runtime.compare import Comparison
 from kiln.engine.runtime.turns import CALLS_PER_RUN
 
@@ -60,6 +62,11 @@ def test_noise_sets_nothing_aside(monkeypatch):
     monkeypatch.setattr(Comparison, "time_again", lambda self: repeats.append(1) or time_again(self))
     # Each audit and three of its repeats are disturbed.
     assert runs(3, lambda: 0.1 if len(repeats) % 4 == 0 and repeats else 20) == [0, 0, 0] and len(repeats) == 4
+
+
+def test_times_on_a_busy_device_set_nothing_aside(monkeypatch):
+    monkeypatch.setattr(CudaBackend, "taken_by_others", lambda _: time.perf_counter() / 2)
+    assert runs(2, lambda: 20) == [0, 0]
 
 
 def test_it_can_be_switched_off(monkeypatch):

@@ -107,6 +107,9 @@ class CudaBackend(Backend):
         stamps[-1].synchronize()
         return [stamps[0].elapsed_time(stamp) / 1000 for stamp in stamps]
 
+    def taken_by_others(self) -> float:
+        return 0.0
+
     def memory_reader(self) -> Callable[[], int]:
         if self.unsupported():
             return super().memory_reader()
