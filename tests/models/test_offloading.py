@@ -59,7 +59,9 @@ def test_manual_cast_stays_on_and_a_block_holds_its_weights_only_for_its_call(ho
 
 
 @pytest.mark.parametrize("family", ["flux", "flux_fp8_scaled"])
-def test_a_partial_load_stays_compiled_and_applies_its_lora_once(card, family):
+def test_a_partial_load_stays_compiled_and_applies_its_lora_once(card, family, monkeypatch):
+    # One block is a third of this model, so the room that Kiln asks for would leave none for any layer to stay.
+    monkeypatch.setattr("kiln.engine.hosts.comfy.block_room.needed", lambda *_: 0)
     case = load_case(family)
     loaded = card.load(case.model, dynamic=False)
     plain = case.sample(loaded)

@@ -28,7 +28,7 @@ def _pages() -> Any:
 
 def has_hosts_cast() -> bool:
     """A pack that has replaced the cast gets every call, with the layer itself."""
-    return getattr(unwrapped(comfy.ops.cast_bias_weight), "__globals__", None) is comfy.ops.__dict__
+    return getattr(unwrapped(comfy.ops.cast_bias_weight), "__globals__", None) is vars(comfy.ops)
 
 
 def _stored(layer: Any) -> tuple[Any, Any]:
