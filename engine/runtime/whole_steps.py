@@ -49,7 +49,7 @@ class WholeSteps:
     def step(self, root: nn.Module, serving_blocks: Callable[[], AbstractContextManager[Any]]) -> Iterator[None]:
         run = self._run
         is_on = self._is_wanted and run.backend.can_replay and self._misses < _MAX_MISSES and run.audit != "all"
-        if not is_on or "forward" in vars(root) or not run.engine.blocks.of_model(root)[0].path:
+        if not is_on or "forward" in vars(root) or not any(block.path for block in run.engine.blocks.of_model(root)):
             with serving_blocks():
                 yield
             return

@@ -229,6 +229,22 @@ def test_a_pack_may_wrap_the_models_forward_or_keep_it(begins_at, steps):
     assert rose["graph_calls"] == 5 * 2 * (begins_at + 2)
 
 
+def test_a_model_with_no_blocks_runs_as_usual():
+    class Norms(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.parts = nn.ModuleList([nn.ModuleList([nn.LayerNorm(64)])])
+
+        def forward(self, x):
+            return self.parts[0][0](x)
+
+    model, x = seeded(Norms()), noise(4, 64)
+    assert not DEFAULT.blocks.of_model(model)
+    with torch.no_grad():
+        expected = model(x)
+        assert torch.equal(kiln.compile_module(model, options={"mode": "reduce-overhead"})(x), expected)
+
+
 def test_its_memory_is_in_the_pool_and_it_keeps_no_model(steps):
     model, fast = pair()
     check(model, fast, steps, OPENING)
