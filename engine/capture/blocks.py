@@ -13,7 +13,7 @@ class Block(NamedTuple):
 
     path: str
     module: "weakref.ref[nn.Module]"
-    # A single linear or convolution layer: nothing to fuse, so it gains only where kernels are tuned.
+    # A single linear or convolution layer, which a back end may leave to the host.
     is_single_layer: bool
 
 

@@ -86,6 +86,14 @@ def restrided(values: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     return values.permute(order).clone(memory_format=torch.contiguous_format).permute(back)
 
 
+def with_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
+    if tensor.stride() == strides:
+        return tensor
+    if all(size == 1 or old == new for size, old, new in zip(tensor.shape, tensor.stride(), strides, strict=True)):
+        return tensor.as_strided(tensor.shape, strides)
+    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+
+
 def copy_like(tensor: torch.Tensor, content: torch.Tensor) -> torch.Tensor:
     """A new tensor with `tensor`'s strides, broadcast ones included."""
     result = tensor.new_empty_strided(tensor.shape, tensor.stride())

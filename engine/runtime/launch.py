@@ -12,6 +12,7 @@ from ..capture.host import Host
 from ..capture.signature import Trace
 from ..diagnostics.reasons import LeftToHost, Reason
 from ..errors import Code, CompileError, first_line, is_out_of_memory
+from ..ir.execute import with_strides
 from ..ir.program import InputType
 from ..ir.sizes import span
 
@@ -88,14 +89,6 @@ def check_separate(trace: Trace, values: list[Any]) -> None:
         for other in trace.pick_activations(values):
             if other is not target and other.untyped_storage().data_ptr() == storage and _overlap(target, other):
                 raise LeftToHost(_SHARED)
-
-
-def with_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
-    if tensor.stride() == strides:
-        return tensor
-    if all(size == 1 or old == new for size, old, new in zip(tensor.shape, tensor.stride(), strides, strict=True)):
-        return tensor.as_strided(tensor.shape, strides)
-    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
 
 
 def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:

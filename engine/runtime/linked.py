@@ -166,7 +166,7 @@ class Linked:
     def _as_recorded(self, tensors: dict[Operand, Any], operands: Sequence[Operand]) -> list[Any]:
         """A tensor with other strides has no views yet, so a copy can take its place."""
         for operand in operands if self._has_other_layouts else ():
-            tensors[operand] = launch.with_strides(tensors[operand], self._types[operand][1])
+            tensors[operand] = execute.with_strides(tensors[operand], self._types[operand][1])
         return [tensors[operand] for operand in operands]
 
     def _launch(
@@ -191,7 +191,7 @@ def _resolved(operand: Operand, tensors: dict[Operand, Any]) -> Any:
 
 
 def _laid_out(member: Member, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-    return [launch.with_strides(each, kind[1]) for each, kind in zip(inputs, member.program.inputs, strict=True)]
+    return [execute.with_strides(each, kind[1]) for each, kind in zip(inputs, member.program.inputs, strict=True)]
 
 
 def _outputs(member: Member, inputs: list[torch.Tensor]) -> list[Any]:

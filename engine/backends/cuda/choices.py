@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend
 
 from ... import settings
 from ...ir.distance import noise_floor, relative_error
+from ...ir.execute import with_strides
 from ...ir.program import ATTENTION_BACKENDS, Program
 from ..tuner import Tuner
 
@@ -104,10 +105,7 @@ def _attention_kernels(own: str, q: Tensor, k: Tensor, v: Tensor, rest: Any, nam
 
 def _attend(kind: str, scale: float | None, strides: tuple[int, ...], *tensors: Tensor) -> Tensor:
     """The kernels that follow were built for the strides that the graph's own choice gives."""
-    result: Tensor = _operator(kind)(*tensors, *(() if kind == "flash" else (None, False)), scale=scale)[0]
-    if all(size == 1 or old == new for size, old, new in zip(result.shape, result.stride(), strides, strict=True)):
-        return result
-    return result.new_empty_strided(result.shape, strides).copy_(result)
+    return with_strides(_operator(kind)(*tensors, *(() if kind == "flash" else (None, False)), scale=scale)[0], strides)
 
 
 def gelu_afterwards(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
