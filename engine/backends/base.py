@@ -95,6 +95,7 @@ class Backend:
         return []
 
     def compile(self, program: Program, autotune: bool, dump_dir: Path | None = None) -> bytes:
+        start = time.perf_counter()
         if not pieces.has_cuts(program):
             kind, code, guards = self._lower(program, autotune, dump_dir)
         else:
@@ -102,7 +103,8 @@ class Backend:
             built = [self._lower(piece.program, autotune, dump_dir) if piece.program else None for piece in cut]
             kind, code = PIECES, ([each and each[:2] for each in built], pieces.boundaries(cut))
             guards = list(dict.fromkeys(guard for each in built if each for guard in each[2]))
-        return pickle.dumps(tuple(Artifact(kind, code, tuple(program) if program.symbols else None, guards)))
+        generic = tuple(program) if program.symbols else None
+        return pickle.dumps(tuple(Artifact(kind, code, generic, guards, time.perf_counter() - start)))
 
     def _lower(self, program: Program, autotune: bool, dump_dir: Path | None) -> tuple[str, Any, list[Expr]]:
         lowered = program

@@ -60,6 +60,8 @@ class Artifact(NamedTuple):
     # For a shape-generic graph: its program, and the conditions on its symbols under which the code is right.
     program: tuple[Any, ...] | None
     guards: list[sizes.Expr]
+    # How long it took to build. Earlier releases did not record that.
+    seconds: float | None = None
 
     @classmethod
     def unpack(cls, payload: bytes) -> "Artifact":

@@ -10,7 +10,7 @@ log = logging.getLogger("kiln")
 
 _COUNTERS = (
     "traces compiles disk_loads graph_calls eager_calls fallbacks pool_frees verifications tunings "
-    "audits audit_failures call_outs"
+    "audits audit_failures call_outs prebuilds"
 )
 
 

@@ -1,5 +1,6 @@
 """What one run did, in a line or two."""
 
+import threading
 from dataclasses import dataclass, field
 
 from ..errors import Code
@@ -19,6 +20,8 @@ class Summary:
     loaded: int = 0
     compile_seconds: float = 0.0
     in_background: int = 0
+    # One for each of those, set when its build has ended in any way.
+    background_ends: list[threading.Event] = field(default_factory=list)
     # For each reason, the blocks that the host ran because of it.
     fallbacks: dict[Reason, set[str]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)

@@ -145,6 +145,7 @@ class Binder:
             if has_met_all_blocks:
                 self._run.model.awaited[self.kind] = list(resolver.jobs.values())
             summary.in_background = len(resolver.jobs)
+            summary.background_ends = [job.done for job in resolver.jobs.values()]
             if resolver.jobs or resolver.found:
                 summary.note("Graphs take over in a later run.")
         summary.loaded, summary.compile_seconds = resolver.loaded, resolver.waited
