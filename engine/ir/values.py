@@ -58,3 +58,23 @@ class Values:
                 user, args, _ = self._ops[position]
                 return position if (user, args[0]) == (name, ("val", number)) else None
         return None
+
+
+def hoisted(program: Program, values: Values, positions: list[int]) -> Program | None:
+    """With these ops side by side, after all that they need. None if a write or one of them is in the way."""
+    between = range(positions[0], positions[-1] + 1)
+    needed = set(positions)
+    for position in reversed(between):
+        makers = {values.makers.get(each) for each in operands_of(program.ops[position])} if position in needed else ()
+        if values.writes[position] or any(each in positions for each in makers):
+            return None
+        needed |= {each for each in makers if each is not None}
+    moved = sorted(between, key=lambda position: (position not in needed, position in positions))
+    order = [*range(between.start), *moved, *range(between.stop, len(program.ops))]
+    numbers = (number for position in order for number in range(*values.starts[position : position + 2]))
+    renamed = {("val", old): ("val", new) for new, old in enumerate(numbers)}
+
+    def rename(item: Any) -> Any:
+        return renamed.get(item) or tuple(map(rename, item)) if type(item) is tuple else item
+
+    return program._replace(ops=tuple(rename(program.ops[each]) for each in order), outputs=rename(program.outputs))

@@ -14,6 +14,7 @@ from devkit.models import on_card
 from devkit.toys import Residual, counted, noise, seeded
 from kiln.engine.backends import graph
 from kiln.engine.backends.cuda.epilogues import GeluEpilogue
+from kiln.engine.backends.cuda.joined_linears import JoinedLinears
 from kiln.engine.backends.cuda.write_back import deferred, with_updates
 from kiln.engine.capture.host import Host
 from kiln.engine.capture.trace import trace
@@ -151,6 +152,58 @@ def test_a_parallel_block_copies_nothing(sizes):
 @pytest.mark.parametrize("sizes", ["per-resolution", "any-size"])
 def test_each_streams_norm_fuses_with_its_rotation(sizes):
     assert launches(seeded(TwoStreams()), *streams(5, noise), sizes=sizes).count("triton") <= 3
+
+
+class JoinedValues(nn.Module):
+    def __init__(self, twist=None):
+        super().__init__()
+        self.twist = twist
+        self.text, self.image = nn.Linear(24, 96, twist != "no bias"), nn.Linear(32, 96, twist != "no bias")
+
+    def forward(self, text, image):
+        def heads(x):
+            return x.view(*x.shape[:2], 3, 2, 16).permute(2, 0, 3, 1, 4)
+
+        later = self.image(image.sin())
+        q, k, v = heads(later)
+        if self.twist == "an input is written to":
+            text.mul_(2)
+        if self.twist == "one layer needs the other":
+            text = text + later.mean()
+        first = heads(self.text(text.cos()))
+        if self.twist == "the values are written to":
+            v.mul_(2)
+        values = torch.cat([first[1 if self.twist == "other columns" else 2], v], 2)
+        result = F.scaled_dot_product_attention(q, torch.cat([first[1].tanh(), k.tanh()], 2), values)
+        return result + later.view(-1, 96)[-1, :16] if self.twist == "the batch is flattened" else result
+
+
+@pytest.mark.parametrize(("batch", "tokens"), [(1, 1), (1, 7), (3, 5)])
+@pytest.mark.parametrize(
+    "twist",
+    [
+        None,
+        "no bias",
+        "the batch is flattened",
+        "an input is written to",
+        "one layer needs the other",
+        "the values are written to",
+        "other columns",
+    ],
+)
+def test_layers_write_into_joined_values_only_where_nothing_can_tell(twist, batch, tokens):
+    arguments = noise(batch, tokens, 24), noise(batch, 9, 32, seed=1)
+    names = assert_rewritten(JoinedLinears(), seeded(JoinedValues(twist)), *arguments)
+    is_joined = twist in (None, "no bias") or (twist, batch) == ("the batch is flattened", 1)
+    assert names.count("aten.cat.default") == 2 - is_joined
+
+
+@pytest.mark.mock_card
+@pytest.mark.parametrize("sizes", ["per-resolution", "any-size"])
+def test_joining_the_values_of_two_streams_copies_nothing(sizes):
+    names = launches(seeded(JoinedValues()), noise(2, 5, 24), noise(2, 11, 32, seed=1), sizes=sizes)
+    # The two inputs, and the keys.
+    assert names.count("triton") == 3 and "copy_" not in names and "cat" not in names
 
 
 class Writes(Residual):

@@ -20,6 +20,7 @@ from ..base import Backend
 from ..graph import Artifact, Binding, Kernel
 from . import write_back
 from .epilogues import GeluEpilogue
+from .joined_linears import JoinedLinears
 from .kitchen import KitchenElementwise, QuantisedLayers
 from .load import TritonGraph, load_torchs_artifact
 from .replay import Replayer
@@ -68,7 +69,7 @@ class CudaBackend(Backend):
         if "quantised" not in disabled:
             passes += [KitchenElementwise(), *[QuantisedLayers()] * is_nvidia]
         if "fusion" not in disabled:
-            passes += [JoinedLast(), SeparateLinears(), *[GeluEpilogue()] * is_nvidia]
+            passes += [JoinedLast(), SeparateLinears(), JoinedLinears(), *[GeluEpilogue()] * is_nvidia]
         return [*passes, MergedHeads()]
 
     def build(self, program: Program, autotune: bool) -> tuple[str, Any, list[Expr]]:

@@ -18,6 +18,7 @@ from ..cpu import native
 from ..graph import Kernel, Update
 from . import write_back
 from .choices import Choices
+from .products import joined_linear
 
 # Inductor promises its kernels that every input starts at such a multiple.
 _ALIGNMENT = 16
@@ -45,7 +46,8 @@ class TritonGraph:
             kernels = {name: _loaded(kernel, winners.get(name), Path(folder)) for name, kernel in stored.items()}
         self._untuned = {name: kernel for name, kernel in kernels.items() if len(kernel.launchers) > 1}
         self._tuning = threading.Lock()
-        self._call, self._sizes = native.load(code, kernels | {"choices": Choices(backend.tuner)}), code["sizes"]
+        own = {"choices": Choices(backend.tuner), "joined_linear": joined_linear}
+        self._call, self._sizes = native.load(code, kernels | own), code["sizes"]
         self._recipe: write_back.Recipe | None = code.get("updates")
 
     @property
