@@ -33,6 +33,10 @@ class CompileError(KilnError):
     code = Code.COMPILER
 
 
+class RejectedError(CompileError):
+    """The compiler failed on a program, and would again."""
+
+
 class ToolchainError(CompileError):
     """No graph at all can be built for a device until the user installs something."""
 
@@ -77,6 +81,23 @@ def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
         return True
     return isinstance(error, RuntimeError) and any(words in str(error) for words in _NO_MEMORY)
+
+
+_PASSING = (
+    *_NO_MEMORY, "No space left", "not enough space", "quota exceeded", "Too many open files", "Permission denied",
+    "temporarily unavailable", "Cannot allocate memory", "memory exhausted", "out of heap space", "Killed",
+    "Terminated", "No such file or directory", "Read-only file system", "Input/output error",
+)  # fmt: skip
+
+
+def is_passing(error: BaseException) -> bool:
+    """Whether a build has failed for the state of the machine. A compiler's own process can only say so in words."""
+    cause: BaseException | None = error
+    while cause:
+        if isinstance(cause, OSError) or is_out_of_memory(cause) or any(words in str(cause) for words in _PASSING):
+            return True
+        cause = cause.__cause__ or cause.__context__
+    return False
 
 
 def first_line(error: BaseException) -> str:

@@ -11,6 +11,7 @@ from .errors import KilnError
 BACKENDS = ("inductor", "interpreter")
 # What KILN_DISABLE can switch off.
 FEATURES = ("layers", "runs", "tuning", "quantised", "fusion", "overlap", "never-slower")
+_OFF = ("0", "off", "none", "no", "false")
 # A host that has a folder of its own for this sets it.
 home: Path | None = None
 
@@ -84,10 +85,17 @@ def backend() -> str:
 
 def audit() -> str:
     chosen = _text("KILN_AUDIT").lower() or "default"
-    chosen = "off" if chosen in ("0", "none", "no", "false") else chosen
+    chosen = "off" if chosen in _OFF else chosen
     if chosen not in ("default", "all", "off"):
         raise KilnError(f"KILN_AUDIT is {chosen!r}. Leave it out for one audit in each run, or set it to all or off.")
     return chosen
+
+
+def builds_ahead() -> bool:
+    chosen = _text("KILN_PREBUILD").lower()
+    if chosen not in (*_OFF, "", "1", "on", "yes", "true"):
+        raise KilnError(f"KILN_PREBUILD is {chosen!r}. Leave it out to build graphs ahead, or set it to 0.")
+    return chosen not in _OFF
 
 
 def disabled() -> frozenset[str]:
@@ -104,5 +112,6 @@ def dump_dir() -> Path | None:
 
 def check() -> None:
     """Raises for a bad value now, before any work depends on it."""
-    for read in (cache_bytes, resolutions, compile_timeout, worker_idle_time, workers, backend, audit, disabled):
+    limits = cache_bytes, resolutions, compile_timeout, worker_idle_time, workers
+    for read in (*limits, backend, audit, builds_ahead, disabled):
         read()

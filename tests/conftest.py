@@ -41,6 +41,8 @@ def pytest_configure(config: pytest.Config) -> None:
     os.environ["KILN_KEY_FILE"] = str(folder / "key")
     # Which blocks graphs serve must not depend on this machine's timings.
     os.environ["KILN_DISABLE"] = "never-slower"
+    # Its workers would take a core from every test. Those that are about it switch it on.
+    os.environ["KILN_PREBUILD"] = "0"
     import_kiln()
 
 

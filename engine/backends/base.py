@@ -1,8 +1,10 @@
 """What a back end is. The defaults suit one that keeps no memory and runs its work at once."""
 
 import functools
+import os
 import pickle
 import platform
+import shutil
 import time
 from collections.abc import Callable, Set
 from contextlib import AbstractContextManager, nullcontext
@@ -14,6 +16,7 @@ import torch
 
 from ..capture.host import Host
 from ..capture.signature import Trace
+from ..diagnostics import prerequisites
 from ..ir import dump, pieces
 from ..ir.program import Program, digest
 from ..ir.sizes import Expr
@@ -57,6 +60,15 @@ class Backend:
     def missing_toolchain(self) -> str | None:
         """What to install before it can build."""
         return None
+
+    def toolchain(self) -> object:
+        """It changes when a compiler that it builds with does. A failure to build stands until then."""
+        found = filter(None, (prerequisites.cpp_compiler(), shutil.which(os.environ.get("CC") or "gcc")))
+        return [(path, (file := os.stat(path)).st_size, file.st_mtime) for path in found], platform.python_version()
+
+    def has_room_for_worker(self) -> bool:
+        """Whether the host, at work, would not miss what a worker holds on the device."""
+        return True
 
     def device_facts(self) -> dict[str, str]:
         raise NotImplementedError

@@ -1,6 +1,7 @@
 """A graph as it is stored, as it is loaded, and as it serves one trace."""
 
 import hashlib
+import math
 import pickle
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -9,13 +10,14 @@ from typing import Any, NamedTuple
 import torch
 
 from ..errors import CompileError
-from ..ir import sizes
+from ..ir import pieces, sizes
 from ..ir.program import Program
 
 # Takes the values of the program's symbols and then its tensors, in a list that it may empty.
 Kernel = Callable[[list[Any]], Any]
 # The kind of artifact that holds a kind and a code for each piece of a program with call-outs.
 PIECES = "pieces"
+_WIDEST_VECTOR = 16
 
 
 class Update(NamedTuple):
@@ -79,18 +81,35 @@ class Artifact(NamedTuple):
                 return None
         except ArithmeticError:
             return None
+        # With a size of one, a reshape that crosses a cut may be a view where it was a copy.
+        if self.kind == PIECES and 1 in values.values() and pieces.boundaries(pieces.cut(exact)) != self.code[1]:
+            return None
         return [values[name] for name, _ in generic.symbols]
+
+    def traits(self, given: list[int]) -> list[Any]:
+        """What can send a generic graph's code down another path at these sizes.
+
+        That is each size's magnitude, how it fills vectors and tiles, and which waived facts no longer hold.
+        """
+        assert self.program
+        values = {name: size for (name, _), size in zip(Program(*self.program).symbols, given, strict=True)}
+        waived = (guard[1] for guard in self.guards if type(guard) is tuple and guard[0] == sizes.WAIVED)
+        return [
+            *((name, "below", 2 ** size.bit_length()) for name, size in values.items()),
+            *((name, "multiple of", math.gcd(size, _WIDEST_VECTOR)) for name, size in values.items()),
+            [bool(sizes.evaluate(fact, values)) for fact in waived] + [size == 1 for size in given],
+        ]
 
 
 class Graph:
     def __init__(self, name: str, payload: bytes, artifact: Artifact, kernel: Kernel) -> None:
         self.name = name
         self.payload = payload
-        self.artifact = artifact._replace(code=None)
+        self.artifact = artifact._replace(code=(None, artifact.code[1]) if artifact.kind == PIECES else None)
         self.kernel = kernel
         self.checksum = hashlib.sha256(payload).hexdigest()
         self.failure: CompileError | None = None
-        # The sizes and weight modes at which it has been verified.
+        # The kinds of size and the weight modes at which it has been verified.
         self.passed: set[str] = set()
 
     @property

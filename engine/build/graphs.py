@@ -81,6 +81,10 @@ class GraphTable:
                 self._unloadable.setdefault(name, set()).add(hash(stored))
         return None
 
+    def serves(self, backend: Backend, name: str, exact: Program, saved: Mapping[str, bytes]) -> bool:
+        stored = self.payload(backend, name, saved)
+        return stored is not None and Artifact.unpack(stored).sizes_for(exact) is not None
+
     def needs_rebuilding(self, name: str) -> bool:
         return name in self._unloadable and name not in self._loaded and name not in self._failures
 

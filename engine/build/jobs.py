@@ -1,5 +1,8 @@
 """The queue of graphs to build. Each of its threads has a worker, and both end when there is nothing to do."""
 
+import atexit
+import enum
+import functools
 import tempfile
 import threading
 import time
@@ -11,13 +14,21 @@ from dataclasses import dataclass, field
 from .. import forks, settings
 from ..backends.base import Backend
 from ..diagnostics.stats import Stats
-from ..errors import CompileError, WorkerLostError, first_line
+from ..errors import CompileError, RejectedError, WorkerLostError, first_line, is_passing
 from ..ir.program import Program
 from ..store import cache
+from . import failures
 from .worker import Worker, WorkerEndedError, WorkerMemoryError
 
 _POLL_S = 0.1
 _CANCEL_S = 0.5
+
+
+class Urgency(enum.IntEnum):
+    WAITED_FOR = enum.auto()
+    BACKGROUND = enum.auto()
+    # No run has asked for it yet.
+    AHEAD = enum.auto()
 
 
 @dataclass(eq=False)
@@ -27,15 +38,24 @@ class Job:
     backend: Backend
     stats: Stats
     autotune: bool
-    low_priority: bool
+    urgency: Urgency
+    # Both are asked while it is built ahead, when there may be no run to see a Cancel or a lack of memory.
+    is_unwanted: Callable[[], bool] = bool
+    must_wait: Callable[[], bool] = bool
     # Whether the cache holds something under this name that does not load.
-    replaces: bool
+    replaces: bool = False
     done: threading.Event = field(default_factory=threading.Event)
     cancelled: bool = False
+    # Its build is being stopped, to start again later.
+    is_put_off: bool = False
     payload: bytes | None = None
     error: CompileError | None = None
     # False if another process had built the graph by the time its turn came.
     built: bool = False
+
+    @property
+    def is_ahead(self) -> bool:
+        return self.urgency is Urgency.AHEAD
 
     def wait(self, check_cancel: Callable[[], None]) -> bytes:
         while not self.done.wait(_POLL_S):
@@ -52,11 +72,18 @@ class Job:
         try:
             self.finish(self.backend.compile(self.program, self.autotune, settings.dump_dir()))
         except Exception as error:
-            self.error = CompileError(f"the compiler failed ({first_line(error)})")
+            self.fail(
+                (CompileError if is_passing(error) else RejectedError)(f"the compiler failed ({first_line(error)})")
+            )
+
+    def fail(self, error: CompileError) -> None:
+        self.error = error
+        if isinstance(error, RejectedError):
+            failures.remember(self.backend, self.name, error)
 
     def finish(self, payload: bytes) -> None:
         self.backend.cache.write(self.name, payload)
-        self.stats.count("compiles")
+        self.stats.count("prebuilds" if self.is_ahead else "compiles")
         self.payload, self.error, self.built = payload, None, True
 
 
@@ -82,13 +109,15 @@ class _BuildThread(threading.Thread):
             while job := self._queue.take(self):
                 try:
                     self._build(job)
+                except CompileError as error:
+                    job.fail(error)
                 except Exception as error:
-                    known = isinstance(error, CompileError)
-                    job.error = error if known else CompileError(f"the compiler did not start ({first_line(error)})")  # type: ignore[assignment]
+                    job.fail(CompileError(f"the compiler did not start ({first_line(error)})"))
                 finally:
+                    is_last = job.is_ahead and self._queue.pending() <= 1
+                    if self.worker and (job.cancelled or job.is_put_off or is_last or not self.worker.alive):
+                        self._close_worker()
                     self._queue.finish(self, job)
-                if self.worker and (job.cancelled or not self.worker.alive):
-                    self._close_worker()
         finally:
             self._close_worker()
 
@@ -98,13 +127,23 @@ class _BuildThread(threading.Thread):
             job.payload = None if job.replaces else job.backend.cache.read(job.name)
             if job.payload is not None:
                 return
-            # A process cannot get its priority back, so a foreground job needs a new worker.
-            if self.worker and (not self.worker.alive or self.worker.low_priority != job.low_priority):
+            is_urgent = job.urgency is Urgency.WAITED_FOR
+            if self.worker and (not self.worker.alive or (self.worker.low_priority and is_urgent)):
                 self._close_worker()
             if not job.cancelled:
-                self.worker = self.worker or Worker(job.low_priority)
+                self.worker = self.worker or Worker()
             if self.worker and not job.cancelled:
-                job.finish(self.worker.build(job.backend, job.program, job.autotune))
+                if not (is_urgent or self.worker.low_priority):
+                    self.worker.lower_priority()
+                job.finish(
+                    self.worker.build(job.backend, job.program, job.autotune, functools.partial(self._poll, job))
+                )
+
+    def _poll(self, job: Job) -> None:
+        if job.is_ahead and job.is_unwanted():
+            self._queue.cancel_ahead()
+        elif job.is_put_off or (job.is_ahead and job.must_wait()):
+            self._queue.make_way()
 
     def _close_worker(self) -> None:
         worker, self.worker = self.worker, None
@@ -141,10 +180,13 @@ class JobQueue:
             self._threads = [thread for thread in self._threads if thread.is_alive()]
             if job not in (*self._waiting, *(thread.job for thread in self._threads)):
                 self._waiting.append(job)
-            job.low_priority &= wanted.low_priority
+            job.urgency = min(job.urgency, wanted.urgency)
             # Tuning needs the device to itself, and background work should stay out of the way.
-            is_alone = wanted.autotune or wanted.low_priority
-            if len(self._threads) < (1 if is_alone else min(settings.workers(), len(self._unfinished))):
+            is_alone = wanted.autotune or wanted.urgency is not Urgency.WAITED_FOR
+            if len(self._threads) < (1 if is_alone else min(settings.workers(), self.asked_for())):
+                # A worker would end by itself, but not before it has imported torch.
+                atexit.unregister(self.stop)
+                atexit.register(self.stop)
                 self._threads.append(_BuildThread(self))
                 self._threads[-1].start()
             self._changed.notify_all()
@@ -152,22 +194,37 @@ class JobQueue:
 
     def take(self, thread: _BuildThread) -> Job | None:
         with self._lock:
-            self._changed.wait_for(lambda: self._waiting or thread.retired, settings.worker_idle_time())
-            if self._waiting and not thread.retired:
-                # A job that a run is waiting for goes before background work.
-                thread.job = min(self._waiting, key=lambda job: job.low_priority)
-                self._waiting.remove(thread.job)
+            deadline = time.monotonic() + settings.worker_idle_time()
+            while not thread.retired and not (job := self._next()):
+                # The last thread stays for jobs that have to wait.
+                is_needed = bool(self._waiting) and self._threads == [thread]
+                if (left := deadline - time.monotonic()) <= 0 and not is_needed:
+                    break
+                self._changed.wait(_CANCEL_S if self._waiting else left)
+            if not thread.retired and job:
+                thread.job = job
+                self._waiting.remove(job)
             elif thread in self._threads:
                 self._threads.remove(thread)
             return thread.job
 
+    def _next(self) -> Job | None:
+        """Building ahead is for when all workers are idle."""
+        job = min(self._waiting, key=lambda job: job.urgency, default=None)
+        is_early = job and job.is_ahead and (any(thread.job for thread in self._threads) or job.must_wait())
+        return None if is_early else job
+
     def finish(self, thread: _BuildThread, job: Job) -> None:
         with self._lock:
+            was_put_off, job.is_put_off, thread.job = job.is_put_off, False, None
+            if was_put_off and job.payload is None and not job.cancelled:
+                job.error = None
+                self._waiting.appendleft(job)
+                return
             if self._unfinished.get(job.name) is job:
                 del self._unfinished[job.name]
-            self.workers_ended += isinstance(job.error, WorkerEndedError) and not job.cancelled
+            self.workers_ended += isinstance(job.error, WorkerEndedError) and not (job.cancelled or job.is_ahead)
             job.done.set()
-            thread.job = None
 
     def cancel(self, jobs: Iterable[Job]) -> None:
         """A graph that is finished at this very moment is still kept, and is counted before this returns."""
@@ -176,6 +233,28 @@ class JobQueue:
         deadline = time.monotonic() + _CANCEL_S
         for job in unfinished:
             job.done.wait(max(deadline - time.monotonic(), 0))
+
+    def cancel_ahead(self) -> None:
+        with self._lock:
+            jobs = [job for job in self._unfinished.values() if job.is_ahead]
+            self._abort(jobs)
+        if jobs:
+            self.cancel(jobs)
+            self.end_idle_workers()
+
+    def make_way(self) -> None:
+        """Ends the worker that builds ahead, unless a run has taken over its job. That job starts again later."""
+        with self._lock:
+            workers = []
+            for thread in self._threads:
+                if (job := thread.job) and (job.is_ahead or job.is_put_off):
+                    job.is_put_off = True
+                    workers += [thread.worker] if thread.worker else []
+            for worker in workers:
+                worker.kill()
+        for worker in workers:
+            # Its memory is free only then.
+            worker.wait()
 
     def _abort(self, jobs: Iterable[Job]) -> None:
         with self._lock:
@@ -195,8 +274,19 @@ class JobQueue:
         """Cancels everything, and returns when the workers' processes are gone."""
         with self._lock:
             self._abort(list(self._unfinished.values()))
-            threads = list(self._threads)
-            self._threads.clear()
+        self._retire(lambda thread: True)
+
+    def end_idle_workers(self) -> None:
+        self._retire(lambda thread: not thread.job and not (self._waiting and thread is self._threads[0]))
+        with self._lock:
+            for thread in self._threads:
+                if not (thread.job or self.asked_for()) and (worker := thread.worker):
+                    worker.kill()
+
+    def _retire(self, is_due: Callable[[_BuildThread], bool]) -> None:
+        with self._lock:
+            threads = list(filter(is_due, self._threads))
+            self._threads = [thread for thread in self._threads if thread not in threads]
             for thread in threads:
                 thread.retired = True
             self._changed.notify_all()
@@ -205,3 +295,10 @@ class JobQueue:
 
     def pending(self) -> int:
         return len(self._unfinished)
+
+    def asked_for(self) -> int:
+        return sum(not job.is_ahead for job in self.unfinished())
+
+    def unfinished(self) -> list[Job]:
+        with self._lock:
+            return list(self._unfinished.values())

@@ -7,7 +7,7 @@ nothing. Wherever it cannot go on it stops, and the remaining graphs are compile
 import threading
 import types
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -22,7 +22,12 @@ from ..capture.signature import Trace
 from ..diagnostics.reasons import LeftToHost
 from ..diagnostics.stats import log
 from ..errors import CompileError
+from ..ir.program import Program
+from . import other_sizes
 from .resolver import Resolver
+
+# Is told of each kind of block call: the block's path, its program, and a way to trace it for any size.
+Found = Callable[[str, Program, Callable[[], Program | None]], None]
 
 
 class LookAhead:
@@ -33,6 +38,7 @@ class LookAhead:
         self._single_layers = False
         # Whether it has had examples, for each time that it has run in this call of the model.
         self._tried: set[bool] = set()
+        self._varied: set[bool] = set()
 
     @contextmanager
     def watching(
@@ -60,7 +66,7 @@ class LookAhead:
                 return type(module).forward(module, *args, **kwargs)
             # Lists are copied because the real call will have advanced the counters in them.
             self._outermost = (module, tuple(map(_before, args)), {k: _before(v) for k, v in kwargs.items()})
-            self._tried = set()
+            self._tried, self._varied = set(), set()
             try:
                 return type(module).forward(module, *args, **kwargs)
             finally:
@@ -71,9 +77,32 @@ class LookAhead:
 
     def run(self, examples: Sequence[CallOut]) -> bool:
         """Returns whether it has just asked for the graph of every block. It makes no call-out, and has to guess."""
-        if self._outermost is None or self._root is None or bool(examples) in self._tried:
+        if self._outermost is None or bool(examples) in self._tried:
             return False
         self._tried |= {False, bool(examples)}
+
+        def request(*block: Any) -> None:
+            with suppress(CompileError, LeftToHost):
+                self._resolver.request(*block)
+
+        if is_complete := self._walk(*self._outermost, examples, request):
+            self._tried.add(True)
+        return is_complete
+
+    def at_other_sizes(self, examples: Sequence[CallOut], found: Found) -> None:
+        """Once in a call of the model, or twice if the first time had no examples."""
+        if self._outermost is None or bool(examples) in self._varied:
+            return
+        self._varied |= {False, bool(examples)}
+        model, args, kwargs = self._outermost
+        # A video's encoder and decoder get it a piece at a time.
+        for arguments in other_sizes.variations((args, kwargs), varies_frames=model is self._root):
+            self._walk(model, *arguments, examples, found)
+
+    def _walk(
+        self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], examples: Sequence[CallOut], found: Found
+    ) -> bool:
+        assert self._root is not None
         listed = [
             block for block in self._blocks.inside(self._root) if self._single_layers or not block.is_single_layer
         ]
@@ -96,17 +125,14 @@ class LookAhead:
                 return None
             if key not in known:
                 known[key] = trace
-                with suppress(CompileError, LeftToHost):
-                    self._resolver.request(
-                        paths[id(module)],
-                        trace.program,
-                        lambda: capture.trace_generic(self._host, module, args, kwargs, trace),
-                    )
+                found(
+                    paths[id(module)],
+                    trace.program,
+                    lambda: capture.trace_generic(self._host, module, args, kwargs, trace),
+                )
             return trace, trace.guard.values(module, args, kwargs)
 
-        if is_complete := dry_run(self._host, *self._outermost, set(paths), visit):
-            self._tried.add(True)
-        return is_complete
+        return dry_run(self._host, model, args, kwargs, set(paths), visit)
 
 
 def _before(value: Any) -> Any:

@@ -1,8 +1,8 @@
 """Decides which graph serves a trace: one that exists, or an exact or a shape-generic one to build."""
 
 import time
+from collections import ChainMap
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 import torch
@@ -15,8 +15,9 @@ from ..diagnostics.stats import Stats
 from ..errors import CompileError, ToolchainError, WorkerLostError
 from ..ir.program import Program, digest
 from ..options import Options
+from . import failures
 from .graphs import GraphTable, exact_name, generic_name, generic_prefix
-from .jobs import Job, JobQueue
+from .jobs import Job, JobQueue, Urgency
 
 _MAX_GENERIC_VARIANTS = 8
 _MAX_VARIANTS_BY_VALUE = 2
@@ -34,7 +35,6 @@ class Resolver:
     host: Host
     options: Options
     saved: Mapping[str, bytes]
-    low_priority: bool = False
     jobs: dict[str, Job] = field(default_factory=dict)
     # Graphs found are held here until traces hold them.
     found: dict[str, Graph] = field(default_factory=dict)
@@ -61,13 +61,14 @@ class Resolver:
         if policy != "per-resolution" and (
             generic_found := self._find(backend, generic_names, exact)
             or self._find_unkeyed(backend, recorded, generic_prefix)
-            or self._generic_job(prefix, exact)
+            or self._generic_job(backend, prefix, exact)
         ):
             return generic_found
         self._limit_variants(block, exact, shapes)
         wants_generic = policy == "any-size" or (policy == "auto" and varies and name not in self.jobs)
         generic_names = [each for each in generic_names if not graphs.needs_rebuilding(each)]
-        if wants_generic and len(generic_names) < _MAX_GENERIC_VARIANTS and not any(map(graphs.failure, generic_names)):
+        has_failed = wants_generic and any(self.failure(backend, each) for each in (prefix, *generic_names))
+        if wants_generic and len(generic_names) < _MAX_GENERIC_VARIANTS and not has_failed:
             _check_toolchain(backend)
             self.host.check_cancel()
             self.stats.count("traces")
@@ -76,6 +77,18 @@ class Resolver:
                 if (new := generic_name(backend, generic, autotune)) not in generic_names:
                     return self._submit(backend, new, generic)
         return self._find(backend, [name], exact) or self._submit(backend, name, exact)
+
+    def failure(self, backend: Backend, name: str) -> CompileError | None:
+        return self.graphs.failure(name) or failures.recall(backend, name)
+
+    def has_generic(self, recorded: Program) -> bool:
+        """Whether a generic graph for this program exists or is on its way. Nothing is loaded."""
+        backend = self.backend_for(recorded.device)
+        prefix = generic_prefix(backend, exact := backend.keyed(recorded), self.options.autotune)
+        return bool(self._on_its_way(prefix, exact)) or any(
+            self.graphs.serves(backend, name, exact, self.saved)
+            for name in self.graphs.names(backend, prefix, self.saved)
+        )
 
     def _find(self, backend: Backend, names: list[str], exact: Program) -> tuple[Graph, list[int]] | None:
         # This run's own jobs are collected, and not read back from the disk.
@@ -101,9 +114,15 @@ class Resolver:
         self.loaded += 1
         self.stats.count("disk_loads")
 
-    def _generic_job(self, prefix: str, exact: Program) -> Job | None:
-        """A generic graph that is on its way and may serve this size too."""
-        unfinished = (job for name, job in self.jobs.items() if name.startswith(prefix) and name not in self.found)
+    def _generic_job(self, backend: Backend, prefix: str, exact: Program) -> Job | None:
+        """It takes over one that no run was waiting for."""
+        job = self._on_its_way(prefix, exact)
+        return job and self._submit(backend, job.name, job.program)
+
+    def _on_its_way(self, prefix: str, exact: Program) -> Job | None:
+        """A generic graph that may serve this size too."""
+        jobs = {job.name: job for job in self.queue.unfinished()} | self.jobs
+        unfinished = (job for name, job in jobs.items() if name.startswith(prefix) and name not in self.found)
         usable = (job for job in unfinished if not job.error and not job.cancelled)
         return next((job for job in usable if job.program.sizes_for(exact) is not None), None)
 
@@ -115,14 +134,15 @@ class Resolver:
 
     def _submit(self, backend: Backend, name: str, program: Program) -> Job:
         # Also for a graph that this very run has built, and has dropped since.
-        if error := self.graphs.failure(name):
+        if error := self.failure(backend, name):
             raise type(error)(str(error))
         if name not in self.jobs or (self.jobs[name].cancelled and name not in self._reported):
             _check_toolchain(backend)
             if self._lost_workers >= _MAX_LOST_WORKERS:
                 raise WorkerLostError("the compiler's process keeps ending, so the rest waits for the next run.")
-            replaces = self.graphs.needs_rebuilding(name)
-            job = Job(name, program, backend, self.stats, self.options.autotune, self.low_priority, replaces)
+            urgency = Urgency.BACKGROUND if self.options.when == "background" else Urgency.WAITED_FOR
+            job = Job(name, program, backend, self.stats, self.options.autotune, urgency)
+            job.replaces = self.graphs.needs_rebuilding(name)
             self.jobs[name] = self.queue.submit(job)
         return self.jobs[name]
 
@@ -147,18 +167,20 @@ class Resolver:
         if not job.built:
             self._count_load()
 
-    def adopt(self, finished: list[Job]) -> bool:
-        """Takes over the results of background jobs, so that they count even if the cache could not keep them.
-
-        False if one of them has yet to be built: it was stopped, or its worker was lost and it gets another try.
-        """
-        for job in finished:
-            if not job.cancelled:
-                with suppress(CompileError):
-                    self.collect(job)
-        self._reported.clear()
-        self._lost_workers = 0
-        return all(job.name in self.found or self.graphs.failure(job.name) for job in finished)
+    def adopt(self, background: dict[str, Job]) -> None:
+        """Takes the results of the jobs that have ended. One stays in `background` if the cache could not keep it."""
+        kept = {}
+        for name, job in list(background.items()):
+            if job.done.is_set():
+                if job.error and not job.cancelled:
+                    self.graphs.record_failure(name, job.error)
+                if job.payload is not None:
+                    self.graphs.record_success(name)
+                if job.payload is None or job.backend.cache.has(name):
+                    background.pop(name, None)
+                else:
+                    kept[name] = job.payload
+        self.saved = ChainMap(kept, self.saved)  # type: ignore[arg-type]
 
     def settle(self) -> int:
         """Stops the jobs that nothing waits for, lets go of all graphs, and returns how many were built."""

@@ -9,6 +9,8 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -18,10 +20,12 @@ import psutil
 from .. import forks, settings
 from ..backends.base import Backend
 from ..diagnostics.stats import log
-from ..errors import CompileError, WorkerLostError
+from ..errors import CompileError, RejectedError, WorkerLostError
 from ..ir import operators
 from ..ir.program import Program
 
+_POLL_S = 0.2
+_END_S = 2
 # A child forked in mid-start would keep the pipe open on which `Popen` waits for the start to succeed.
 _starting = forks.new_lock(delays_fork=True)
 
@@ -45,8 +49,8 @@ def _temporary_folder() -> str:
 
 
 class Worker:
-    def __init__(self, low_priority: bool) -> None:
-        self.low_priority = low_priority
+    def __init__(self) -> None:
+        self.low_priority = False
         self._killed = False
         self._scratch = Path(tempfile.mkdtemp(prefix="kiln-", dir=_temporary_folder()))
         self._log = self._scratch / "worker.log"
@@ -73,18 +77,25 @@ class Worker:
                 start_new_session=True,
             )
             forks.reset_in_child(self, Worker._disown)
-        if low_priority:
-            with suppress(psutil.Error):
-                psutil.Process(self._process.pid).nice(getattr(psutil, "IDLE_PRIORITY_CLASS", 19))
-            with suppress(OSError):
-                # Desktop Linux shares the processor among sessions first, and the worker is one of its own.
-                Path(f"/proc/{self._process.pid}/autogroup").write_text("19", encoding="ascii")
         with suppress(OSError):
             # If memory runs out, Linux is to end the worker and not the server.
             Path(f"/proc/{self._process.pid}/oom_score_adj").write_text("1000", encoding="ascii")
         with suppress(OSError):
             # Paths travel as bytes, because the worker is in UTF-8 mode whatever the server's locale.
             self._send([os.fsencode(os.path.abspath(entry)) for entry in sys.path])
+
+    def lower_priority(self) -> None:
+        """A process cannot get it back."""
+        self.low_priority = True
+        with suppress(psutil.Error):
+            process = psutil.Process(self._process.pid)
+            # On Linux each thread has its own.
+            threads = [psutil.Process(each.id) for each in process.threads()] if sys.platform == "linux" else []
+            for each in (process, *threads):
+                each.nice(getattr(psutil, "IDLE_PRIORITY_CLASS", 19))
+        with suppress(OSError):
+            # Desktop Linux shares the processor among sessions first, and the worker is one of its own.
+            Path(f"/proc/{self._process.pid}/autogroup").write_text("19", encoding="ascii")
 
     def _disown(self) -> None:
         """The worker is the parent's, and has to see its pipe close when the parent ends."""
@@ -105,35 +116,35 @@ class Worker:
         pickle.dump(message, self._process.stdin)
         self._process.stdin.flush()
 
-    def build(self, backend: Backend, program: Program, autotune: bool) -> bytes:
+    def build(self, backend: Backend, program: Program, autotune: bool, poll: Callable[[], None]) -> bytes:
+        """Another thread calls `poll` from time to time meanwhile."""
         assert self._process.stdout
         limit = settings.compile_timeout()
-        overdue = threading.Event()
+        deadline, ended = time.monotonic() + limit, threading.Event()
 
-        def give_up() -> None:
-            overdue.set()
-            self.kill()
+        def watch() -> None:
+            while not ended.wait(_POLL_S):
+                self.kill() if time.monotonic() > deadline else poll()
 
-        watchdog = threading.Timer(limit, give_up)
-        watchdog.daemon = True
-        watchdog.start()
+        threading.Thread(target=watch, name="kiln-watch", daemon=True).start()
         try:
             folders = [folder and os.fsencode(folder) for folder in (settings.cache_dir(), settings.dump_dir())]
             self._send((backend.kind, tuple(program), autotune, operators.modules_for(program), *folders))
             outcome, result, details = pickle.load(self._process.stdout)
         except (OSError, EOFError, pickle.UnpicklingError):
             self.kill()
-            if overdue.is_set():
+            if time.monotonic() > deadline:
                 raise WorkerLostError(
                     f"the compiler did not finish in {limit:g} s. Raise KILN_COMPILE_TIMEOUT if it needs longer."
                 ) from None
             raise WorkerEndedError(self._cause_of_end()) from None
         finally:
-            watchdog.cancel()
+            ended.set()
         if outcome == "built":
             return bytes(result)
         log.debug("Kiln could not compile a graph:\n%s", details)
-        raise (WorkerMemoryError if outcome == "no memory" else CompileError)(f"the compiler failed ({result})")
+        kind = {"no memory": WorkerMemoryError, "rejected": RejectedError}.get(outcome, CompileError)
+        raise kind(f"the compiler failed ({result})")
 
     def _cause_of_end(self) -> str:
         code, said = self._process.wait(), ""
@@ -162,6 +173,11 @@ class Worker:
         for child in children:
             with suppress(psutil.Error):
                 child.kill()
+
+    def wait(self) -> None:
+        """After `kill`."""
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(_END_S)
 
     def close(self) -> None:
         self.kill()

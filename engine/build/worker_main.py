@@ -62,7 +62,9 @@ def main() -> None:
             backend = choose.create(kind, program.device)
             reply = ("built", backend.compile(program, autotune, dump_dir and Path(os.fsdecode(dump_dir))), "")
         except Exception as error:
-            outcome = "no memory" if errors.is_out_of_memory(error) else "failed"
+            outcome = (
+                "no memory" if errors.is_out_of_memory(error) else "failed" if errors.is_passing(error) else "rejected"
+            )
             reply = (outcome, errors.first_line(error), traceback.format_exc())
         pickle.dump(reply, replies)
         replies.flush()

@@ -209,10 +209,12 @@ class _Writer:
         return ", ".join(map(self._name, indices))
 
     def _constant(self, value: Any) -> str:
-        if id(value) not in self._constant_names:
-            self._constant_names[id(value)] = f"c{len(self.constants)}"
+        # Two numbers that happen to be one object would give each size a source of its own to compile.
+        key = -len(self.constants) if type(value) in (int, tuple) else id(value)
+        if key not in self._constant_names:
+            self._constant_names[key] = f"c{len(self.constants)}"
             self.constants.append(value)
-        return self._constant_names[id(value)]
+        return self._constant_names[key]
 
 
 class _RestWriter(_Writer):

@@ -65,6 +65,14 @@ class Host:
     def check_cancel(self) -> None:
         """Raises if the user has cancelled."""
 
+    def is_busy(self) -> bool:
+        """Whether it has a job in hand that may need the device's memory. Any thread may ask."""
+        return False
+
+    def is_cancelling(self) -> bool:
+        """Whether `check_cancel` would raise. Any thread may ask, and nothing changes."""
+        return False
+
     def is_cancel(self, error: BaseException) -> bool:
         return False
 

@@ -8,7 +8,7 @@ import inspect
 import types
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
@@ -24,6 +24,10 @@ from .recorder import Recorder
 from .redirect import own_code
 
 _LOOKUPS = ("__getitem__", "__contains__", "__iter__", "__len__", "__bool__", "get", "keys", "values", "items", "copy")
+
+
+class _Unbound(NamedTuple):
+    member: Any
 
 
 class ProxyFactory:
@@ -83,7 +87,7 @@ class ProxyFactory:
 
     def proxy(self, index: int) -> Any:
         if index not in self._made:
-            self._made[index] = self._make(index, self.reads.values[index])
+            self._made[index] = self.recorder.unwatched(self._make, index, self.reads.values[index])
         return self._made[index]
 
     def _make(self, index: int, value: Any) -> Any:
@@ -299,6 +303,11 @@ class ProxyFactory:
         )
 
     def attribute(self, proxy: Any, name: str) -> Any:
+        value = self.recorder.unwatched(self._attribute, proxy, name)
+        # Its code is the block's.
+        return value.member.__get__(proxy) if type(value) is _Unbound else value
+
+    def _attribute(self, proxy: Any, name: str) -> Any:
         index = self.origin(proxy)
         if index is None:
             self.refuse("it reads an attribute of a copied dictionary")
@@ -311,7 +320,7 @@ class ProxyFactory:
             self.class_member(type(real), name)
             if hasattr(real, "__dict__"):
                 self.reads.read(self.reads.read(index, "attr", "__dict__"), "key", name)
-            return member.__get__(proxy)
+            return _Unbound(member)
         # The real object may compute the value and keep it, as a cached property does, so it must see no fakes.
         with nullcontext() if name in own else self.recorder.paused():
             read = self.reads.read(index, "attr", name)

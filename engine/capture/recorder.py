@@ -55,13 +55,23 @@ class Input(NamedTuple):
     literal: torch.Tensor | None = None
 
 
+class Varies(NamedTuple):
+    """What a generic trace has symbols for, beside its tensors' sizes above one."""
+
+    # The first size of each tensor, where that is one.
+    batch: bool
+    integers: bool
+
+
 class Recorder(TorchDispatchMode):
-    def __init__(self, host: Host, reads: Reads, forbidden: list[Any], generic: bool, vary_integers: bool) -> None:
+    def __init__(self, host: Host, reads: Reads, forbidden: list[Any], varies: Varies | None) -> None:
         super().__init__()
         self.host = host
-        self.generic = generic
-        self.mode = fakes.new_mode(symbolic=generic)
+        self.generic = varies is not None
+        self.mode = fakes.new_mode(symbolic=self.generic)
+        self._batch = fakes.new_symbol(self.mode, 2) if varies and varies.batch else None
         self.watcher = Watcher(reads, self.refuse, forbidden, self.paused)
+        self.watcher.reflection.names |= {"len"} if self.generic else set()
         self.refusal: Reason | None = None
         # The function to call out to, which might get past the refusal.
         self.culprit: CodeType | None = None
@@ -77,7 +87,7 @@ class Recorder(TorchDispatchMode):
         self.starts = [0]
         self.written: set[int] = set()
         self.reordered_attention = False
-        self._vary_integers = vary_integers
+        self._vary_integers = bool(varies and varies.integers)
         self._placeholders: dict[int, Input] = {}
         self._operands: dict[int, Operand] = {}
         self.values: list[FakeTensor] = []
@@ -124,6 +134,15 @@ class Recorder(TorchDispatchMode):
         finally:
             _set_hooks(*hooks)
 
+    @staticmethod
+    def unwatched(work: Callable[..., Any], *args: Any) -> Any:
+        """For Kiln's own bookkeeping, which runs none of the block's code, and which the watcher only slows."""
+        hooks = _set_hooks(None, None)
+        try:
+            return work(*args)
+        finally:
+            _set_hooks(*hooks)
+
     @contextmanager
     def left(self) -> Iterator[None]:
         """As `paused`, but tensor subclasses and other traces have their say, as they do outside."""
@@ -151,14 +170,14 @@ class Recorder(TorchDispatchMode):
                 self.refuse(f"{reads.path(index)} is not an ordinary dense tensor")
             layout = real.shape, real.stride()
             if self.generic and not is_weight:
-                layout = fakes.generic_layout(self.mode, *layout)
+                layout = fakes.generic_layout(self.mode, *layout, self._batch)
             tensor = fakes.fake(self.mode, *layout, real.dtype, real.device)
             tensor._is_param = isinstance(real, torch.nn.Parameter)  # type: ignore[attr-defined]
         return self._add_placeholder(Input(tensor, is_weight, reads, index))
 
     def new_fake(self, shape: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> FakeTensor:
         if self.generic:
-            shape, strides = fakes.generic_layout(self.mode, shape, strides)
+            shape, strides = fakes.generic_layout(self.mode, shape, strides, self._batch)
         return fakes.fake(self.mode, shape, strides, dtype, device)
 
     def call_out(self, given: list[Any], written: list[Any], results: list[Any]) -> list[Any]:

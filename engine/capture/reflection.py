@@ -4,13 +4,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 
 from .namespaces import Namespace, Namespaces
 from .reads import MISSING, Reads
 from .stand_ins import StandIns
 from .writes import Writes
 
-NAMES = frozenset({"getattr", "hasattr", "setattr", "delattr", "type", "globals"})
+_NAMES = frozenset({"getattr", "hasattr", "setattr", "delattr", "type", "globals"})
 
 
 class Reflection:
@@ -19,6 +20,7 @@ class Reflection:
     ) -> None:
         self._reads, self._namespaces, self._writes = reads, namespaces, writes
         self._stand_ins, self._type_of = stand_ins, type_of
+        self.names = set(_NAMES)
         # The attributes that were set on anything, and those that tensors turned out to lack.
         self.stored: set[str] = set()
         self.missed: list[tuple[torch.Tensor, str]] = []
@@ -70,6 +72,10 @@ class Reflection:
     def _delattr(self, holder: Any, name: str) -> None:
         self._writes.check(holder)
         delattr(holder, name)
+
+    def _len(self, value: Any) -> Any:
+        """For a generic trace. Python's own would tie the size to its present value."""
+        return value.size(0) if type(value) is FakeTensor and value.dim() else len(value)
 
     def _type(self, *args: Any, **kwargs: Any) -> Any:
         kind = self._type_of(args[0]) if len(args) == 1 else type(*args, **kwargs)

@@ -1,5 +1,6 @@
 """Traces one call of one block."""
 
+import itertools
 import threading
 import traceback
 from collections import OrderedDict
@@ -25,7 +26,7 @@ from .host import Cast, Host, Substitute
 from .proxies import TrackedDict
 from .proxy_factory import ProxyFactory
 from .reads import MISSING, Reads
-from .recorder import Recorder
+from .recorder import Recorder, Varies
 from .redirect import redirected
 from .refusal import Uncapturable
 from .results import Results, describe
@@ -90,8 +91,9 @@ def trace_generic(
     """The same call with symbols for its sizes, or None if the block's code does not take symbols."""
     made = [(cut, outcome) for _, cut, outcome, *_ in exact.call_outs if cut and outcome]
     known = Known({id(cut.code): cut for cut, _ in made}, [(cut.code, outcome) for cut, outcome in made])
-    for vary_integers in (True, False):
-        tracer = Tracer(host, module, args, kwargs, known, generic=True, vary_integers=vary_integers)
+    is_single = [exact.program.inputs[number][0][:1] for number in exact.activations[:1]] == [(1,)]
+    for varies in itertools.product(dict.fromkeys((is_single, False)), (True, False)):
+        tracer = Tracer(host, module, args, kwargs, known, Varies(*varies))
         try:
             program = tracer.generic()
         except (Uncapturable, ValueError) as reason:
@@ -113,14 +115,13 @@ class Tracer:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         known: Known,
-        generic: bool = False,
-        vary_integers: bool = False,
+        varies: Varies | None = None,
     ) -> None:
         self.host, self._known = host, known
         self.reads = Reads(module, args, kwargs)
         self.casts: list[tuple[int, dict[str, Any]]] = []
         forbidden = [function.__code__ for function in host.untraceable()]
-        self.recorder = recorder = Recorder(host, self.reads, forbidden, generic, vary_integers)
+        self.recorder = recorder = Recorder(host, self.reads, forbidden, varies)
         self.proxies = ProxyFactory(self.reads, recorder, call_roots=(ARGS, KWARGS))
         self.call_outs = CallOuts(self.proxies, known)
         self.proxies.record_cast = self._record_cast

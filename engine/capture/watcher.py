@@ -10,6 +10,7 @@ import hashlib
 import importlib.util
 import logging
 import operator
+import os
 import re
 import signal
 import sys
@@ -39,6 +40,7 @@ _SWITCH = re.compile(r"_?(is|get)_(?!grad_enabled|autocast|default_dtype|tracing
 _SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGALRM", "SIGCHLD") if hasattr(signal, name)]
 _HASH, _IS_INSTANCE = torch.Tensor.__hash__.__code__, abc.ABCMeta.__instancecheck__.__code__
 _CAPTURE = __name__.rpartition(".")[0]
+_OWN_FOLDER = os.path.join(os.path.dirname(__file__), "")
 _READERS = {f"{_CAPTURE}.{name}" for name in ("proxy_factory", "reads", "plain", "namespaces")}
 
 
@@ -183,6 +185,8 @@ class Watcher:
             self._refuse(f"it calls {home}.{name}, native code that is not a torch operator", Code.NATIVE_CODE, home)
 
     def _on_call(self, frame: types.FrameType, event: str, arg: Any) -> Any:
+        if frame.f_code.co_filename.startswith(_OWN_FOLDER):
+            return None
         if self._ignored is None and frame.f_code.co_filename != redirect.FILE:
             self._noting_errors(self._note_call, frame)
         return self._on_event if self._ignored is None and id(frame.f_code) in self._lines else None
@@ -298,7 +302,7 @@ class Watcher:
             if not is_foreign:
                 return
             reads.expect(reads.read(reads.fixed(frame.f_globals), "key", name), MISSING)
-            if name in reflection.NAMES or name == "vars":
+            if name in self.reflection.names or name == "vars":
                 return (
                     None if name == "vars" else self.reflection.install(frame.f_globals, name, frame.f_builtins[name])
                 )

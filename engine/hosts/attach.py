@@ -1,6 +1,7 @@
 """Keeps Kiln on a torch module for good, for hosts that have no wrapper of their own to hang it on."""
 
 import threading
+import time
 import weakref
 from collections.abc import Iterable
 from typing import Any, Protocol
@@ -19,6 +20,7 @@ from .console import Console
 
 _SLOT = "_compiled_call_impl"
 _MAX_RUNS_PER_RESOLUTION = 16
+_PAUSE_S = 1.0
 
 
 class Observer(Protocol):
@@ -31,7 +33,7 @@ class Attachment:
     def __init__(self, root: nn.Module, host: Host, options: Options, console: Console, engine: Engine) -> None:
         self.observers: weakref.WeakSet[Observer] = weakref.WeakSet()
         self._root, self._host, self._state = weakref.ref(root), host, engine.state_of(root)
-        self._engine = engine
+        self._engine, self._last_end = engine, 0.0
         # Kept by trace cache, so that what a run remembers, such as a failure, goes when the cache is freed.
         self._runs: weakref.WeakKeyDictionary[TraceCache, dict[Any, Run]] = weakref.WeakKeyDictionary()
         self.configure(options, console)
@@ -62,6 +64,7 @@ class Attachment:
             # A run raises each failure once, and `on_failure: stop` has to hold for the next call too.
             self.end_runs()
             if not isinstance(error, Exception):
+                self._engine.prebuilds.drop()
                 before.restore(error)
                 self._engine.unpatch_idle_models()
             raise
@@ -71,6 +74,8 @@ class Attachment:
         resolution = "x".join(map(str, sample.shape[1:] or sample.shape))
         runs = self._runs.setdefault(self._engine.traces.get(name, resolution), {})
         kind = (sample.dtype, sample.device, *(tensor.shape for tensor in tensors))
+        if kind in runs and self._has_new_graphs(runs[kind]):
+            del runs[kind]
         if kind not in runs:
             if len(runs) >= _MAX_RUNS_PER_RESOLUTION:
                 del runs[next(iter(runs))]
@@ -80,11 +85,19 @@ class Attachment:
         with console.compiling(name), run.step(resolution, sample.device):
             result = module._call_impl(*args, **kwargs)
         console.tell(name, run.summary)
+        self._engine.prebuilds.start()
+        self._last_end = time.monotonic()
         if self._may_retry and self._engine.jobs.workers_ended != ended:
             # What a killed worker was building waits for the next run, and this one may never end.
             self._may_retry = False
             del runs[kind]
         return result
+
+    def _has_new_graphs(self, run: Run) -> bool:
+        """For `when: background`. A pipeline may show no end of an image, but its steps follow each other at once."""
+        is_in_image = bool(self.observers) and time.monotonic() - self._last_end < _PAUSE_S
+        ends = run.summary.background_ends
+        return bool(ends) and not is_in_image and all(end.is_set() for end in ends)
 
 
 class _Entry:

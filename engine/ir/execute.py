@@ -8,7 +8,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves
 
-from . import fakes, sizes
+from . import fakes, ones, sizes
 from .program import ATTENTION_BACKENDS, CALL_OUT, Operand, Program
 
 # Takes an op's position, name, arguments and keywords.
@@ -35,6 +35,8 @@ def call(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         # Only ever on fakes: for real, such a program runs in pieces.
         return [torch.empty_strided(*layout, dtype=dtype, device=device) for *layout, dtype, device in args[2]]
     function, kwargs = operator(name), dict(kwargs)
+    if name.startswith("aten.squeeze") and isinstance(args[0], fakes.FakeTensor):
+        ones.pin_squeezed(*args, **kwargs)
     backends = [SDPBackend(int(value)) for value in kwargs.pop(ATTENTION_BACKENDS, ())]
     if backends and isinstance(args[0], fakes.FakeTensor):
         # A process's first attention call resets torch's priorities on some cards. This one is dead code.
@@ -106,7 +108,9 @@ class FakeInputs:
     """A program's symbols and tensors as fakes, and what comes to be assumed about those symbols."""
 
     def __init__(self, program: Program) -> None:
-        self.mode = fakes.new_mode(symbolic=True)
+        self.mode = fakes.new_mode(symbolic=True, env=ones.DownToOne() if ones.applies_to(program) else None)
+        # Its entries bring conditions of their own, and hardly ever match.
+        self.mode.cache_enabled &= not program.symbols
         self.symbols = {name: fakes.new_symbol(self.mode, value) for name, value in program.symbols}
         self._names = {symbol.node.expr: name for name, symbol in self.symbols.items()}
         self.tensors = [
@@ -131,6 +135,7 @@ class FakeInputs:
         facts += [check.expr for checks in env.deferred_runtime_asserts.values() for check in checks]
         facts += [sympy.Eq(symbol, value, evaluate=False) for symbol, value in env.replacements.items()]
         found = list(map(self.expression, facts))
+        found += [(sizes.WAIVED, self.expression(fact)) for fact in getattr(env, "waived", ())]
         for symbol, name in self._names.items():
             bounds = env.var_to_range[symbol]
             found.append(("GreaterThan", name, int(bounds.lower)))

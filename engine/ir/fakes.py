@@ -21,10 +21,11 @@ def reads_metadata(operator: Any) -> bool:
     return bool(operator._schema.name.startswith(_METADATA))
 
 
-def new_mode(symbolic: bool) -> FakeTensorMode:
+def new_mode(symbolic: bool, env: Any = None) -> FakeTensorMode:
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-    return FakeTensorMode(shape_env=ShapeEnv(duck_shape=False) if symbolic else None, allow_fallback_kernels=False)
+    env = env or (ShapeEnv(duck_shape=False) if symbolic else None)
+    return FakeTensorMode(shape_env=env, allow_fallback_kernels=False)
 
 
 def computing(symbolic: bool) -> AbstractContextManager[Any]:
@@ -82,9 +83,24 @@ def fake(mode: FakeTensorMode, shape: Sequence[Any], strides: Sequence[Any], dty
         return FakeTensor(mode, torch.empty_strided(shape, strides, dtype=dtype, device="meta"), device)
 
 
-def generic_layout(mode: FakeTensorMode, shape: Sequence[int], strides: Sequence[int]) -> tuple[list[Any], list[Any]]:
-    """A symbol for each size above one, and strides that are products of them wherever the real ones are."""
-    sizes = [new_symbol(mode, size) if size > 1 else size for size in shape]
+def generic_layout(
+    mode: FakeTensorMode, shape: Sequence[int], strides: Sequence[int], batch: Any = None
+) -> tuple[list[Any], list[Any]]:
+    """A symbol for each size above one, and strides that are products of them wherever the real ones are.
+
+    `batch` is the symbol for a first size of one.
+    """
+    if batch is not None and len(shape) and shape[0] == 1 and 0 not in shape:
+        rest = zip(shape[1:], strides[1:], strict=True)
+        outermost = max([1, strides[0], *(size * stride for size, stride in rest if size > 1)])
+        return _generic_layout(mode, [2, *shape[1:]], [strides[0] and outermost, *strides[1:]], {0: batch})
+    return _generic_layout(mode, shape, strides, {})
+
+
+def _generic_layout(
+    mode: FakeTensorMode, shape: Sequence[int], strides: Sequence[int], given: dict[int, Any]
+) -> tuple[list[Any], list[Any]]:
+    sizes = [given[dim] if dim in given else new_symbol(mode, n) if n > 1 else n for dim, n in enumerate(shape)]
     known: dict[int, Any] = {0: 0, 1: 1}
     generic: list[Any] = list(strides)
     for dim in sorted(range(len(shape)), key=lambda dim: (strides[dim], shape[dim] == 1)):

@@ -69,7 +69,9 @@ class Program(NamedTuple):
         if self.outline() != exact.outline():
             return None
         pairs = list(zip(self._numbers(), exact._numbers(), strict=True))
-        sizes = {mine[1]: theirs for mine, theirs in pairs if _is_sym(mine) and isinstance(mine[1], str)}
+        idle = [(mine, theirs.stride) for mine, theirs in pairs if type(theirs) is _Idle]
+        pairs = [pair for pair in pairs if type(pair[1]) is not _Idle]
+        sizes = {mine[1]: theirs for mine, theirs in (*idle, *pairs) if _is_sym(mine) and isinstance(mine[1], str)}
         if any(type(sizes.get(name)) is not int for name, _ in self.symbols):
             return None
         for mine, theirs in pairs:
@@ -100,10 +102,15 @@ def tensor_operands(operand: Operand) -> Iterator[Operand]:
         yield operand
 
 
+class _Idle(NamedTuple):
+    """The stride of a dimension of size one, which means nothing."""
+
+    stride: Operand
+
+
 def _layout_numbers(shape: tuple[Operand, ...], strides: tuple[Operand, ...]) -> Iterator[Operand]:
     yield from shape
-    # The stride of a dimension of size one means nothing.
-    yield from (None if size == 1 else stride for size, stride in zip(shape, strides, strict=True))
+    yield from (_Idle(stride) if size == 1 else stride for size, stride in zip(shape, strides, strict=True))
 
 
 def _is_sym(operand: Operand) -> bool:

@@ -13,6 +13,8 @@ from typing import Any
 import torch
 
 Expr = Any
+# Around a fact that held while a graph was built, and that the graph does not rely on.
+WAIVED = "Waived"
 
 
 def _fold(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
@@ -27,6 +29,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "And": lambda *operands: all(operands),
     "Or": lambda *operands: any(operands),
     "Not": operator.not_,
+    WAIVED: lambda fact: True,
     "Pow": operator.pow,
     "PowByNatural": operator.pow,
     "FloatPow": operator.pow,

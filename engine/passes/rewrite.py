@@ -91,7 +91,9 @@ def replace_operators(
         result = rules[name](*args, **kwargs) if name in rules else None
         if not isinstance(result, torch.Tensor) or rewriter.place in any_layout:
             return result
-        own = rewriter.predict(name, args, kwargs)
+        # What torch would assume in choosing its own kernel does not bind another.
+        with result.fake_mode.shape_env.suppress_guards():  # type: ignore[attr-defined]
+            own = rewriter.predict(name, args, kwargs)
         return result if fakes.hints(result.stride()) == fakes.hints(own.stride()) else execute.restrided(result, own)
 
     rewriter = Rewriter(program)

@@ -1,11 +1,14 @@
 """Gives a trace its graph: one that exists, or one that the run waits for or has built in the background."""
 
+import functools
+import sys
 import weakref
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
 from ..backends.graph import Binding, Graph
+from ..build.ahead import Planner
 from ..build.jobs import Job
 from ..build.look_ahead import LookAhead
 from ..build.resolver import Resolver
@@ -24,30 +27,33 @@ class Binder:
         self._run, self._progress = run, progress
         self._resolver = Resolver(engine.graphs, engine.jobs, engine.stats, run.backend_for, run.host, options, saved)
         self.look_ahead = LookAhead(run.host, self._resolver, engine.blocks)
-        # Runs of one kind need the same graphs.
+        self._planner = Planner(engine.prebuilds, self._resolver, self.look_ahead)
         self.kind: Any = None
-        # With `when: background` a run that lacks graphs only asks for them. None until its first block decides.
-        self.only_asks: bool | None = None if options.when == "background" else False
-        self._may_wait = True
+        self._may_wait = options.when != "background"
         self._policy = (options.sizes, options.autotune, run.backend_kind)
         self._failed: weakref.WeakKeyDictionary[Trace, tuple[type[CompileError], str]] = weakref.WeakKeyDictionary()
-        self._asked: weakref.WeakSet[Trace] = weakref.WeakSet()
+        # Those whose graphs are being built in the background. The host keeps them until the run ends.
+        self._left: weakref.WeakSet[Trace] = weakref.WeakSet()
+        if not self._may_wait:
+            self._resolver.adopt(run.model.awaited)
+
+    @property
+    def only_asks(self) -> bool:
+        return bool(self._left)
 
     def bind(self, trace: Trace, path: str, values: list[Any]) -> Binding:
         """Raises LeftToHost while the graph is being built in the background, and CompileError if there is none."""
-        if self.only_asks is None:
-            # If this is cancelled, the jobs that it has started go on.
-            self.only_asks = True
-            self.only_asks = not self._has_its_graphs(trace)
-        binding: Binding | None = trace.bindings.get(self._policy)
-        if self.only_asks:
-            if binding is None and trace not in self._asked:
-                with self._run.own_work():
-                    self._asked.add(trace)
-                    self._request(trace, path, values)
+        if trace in self._left:
             raise LeftToHost(None)
-        if binding and not binding.graph.failure:
-            return binding
+        binding: Binding | None = trace.bindings.get(self._policy)
+        if binding is None or binding.graph.failure:
+            binding = self._new_binding(trace, path, values)
+        if self._planner.is_due(trace) and not self._run.backend.is_capturing():
+            with self._run.own_work():
+                self._planner.plan(trace, self._generic_tracer(trace, values))
+        return binding
+
+    def _new_binding(self, trace: Trace, path: str, values: list[Any]) -> Binding:
         if (stale := trace.bindings.pop(self._policy, None)) and stale.graph.failure:
             self._failed[trace] = type(stale.graph.failure), str(stale.graph.failure)
         if trace in self._failed:
@@ -70,7 +76,7 @@ class Binder:
     def graphs_for(self, programs: list[Program]) -> list[Graph] | None:
         """For tuning. None where the user counts on not waiting for the compiler."""
         resolver = self._resolver
-        if resolver.saved or self._run.options.when == "background":
+        if resolver.saved or not self._may_wait:
             return None
         for program in programs:
             resolver.request(program.key(), program, lambda: None)
@@ -79,18 +85,22 @@ class Binder:
         graphs = [each[0] for each in found if isinstance(each, tuple) and not each[1]]
         return graphs if len(graphs) == len(programs) else None
 
-    def _request(self, trace: Trace, path: str, values: list[Any]) -> tuple[Graph, list[int]] | Job:
+    def _generic_tracer(self, trace: Trace, values: list[Any]) -> Callable[[], Program | None]:
         module, args, kwargs = values[:3]
-        return self._resolver.request(
-            path, trace.program, lambda: trace_generic(self._run.host, module, args, kwargs, trace)
-        )
+        return functools.partial(trace_generic, self._run.host, module, args, kwargs, trace)
 
     def _await_graph(self, trace: Trace, path: str, values: list[Any]) -> tuple[Graph, list[int]]:
-        while isinstance(found := self._request(trace, path, values), Job):
+        for_any_size = self._generic_tracer(trace, values)
+        while isinstance(found := self._resolver.request(path, trace.program, for_any_size), Job):
             if not self._may_wait:
-                self.only_asks = True
+                self._leave_to_background(trace, found)
                 raise LeftToHost(None)
             self.look_ahead.run(trace.call_outs)
+            self._run.engine.jobs.make_way()
+            if self._planner.is_due(trace):
+                # This thread has nothing else to do meanwhile.
+                self._progress(1, len(self._resolver.jobs))
+                self._planner.plan(trace, for_any_size)
             self._await_jobs()
             try:
                 self._resolver.collect(found)
@@ -99,6 +109,13 @@ class Binder:
                 if not found.program.symbols:
                     raise
         return found
+
+    def _leave_to_background(self, trace: Trace, job: Job) -> None:
+        model, summary, jobs = self._run.model, self._run.summary, self._resolver.jobs
+        self._left.add(trace)
+        model.awaited[job.name], model.used[job.name] = job, job.backend
+        summary.in_background, summary.background_ends = len(jobs), [each.done for each in jobs.values()]
+        summary.note("Graphs take over in a later run.")
 
     def _await_jobs(self) -> None:
         """All of them, before any block runs: sharing the cores with the compiler slows both many times over."""
@@ -110,42 +127,22 @@ class Binder:
                 with suppress(CompileError):
                     self._resolver.collect(job)
 
-    def _has_its_graphs(self, trace: Trace) -> bool:
-        """Whether a background run can go through graphs without waiting for the compiler."""
-        resolver, awaited = self._resolver, self._run.model.awaited
-        resolver.low_priority = True
-        if self.kind not in awaited:
-            # They may be on disk from an earlier start, from a graph file or from Warm Up.
-            with self._run.own_work():
-                is_complete = self.look_ahead.run(trace.call_outs)
-            ready = not resolver.jobs
-            if ready and not is_complete:
-                # A refused block has hidden the rest of the model. The run goes on graphs for as long as it finds them.
-                self._may_wait = False
-                return True
-        elif ready := all(job.done.is_set() for job in awaited[self.kind]):
-            ready = resolver.adopt(awaited[self.kind])
-            del awaited[self.kind]
-        if ready:
-            awaited[self.kind], resolver.low_priority = [], False
-        return ready
-
     def end_step(self) -> None:
-        """A run may be kept for long, so between steps it holds no graph and no job."""
+        """A run may be kept for long, so between steps it holds no graph, and no job that it has waited for."""
         resolver = self._resolver
-        if not self.only_asks and (resolver.jobs or resolver.found):
+        if not self._may_wait:
+            resolver.found.clear()
+        elif resolver.jobs or resolver.found:
             backends = {job.backend for job in resolver.jobs.values() if job.built}
             self._run.summary.compiled += resolver.settle()
             for backend in backends:
                 self._run.engine.end_idle_workers(backend)
 
     def finish(self, has_met_all_blocks: bool) -> None:
-        resolver, summary = self._resolver, self._run.summary
-        if self.only_asks:
-            if has_met_all_blocks:
-                self._run.model.awaited[self.kind] = list(resolver.jobs.values())
-            summary.in_background = len(resolver.jobs)
-            summary.background_ends = [job.done for job in resolver.jobs.values()]
-            if resolver.jobs or resolver.found:
-                summary.note("Graphs take over in a later run.")
-        summary.loaded, summary.compile_seconds = resolver.loaded, resolver.waited
+        run, raised = self._run, sys.exc_info()[1]
+        run.summary.loaded, run.summary.compile_seconds = self._resolver.loaded, self._resolver.waited
+        # Hosts end a run in `finally`, and a Cancel may come between its steps.
+        if raised and run.host.is_cancel(raised):
+            run.engine.prebuilds.drop()
+        else:
+            run.engine.prebuilds.start()

@@ -6,13 +6,14 @@ import weakref
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 
 from .. import forks, settings
 from ..backends import choose
 from ..backends.base import Backend
+from ..build import failures
+from ..build.ahead import Prebuilds
 from ..build.graphs import GraphTable
 from ..build.jobs import Job, JobQueue
 from ..capture.blocks import BlockFinder
@@ -39,8 +40,8 @@ class ModelState:
     used: dict[str, Backend] = field(default_factory=dict)
     # What graph files have brought for it.
     saved: dict[str, bytes] = field(default_factory=dict)
-    # For `when: background`: the jobs that each kind of run is waiting for.
-    awaited: dict[Any, list[Job]] = field(default_factory=dict)
+    # For `when: background`: the jobs that its runs have asked for, by name.
+    awaited: dict[str, Job] = field(default_factory=dict)
     turns: Turns = field(default_factory=Turns)
     speeds: Speeds = field(default_factory=Speeds)
 
@@ -54,7 +55,8 @@ class Engine:
         self.blocks = BlockFinder()
         self._models: weakref.WeakKeyDictionary[torch.nn.Module, ModelState] = weakref.WeakKeyDictionary()
         self._backends: dict[tuple[str, torch.device], Backend] = {}
-        self.steps = Steps()
+        self.steps = steps = Steps()
+        self.prebuilds = Prebuilds(self.jobs, lambda: bool(steps.threads()))
         forks.reset_in_child(self, Engine._after_fork)
         # The status names the CPU's pool from the start.
         self.backend(torch.device("cpu"), settings.BACKENDS[0])
@@ -104,27 +106,32 @@ class Engine:
         return freed
 
     def end_idle_workers(self, backend: Backend) -> None:
-        if backend.worker_uses_device and not self.jobs.pending():
-            self.jobs.stop()
+        if backend.worker_uses_device:
+            self.jobs.make_way()
+            self.jobs.end_idle_workers()
 
-    def free(self, disk: bool = False, spare_background: bool = False) -> dict[str, int]:
+    def free(self, disk: bool = False, spare_background: bool = False, retry: bool = True) -> dict[str, int]:
         """Empties the pool, drops loaded graphs and ends the workers, once no other thread is in a step.
 
-        A workflow that frees on every queue has to spare its background jobs, or they would never finish.
+        A workflow that frees on every queue has to spare its background jobs, or they would never finish. With
+        `retry`, graphs that the compiler has rejected get another try.
         """
-        return self.steps.between(lambda: self._free(disk, spare_background))
+        return self.steps.between(lambda: self._free(disk, spare_background, retry))
 
-    def _free(self, disk: bool, spare_background: bool) -> dict[str, int]:
+    def _free(self, disk: bool, spare_background: bool, retry: bool) -> dict[str, int]:
+        self.prebuilds.drop(forget=disk)
         if disk or not spare_background:
-            # These hold their graphs, and stand as proof that a kind of run need not wait.
+            # These hold their graphs.
             for state in list(self._models.values()):
                 state.awaited.clear()
             self.jobs.stop()
-        elif not self.jobs.pending():
-            self.jobs.stop()
+        else:
+            self.jobs.end_idle_workers()
         loaded = self.graphs.count()
         self.traces.clear()
         self.graphs.forget_failures()
+        if retry:
+            failures.forget_all()
         if loaded:
             gc.collect()
             trim_heap()

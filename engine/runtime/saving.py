@@ -8,7 +8,9 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from ..errors import GraphFileError
+from ..build.jobs import Urgency
+from ..diagnostics.stats import log
+from ..errors import CompileError, GraphFileError
 from ..ir.program import digest
 from ..store import graph_file
 from ..store.graph_file import Part
@@ -31,8 +33,8 @@ def save(engine: Engine, path: Path, models: Mapping[str, nn.Module]) -> int:
     payloads: dict[str, bytes] = {}
     for role, root in models.items():
         state = engine.state_of(root)
-        used = dict(state.used) | {job.name: job.backend for jobs in state.awaited.values() for job in jobs}
-        found = {name: engine.graphs.payload(backend, name, state.saved) for name, backend in used.items()}
+        used, held = dict(state.used), {name: job.payload for name, job in list(state.awaited.items()) if job.payload}
+        found = {name: engine.graphs.payload(backend, name, state.saved | held) for name, backend in used.items()}
         kept = {name: payload for name, payload in found.items() if payload and not engine.graphs.failure(name)}
         if kept:
             hashes = {name: hashlib.sha256(payload).hexdigest() for name, payload in kept.items()}
@@ -42,6 +44,16 @@ def save(engine: Engine, path: Path, models: Mapping[str, nn.Module]) -> int:
     if payloads:
         graph_file.write(path, parts, payloads)
     return len(payloads)
+
+
+def wait_for_background(engine: Engine, root: nn.Module) -> None:
+    for job in list(engine.state_of(root).awaited.values()):
+        job.urgency = Urgency.WAITED_FOR
+        engine.jobs.make_way()
+        try:
+            job.wait(lambda: None)
+        except CompileError as error:
+            log.warning("Kiln saves %s without one of its graphs: %s", type(root).__name__, error)
 
 
 def load(engine: Engine, path: Path, root: nn.Module, device: torch.device | None) -> dict[str, bytes]:

@@ -1,4 +1,4 @@
-"""The first comparison of a graph with the host, at each new size and weight mode, and for each new code."""
+"""The first comparison of a graph with the host, at each new kind of size and weight mode, and for each new code."""
 
 import math
 
@@ -26,8 +26,9 @@ def verify(comparison: Comparison, stats: Stats, weight_mode: str) -> Outputs | 
     """
     backend, trace, binding = comparison.backend, comparison.trace, comparison.binding
     cache, passed = backend.cache, binding.graph.passed
-    graph_mark, size_mark = _marks(backend, trace, binding, weight_mode)
-    if size_mark in passed or cache.read(size_mark) is not None:
+    graph_mark, *size_marks = _marks(backend, trace, binding, weight_mode)
+    missing = [mark for mark in size_marks if mark not in passed and cache.read(mark) is None]
+    if not missing:
         return None
     stats.count("verifications")
     is_new = graph_mark not in passed and cache.read(graph_mark) is None
@@ -43,10 +44,9 @@ def verify(comparison: Comparison, stats: Stats, weight_mode: str) -> Outputs | 
             f"its graph gave a wrong result ({mismatch}) and was dropped. "
             "Please report this, with the model and the device."
         ) from None
-    if is_new:
-        cache.write(graph_mark, b"")
-    cache.write(size_mark, b"")
-    passed |= {graph_mark, size_mark}
+    for mark in [graph_mark] * is_new + missing:
+        cache.write(mark, b"")
+    passed |= {graph_mark, *size_marks}
     return outputs
 
 
@@ -57,10 +57,12 @@ def forget(backend: Backend, trace: Trace, binding: Binding) -> None:
             backend.cache.remove(mark)
 
 
-def _marks(backend: Backend, trace: Trace, binding: Binding, weight_mode: str) -> tuple[str, str]:
+def _marks(backend: Backend, trace: Trace, binding: Binding, weight_mode: str) -> list[str]:
+    """The graph's own, and then those that a size needs."""
     releases = operators.releases_for(trace.program)
     graph_mark = digest("verified", binding.graph.checksum, backend.identity, trace.code_hash, *releases)
-    return graph_mark, digest(graph_mark, trace.program.key(), weight_mode)
+    traits = binding.graph.artifact.traits(binding.sizes) if binding.sizes else [trace.program.key()]
+    return [graph_mark, *(digest(graph_mark, trait, weight_mode) for trait in traits)]
 
 
 def _spread(tensor: torch.Tensor) -> float:

@@ -56,6 +56,18 @@ class Cache:
             os.utime(path)
         return payload
 
+    def has(self, name: str) -> bool:
+        """It may still be damaged."""
+        with suppress(OSError, signing.SigningKeyError):
+            return self._path(name).is_file()
+        return False
+
+    def is_writable(self) -> bool:
+        self.write("0", b"")
+        was_written = self.has("0")
+        self.remove("0")
+        return was_written
+
     def write(self, name: str, payload: bytes) -> None:
         try:
             path = self._path(name)
@@ -111,6 +123,14 @@ def _evict(limit: int) -> int:
                 freed += size
     _sizes[settings.cache_dir()] = total - freed
     return freed
+
+
+def remove_all(prefix: str) -> None:
+    """Whatever code has made them."""
+    for entry in _files():
+        if entry.name.startswith(prefix):
+            with suppress(OSError):
+                os.unlink(entry.path)
 
 
 def clear() -> int:

@@ -4,6 +4,7 @@ import ast
 import functools
 import hashlib
 import inspect
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,12 @@ def source_hash(code: Any) -> str:
 
 
 @functools.cache
+def engine_hash() -> str:
+    """Changes with any update of Kiln's engine."""
+    return _hash_of(file for file in Path(__file__).parents[1].rglob("*") if file.suffix in (".py", *_NATIVE))
+
+
+@functools.cache
 def _hash(start: Path) -> str:
     files, pending = set(), [start]
     while pending:
@@ -23,6 +30,10 @@ def _hash(start: Path) -> str:
             files.add(file)
             pending += _imported(file)
     files |= {each for folder in {file.parent for file in files} for each in folder.iterdir() if each.suffix in _NATIVE}
+    return _hash_of(files)
+
+
+def _hash_of(files: Iterable[Path]) -> str:
     contents = sorted(file.read_bytes().replace(b"\r\n", b"\n") for file in files)
     return hashlib.sha256(b"".join(contents)).hexdigest()
 

@@ -13,6 +13,7 @@ from devkit.meter import loaded_graphs, relative_error
 from devkit.models import on_card
 from devkit.models.checks import assert_matches, compiled, counting
 from kiln.engine.build import look_ahead
+from kiln.engine.build.jobs import Job
 from kiln.engine.runtime.dispatch import Dispatcher
 from kiln.engine.runtime.engine import DEFAULT
 from kiln.engine.store.cache import Cache
@@ -73,13 +74,14 @@ def test_the_look_ahead_reaches_the_end_of_a_model_whose_weights_are_cast(family
 
     asked = []
     monkeypatch.setattr(look_ahead.LookAhead, "run", look_and_stop)
-    monkeypatch.setattr(look_ahead.Resolver, "request", lambda self, block, *_: asked.append(block))
+    job = object.__new__(Job)
+    monkeypatch.setattr(look_ahead.Resolver, "request", lambda self, block, *_: asked.append(block) or job)
     with on_card.loaded(family, torch.float16, dynamic=dynamic, share=0, lora=True) as case:
         expected = case.sample()
         with pytest.raises(Stop, match="True"):
-            case.sample(compiled(case.model, when="background"))
+            case.sample(compiled(case.model))
         on_card.end_node()
-        assert len(asked) >= 5 and not on_card.leftovers(case.model)
+        assert len(asked) > 5 and not on_card.leftovers(case.model)
         assert torch.equal(case.sample(), expected)
 
 

@@ -1,5 +1,6 @@
-"""`when: background` uses the graphs that are on disk, also where a refused block hides the rest of the model."""
+"""`when: background` never waits, and uses each graph that is on disk."""
 
+import copy
 import random
 
 import pytest
@@ -8,11 +9,12 @@ import torch
 import kiln
 from devkit.compiler import until
 from devkit.meter import relative_error
-from devkit.toys import DEVICE, Residual, Stack, noise, seeded
+from devkit.toys import DEVICE, Residual, Stack, counted, noise, seeded
 from kiln.engine.capture.host import Host
 from kiln.engine.options import Options
 from kiln.engine.runtime.engine import Setup
 from kiln.engine.runtime.run import Run
+from kiln.engine.store.cache import Cache
 
 pytestmark = pytest.mark.interpreted
 
@@ -58,11 +60,28 @@ def test_graphs_on_disk_serve_the_first_run_beside_a_refused_block(place):
     assert (summary.graph_calls, summary.eager_calls, summary.loaded, summary.in_background) == (9, 3, 1, 0)
 
 
-def test_a_graph_that_a_refused_block_has_hidden_is_not_waited_for():
+def test_only_the_blocks_that_lack_a_graph_go_to_the_host_and_the_model_is_not_walked(monkeypatch):
     sample(seeded(Stack(Residual(), Residual())), "now")
-    model = seeded(Stack(Residual(), Residual(), Branching(), Unheard()))
+    monkeypatch.setattr("kiln.engine.build.look_ahead.dry_run", lambda *_: pytest.fail("it traced the whole model"))
+    monkeypatch.setenv("KILN_PREBUILD", "1")
+    model = seeded(Stack(Unheard(), Residual(), Branching(), Residual()))
     first = sample(model, "background")
-    assert (first.graph_calls, first.eager_calls, first.compiled, first.in_background) == (2, 10, 0, 1)
+    assert (first.graph_calls, first.eager_calls, first.compiled, first.in_background) == (6, 6, 0, 1)
     until(lambda: not kiln.status()["compiling"], seconds=900)
     later = sample(model, "background")
     assert (later.graph_calls, later.eager_calls) == (9, 3)
+
+
+@pytest.mark.interpreted(False)
+@pytest.mark.parametrize("cache_works", [True, False])
+def test_a_module_runs_at_once_and_its_graph_takes_over(cache_works, monkeypatch):
+    if not cache_works:
+        monkeypatch.setattr(Cache, "write", lambda *_: None)
+    eager, x = seeded(Stack(Unheard())), noise(4, 64)
+    model = kiln.compile_module(copy.deepcopy(eager), options={"when": "background"})
+    with counted() as first:
+        assert torch.equal(model(x), eager(x))
+    until(lambda: not kiln.status()["compiling"], seconds=900)
+    with counted() as later:
+        assert relative_error(model(x), eager(x)) < 1e-5
+    assert (first["compiles"], first["eager_calls"], later["graph_calls"], later["eager_calls"]) == (0, 1, 1, 0)

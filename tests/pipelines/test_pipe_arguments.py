@@ -64,7 +64,7 @@ def test_an_unknown_name_lists_the_known_ones(pipe, function, name):
         ('{"mode": "max-optimize:max-autotune", "memory_format": "channels_last"}', {"mode": "max-autotune"}),
         ({"mode": "O3", "memory_format": torch.channels_last, "dynamic": True}, {"sizes": "any-size"}),
         ({"mode": "cudagraphs:benchmark", "options": {"triton.fuse": False}}, {"mode": "reduce-overhead"}),
-        ({"when": "background", "on_failure": "stop"}, {"on_failure": "stop"}),
+        ({"when": "background", "on_failure": "stop"}, {"when": "background", "on_failure": "stop"}),
     ],
 )
 def test_calls_written_for_onediff_work_with_one_log_line(pipe, caplog, options, expected):
@@ -72,7 +72,7 @@ def test_calls_written_for_onediff_work_with_one_log_line(pipe, caplog, options,
     assert kiln.compile_pipe(pipe, backend="nexfort", options=options, fuse_qkv_projections=True) is pipe
     assert attachment_of(pipe.unet).setup.options == Options(**expected)
     (line,) = warnings_in(caplog)
-    assert "nexfort" in line and "fuse_qkv_projections" in line and ("background" in line) == ("when" in options)
+    assert "nexfort" in line and "fuse_qkv_projections" in line and "background" not in line
     assert list(pipe.unet.state_dict()) == keys
     module = kiln.compile_module(torch.nn.Linear(2, 2), options=options)
     assert attachment_of(module).setup.options == Options(**expected)

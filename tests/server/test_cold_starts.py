@@ -14,6 +14,7 @@ import torch
 from devkit import prompts
 from devkit.compiler import Compiler, has_ended, until, workers_of
 from devkit.lab import Lab, copy_of_cache, flux
+from devkit.meter import TOLERANCE, relative_error
 from devkit.server import PromptError
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform == "win32", reason="the compiler is a shell script")]
@@ -137,7 +138,7 @@ def hurry(lab):
     return niceness
 
 
-def test_background_gives_eager_images_until_the_graphs_are_ready(lab, tmp_path):
+def test_background_leaves_a_block_to_the_host_until_its_graph_is_ready(lab, tmp_path):
     def paused_run():
         return flux(prompts.node("InMidStep", action="pause", step=1), when="background")
 
@@ -149,32 +150,30 @@ def test_background_gives_eager_images_until_the_graphs_are_ready(lab, tmp_path)
         lab.resume()
         assert PromptError(lab.wait(cancelled)).interrupted
 
-        # That run never met its last block, so it must not count as proof that all graphs are there.
         again = lab.queue(paused_run())
         lab.wait_for_pause()
         lab.resume()
         assert lab.wait(again, timeout=60)["status"]["completed"]
-        # The patch hides the model's end from the look-ahead, so those two used graphs up to the one that is missing.
-        before = lab.counters()
 
         prompt = flux(when="background")
         first = lab.sample(prompt)
         assert "1 graph in the background" in first.texts()[-1] and hurry(lab) == 19
-        assert torch.equal(first.latent, lab.eager(prompt))
+        assert first.rose["graph_calls"] and first.rose["eager_calls"] == 2
+        assert relative_error(first.latent, lab.eager(prompt)) < TOLERANCE
 
         # A workflow that ends in Free Cache must get its graphs too.
         lab.run(flux(when="background") | {"free": prompts.node("KilnFreeCache", value=["sampler", 0])})
         assert lab.status()["compiling"] == 1
 
         # The graph becomes ready in the middle of this run.
-        prompt_id = lab.queue(paused_run())
+        before, prompt_id = lab.counters(), lab.queue(paused_run())
         lab.wait_for_pause()
         compiler.work()
         until(lambda: not lab.status()["compiling"])
         lab.resume()
         assert lab.wait(prompt_id)["status"]["completed"]
         rose = lab.counters() - before
-        assert rose["compiles"] == 1 and rose["eager_calls"] and not rose["graph_calls"]
+        assert rose["compiles"] == 1 and rose["eager_calls"] == 2
 
         assert not lab.compiled(flux(when="background")).rose["compiles"]
         (worker,) = workers_of(lab.pid)
@@ -194,7 +193,7 @@ def test_a_background_job_that_fails_never_makes_a_run_wait(lab, tmp_path):
         # A lost worker earns a second try, in the background again.
         compiler.fail()
         retry = lab.sample(flux(when="background"))
-        assert not retry.rose["graph_calls"] and "1 graph in the background" in retry.texts()[-1]
+        assert not retry.rose["fallbacks"] and "1 graph in the background" in retry.texts()[-1]
         hurry(lab)
         until(lambda: not lab.status()["compiling"])
         starts = compiler.starts

@@ -3,6 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -25,6 +26,8 @@ from .kitchen import KitchenElementwise, QuantisedLayers
 from .load import TritonGraph, load_torchs_artifact
 from .replay import Replayer
 
+_ROOM = 4 * 2**30
+
 
 class CudaBackend(Backend):
     worker_uses_device = True
@@ -45,6 +48,12 @@ class CudaBackend(Backend):
 
     def missing_toolchain(self) -> str | None:
         return prerequisites.missing_toolchain(self.device.type)
+
+    def has_room_for_worker(self) -> bool:
+        with suppress(RuntimeError):
+            free, total = self._torch.mem_get_info(self.device)
+            return bool(free > max(total / 2, _ROOM))
+        return False
 
     def device_facts(self) -> dict[str, str]:
         if self.unsupported():

@@ -58,24 +58,33 @@ class Choices:
             # With a mask.
             return _operator(own)(q, k, v, *rest, **named)  # type: ignore[no-any-return]
         key = own, q.dtype, q.shape, q.stride(), k.shape, k.stride(), v.shape, v.stride(), *rest, *named.items()
-        chosen = self._chosen.get(key) or self._choose(key, _attention_kernels(own, q, k, v, rest, named), q, k, v)
+        if (chosen := self._chosen.get(key)) is None:
+            kind = own, q.shape[-1], *map(_magnitudes, (q, k, v)), *rest, *named.items()
+            chosen = self._choose(key, kind, _attention_kernels(own, q, k, v, rest, named), q, k, v)
         return (chosen(q, k, v),)
 
     def linear_gelu(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         key = x.dtype, x.shape, weight.shape
-        chosen = self._chosen.get(key) or self._choose(key, _LINEAR_GELU, x, weight, bias)
+        chosen = self._chosen.get(key) or self._choose(
+            key, (_magnitudes(x), weight.shape), _LINEAR_GELU, x, weight, bias
+        )
         return chosen(x, weight, bias)
 
-    def _choose(self, key: Any, candidates: Candidates, *tensors: Tensor) -> Callable[..., Tensor]:
+    def _choose(self, key: Any, kind: Any, candidates: Candidates, *tensors: Tensor) -> Callable[..., Tensor]:
+        """Layouts of one kind share a measurement, so that a new size seldom needs one."""
         name = None
         if len(candidates) > 1 and "tuning" not in settings.disabled():
-            name = self._tuner.recall(key)
+            name = self._tuner.recall(kind)
             if name not in candidates and self._tuner.is_allowed:
                 calls = {name: functools.partial(each, *tensors) for name, each in candidates.items()}
-                name = self._tuner.choose(key, calls, _agrees)
+                name = self._tuner.choose(kind, calls, _agrees)
         if len(self._chosen) >= _MAX_LAYOUTS:
             del self._chosen[next(iter(self._chosen))]
         return self._chosen.setdefault(key, candidates.get(name or "") or next(iter(candidates.values())))
+
+
+def _magnitudes(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.dtype, tensor.is_contiguous(), *(size.bit_length() for size in tensor.shape)
 
 
 def _agrees(result: Tensor, expected: Tensor) -> bool:

@@ -71,7 +71,9 @@ def _joins(program: Program, values: Values) -> Iterator[tuple[int, list[int]]]:
         if len(set(layers)) < len(parts) or any(program.ops[each][::2] != (LINEAR, ()) for each in layers):
             continue
         kinds = {
-            _columns(values.fakes[part], dim, *(values.fakes[each] for each in (owner, *operands_of(program.ops[layer]))))
+            _columns(
+                values.fakes[part], dim, *(values.fakes[each] for each in (owner, *operands_of(program.ops[layer])))
+            )
             for part, owner, layer in zip(parts, owners, layers, strict=True)
         }
         if len(kinds) == 1 and None not in kinds:

@@ -1,6 +1,7 @@
 """ComfyUI as the engine sees it."""
 
 import importlib
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -46,6 +47,13 @@ class ComfyHost(Host):
 
     def check_cancel(self) -> None:
         comfy.model_management.throw_exception_if_processing_interrupted()
+
+    def is_busy(self) -> bool:
+        server = getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
+        return bool(server and server.prompt_queue.get_tasks_remaining())
+
+    def is_cancelling(self) -> bool:
+        return bool(comfy.model_management.processing_interrupted())
 
     def is_cancel(self, error: BaseException) -> bool:
         return isinstance(error, comfy.model_management.InterruptProcessingException)

@@ -25,6 +25,8 @@ def watch() -> None:
         if device is not None and memory_required > management.get_free_memory(device):
             # Unload Models asks for more than any device has, and then every pool goes.
             DEFAULT.empty_pool(device if memory_required < 1e29 else None)
+            if not management.is_device_cpu(device):
+                DEFAULT.jobs.make_way()
         return original(memory_required, device, *args, **kwargs)
 
     management.free_memory = _wrapper = free_memory

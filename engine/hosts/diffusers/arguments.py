@@ -60,9 +60,6 @@ def _options(given: dict[Any, Any], unused: list[str]) -> Options:
         chosen.setdefault("sizes", "any-size" if dynamic else "per-resolution")
     if isinstance(chosen.get("mode"), str):
         chosen["mode"] = _mode(chosen["mode"], unused)
-    if chosen.get("when") == "background":
-        del chosen["when"]
-        unused.append("when='background' (outside ComfyUI the first call waits for its graphs)")
     return (WithoutReplay if "no-cudagraphs" in str(given.get("mode")) else Options)(**chosen)
 
 

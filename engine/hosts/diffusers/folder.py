@@ -19,7 +19,10 @@ _SUFFIX = ".kiln.safetensors"
 def save_pipe(
     pipe: Any, dir: str | os.PathLike[str] = "cached_pipe", *, ignores: Iterable[str] = (), overwrite: bool = True
 ) -> None:
-    """Writes the graphs that have served the pipeline so far. Without `overwrite`, a part that has a file keeps it."""
+    """Writes the graphs that have served the pipeline so far, and waits for those that it has asked for.
+
+    Without `overwrite`, a part that has a file keeps it.
+    """
     parts.check_pipeline(pipe)
     ignored, folder = parts.read_ignores(pipe, ignores), Path(dir).expanduser()
     written = kept = 0
@@ -28,6 +31,7 @@ def save_pipe(
             continue
         path = folder / (name + _SUFFIX)
         if overwrite or not path.exists():
+            saving.wait_for_background(DEFAULT, module)
             written += saving.save(DEFAULT, path, {name: module})
         else:
             kept += 1

@@ -1,0 +1,29 @@
+"""Graphs that the compiler has rejected, kept in the cache so that a restart does not wait for the same answer."""
+
+from ..backends.base import Backend
+from ..errors import CompileError
+from ..ir.program import digest
+from ..store import cache
+from ..store.sources import engine_hash
+
+# No graph's name has a hyphen this early.
+_PREFIX = "f-"
+
+
+def _entry(backend: Backend, name: str) -> str:
+    # A generic graph's full name depends on the sizes that it was traced at.
+    return _PREFIX + digest(*name.partition("-")[:2], backend.toolchain(), engine_hash())
+
+
+def remember(backend: Backend, name: str, error: CompileError) -> None:
+    backend.cache.write(_entry(backend, name), str(error).encode(errors="replace"))
+
+
+def recall(backend: Backend, name: str) -> CompileError | None:
+    """For a graph's name, or the prefix of generic ones."""
+    reason = backend.cache.read(_entry(backend, name))
+    return None if reason is None else CompileError(reason.decode())
+
+
+def forget_all() -> None:
+    cache.remove_all(_PREFIX)
