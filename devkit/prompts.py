@@ -1,6 +1,6 @@
 """Builders of API prompts for the seeded models. They build any model file that is missing."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from . import models
@@ -116,4 +116,30 @@ def without(prompt: Prompt, node_id: str, through: str = "model") -> Prompt:
         name: {**entry, "inputs": {key: source if v == [node_id, 0] else v for key, v in entry["inputs"].items()}}
         for name, entry in prompt.items()
         if name != node_id
+    }
+
+
+def all_parts(seed: int = 0, steps: int = 3, text: str = "a teapot", **options: Any) -> Prompt:
+    """A picture from the small SD1.5, with the compile nodes `model`, `vae`, `clip` and `control`."""
+    prompt = sampling("sd15", seed=seed, steps=steps)
+    prompt["loader"] = node("CheckpointLoaderSimple", ckpt_name=models.checkpoint_file("sd15").name)
+    prompt["model"] = node("KilnCompileModel", model=["loader", 0], **options)
+    prompt["clip"] = node("KilnCompileCLIP", clip=["loader", 1], **options)
+    prompt["vae"] = node("KilnCompileVAE", vae=["loader", 2], **options)
+    prompt["positive"] = node("CLIPTextEncode", clip=["clip", 0], text=text)
+    prompt["negative"] = node("CLIPTextEncode", clip=["clip", 0], text=f"not {text}")
+    prompt["sampler"]["inputs"]["model"] = ["model", 0]
+    prompt["decode"] = node("VAEDecode", samples=["sampler", 0], vae=["vae", 0])
+    prompt["save"] = node("PreviewImage", images=["decode", 0])
+    prompt = with_controlnet(prompt, models.controlnet_file("sd15").name, node("KilnCompileControlNet", **options))
+    return renamed(prompt, lambda name: "control" if name == "control0_1" else name)
+
+
+def renamed(prompt: Prompt, new_id: Callable[[str], str]) -> Prompt:
+    def moved(value: Any) -> Any:
+        return [new_id(value[0]), value[1]] if isinstance(value, list) else value
+
+    return {
+        new_id(name): {**entry, "inputs": {key: moved(value) for key, value in entry["inputs"].items()}}
+        for name, entry in prompt.items()
     }

@@ -41,5 +41,5 @@ def shown(node: Any, text: str, *outputs: Any) -> io.NodeOutput:
     """Puts text on the node and into the prompt's history."""
     from ..engine.hosts.comfy.display import Display
 
-    Display(node.hidden.unique_id).show(text)
+    Display.of(node.hidden.unique_id).show(text)
     return io.NodeOutput(*outputs, ui={"text": [text]})

@@ -1,5 +1,6 @@
 """The nodes that make a model run through graphs."""
 
+import dataclasses
 from contextlib import suppress
 from typing import Any
 
@@ -40,7 +41,7 @@ def _compile_part(node: Any, function: str, part: Any, options: dict[str, str]) 
             with suppress(GraphFileError):
                 saved |= saving.load(DEFAULT, graph_folder.path_of(name), root, None)
     compile_part = getattr(parts, function)
-    return io.NodeOutput(compile_part(part, Setup(Options(**options), saved), Display(node.hidden.unique_id)))
+    return io.NodeOutput(compile_part(part, Setup(Options(**options), saved), Display.of(node.hidden.unique_id)))
 
 
 class CompileModel(io.ComfyNode):
@@ -55,7 +56,7 @@ class CompileModel(io.ComfyNode):
         from ..engine.hosts.comfy.model import NOT_A_MODEL, can_patch, patch
         from ..engine.runtime.engine import Setup
 
-        display = Display(cls.hidden.unique_id)
+        display = Display.of(cls.hidden.unique_id)
         if not can_patch(model):
             return io.NodeOutput(display.left_alone(model, NOT_A_MODEL))
         return io.NodeOutput(patch(model.clone(), Setup(Options(**options)), display))
@@ -130,14 +131,16 @@ class WarmUp(io.ComfyNode):
         from ..engine.hosts.comfy.model import wrapper_of
 
         sampling.check(model)
-        display = Display(cls.hidden.unique_id)
+        display = Display.of(cls.hidden.unique_id)
         sizes = resolution_list.parse(resolutions)
         wrapper = wrapper_of(model)
         # A model that is set to any-size would never use graphs for one resolution.
         policy = "any-size" if wrapper and wrapper.setup.options.sizes == "any-size" else "per-resolution"
-        exact = sampling.with_options(model, display, sizes=policy, when="now")
+        exact = sampling.with_options(
+            model, dataclasses.replace(display, collect=lambda _: None), sizes=policy, when="now"
+        )
         for size in sizes:
-            display.show("Warming up {}x{}".format(*size))
+            display.busy("Warming up {}x{}".format(*size))
             sampling.sample(exact, positive, negative, sampling.empty_latent(model, latent, size), steps=1)
         display.show("Warmed up " + ", ".join(f"{width}x{height}" for width, height in sizes))
         return io.NodeOutput(model if wrapper else sampling.with_options(model, display))

@@ -105,7 +105,7 @@ class LoadGraph(io.ComfyNode):
         from ..engine.runtime.engine import DEFAULT, Setup
 
         if not can_patch(model):
-            return io.NodeOutput(Display(cls.hidden.unique_id).left_alone(model, NOT_A_MODEL))
+            return io.NodeOutput(Display.of(cls.hidden.unique_id).left_alone(model, NOT_A_MODEL))
         chosen = Options(**options)
         saved: dict[str, bytes] = {}
         try:
@@ -119,5 +119,5 @@ class LoadGraph(io.ComfyNode):
                 remedy = "Choose another `graph`, or set on_failure to 'fall back' to compile as usual."
                 raise GraphFileError(f"{note} {remedy}") from error
             log.warning("Kiln: %s", note)
-        display = Display(cls.hidden.unique_id, (note,))
+        display = Display.of(cls.hidden.unique_id, note)
         return shown(cls, note, patch(model.clone(), Setup(chosen, saved), display))

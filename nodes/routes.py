@@ -1,4 +1,4 @@
-"""`GET /kiln/status` and `POST /kiln/free`. Both work off the event loop, which must never wait for a step."""
+"""The routes under `/kiln`. They work off the event loop, which must never wait for a step."""
 
 import asyncio
 import json
@@ -7,6 +7,7 @@ from typing import Any
 
 from aiohttp import web
 
+from ..engine.hosts.comfy.lifecycle import boards
 from .upkeep import SCOPES
 
 _MAX_BODY_BYTES = 1024
@@ -25,7 +26,13 @@ def _status() -> dict[str, Any]:
 def _free(scope: str) -> dict[str, int]:
     from ..engine.runtime.engine import DEFAULT
 
-    return DEFAULT.free(disk=scope == SCOPES[1])
+    freed = DEFAULT.free(disk=scope == SCOPES[1])
+    boards.freed()
+    return freed
+
+
+async def _get_texts(request: web.Request) -> web.Response:
+    return web.json_response(await asyncio.to_thread(boards.snapshots, request.query.get("client_id", "")))
 
 
 async def _get_status(request: web.Request) -> web.Response:
@@ -50,4 +57,5 @@ async def _post_free(request: web.Request) -> web.Response:
 
 def register(routes: web.RouteTableDef) -> None:
     routes.get("/kiln/status")(_get_status)
+    routes.get("/kiln/texts")(_get_texts)
     routes.post("/kiln/free")(_post_free)

@@ -47,6 +47,7 @@ class FreeCache(io.ComfyNode):
         from ..engine.runtime.engine import DEFAULT
 
         freed = DEFAULT.free(disk=scope == SCOPES[1], spare_background=True)
+        lifecycle.boards.freed()
         disk = f" Deleted {freed['disk_bytes']:,} bytes from the disk cache." if scope == SCOPES[1] else ""
         return shown(cls, f"Freed {freed['pool_bytes']:,} bytes and {plural(freed['graphs'], 'graph')}.{disk}", value)
 
@@ -58,7 +59,7 @@ class Report(io.ComfyNode):
             node_id="KilnReport",
             display_name="Compile Report",
             category=CATEGORY,
-            description="Shows graphs by resolution, the share of work inside them, fallbacks, memory and disk use.",
+            description="Shows what Kiln gained in this prompt, what limits that, what to do, and the details.",
             inputs=[
                 io.AnyType.Input("after", optional=True, tooltip="Connect the last result, so that it goes first.")
             ],
@@ -73,11 +74,10 @@ class Report(io.ComfyNode):
 
     @classmethod
     def execute(cls, after: Any = None) -> io.NodeOutput:
-        from ..engine.diagnostics.report import report
-        from ..engine.runtime.engine import DEFAULT
-        from ..engine.runtime.status import status
+        from ..engine.hosts.comfy import prompt_report
+        from ..engine.hosts.comfy.display import Display
 
-        text = report(status(DEFAULT), DEFAULT.stats.runs)
+        text = prompt_report.text(cls.hidden.unique_id, Display.of(cls.hidden.unique_id))
         return shown(cls, text, text)
 
 
@@ -111,5 +111,5 @@ class Benchmark(io.ComfyNode):
         from ..engine.hosts.comfy import benchmark
         from ..engine.hosts.comfy.display import Display
 
-        text = benchmark.run(model, positive, negative, latent, steps, Display(cls.hidden.unique_id))
+        text = benchmark.run(model, positive, negative, latent, steps, Display.of(cls.hidden.unique_id))
         return shown(cls, text, text)

@@ -9,7 +9,9 @@ from ..errors import Code
 
 _AS_USUAL = "The result is the host's own."
 _WORKS = "That code works, and the rest stays compiled."
-_LAST_RESORT = "Please report it with the pack's name. As a last resort, do without it to compile this block too."
+_LAST_RESORT = (
+    "Please report it, and say where that code comes from. As a last resort, do without it to compile this block too."
+)
 # For any host, and then where a host has a better one. A reason whose text holds its remedy has none here.
 _REMEDIES = {
     Code.FOREIGN_CODE: f"{_WORKS} {_LAST_RESORT}",
@@ -26,7 +28,6 @@ _REMEDIES = {
 }
 _HOSTS_REMEDIES = {
     "ComfyUI": {
-        Code.UNTRACEABLE_CALL: "Start the host without its split or quad attention flag to compile this block.",
         Code.CHANGING: "Look for a node that varies a setting at each step.",
     }
 }

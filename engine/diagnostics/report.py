@@ -1,33 +1,90 @@
-"""The engine's status as text for people."""
+"""The engine's status as text for people: the gain, what limits it, what to do, and then the details."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
+from .gain import Gain
 from .summary import plural
 
+Row = dict[str, Any]
+
 _LOW_SHARE = 0.8
-_NO_GRAPHS = "No graphs are loaded, so ask again after sampling. Connect `after` to a sampler's result, in a workflow."
+
+
+@dataclass
+class Findings:
+    """What a report is about: one prompt, or all that an engine has done."""
+
+    # Each with words on where it comes from.
+    gains: list[tuple[Row, str]] = field(default_factory=list)
+    fallbacks: list[Row] = field(default_factory=list)
+    # Why a figure is missing.
+    remarks: list[str] = field(default_factory=list)
+    advice: list[str] = field(default_factory=list)
+    runs: list[str] = field(default_factory=list)
+
+
+def report(state: dict[str, Any], recent_runs: Iterable[str] = ()) -> str:
+    return write(state, Findings([(row, "") for row in state["gains"]], state["fallbacks"], runs=list(recent_runs)))
+
+
+def write(state: dict[str, Any], findings: Findings) -> str:
+    gains = [f"{row['model']} at {row['resolution']}{source}: {Gain(**row)}" for row, source in findings.gains]
+    limits, advice = _limits(state, findings)
+    sections = {
+        "The gain": [*gains, *findings.remarks] or ["No model has run through Kiln yet."],
+        "What limits the gain": limits or ["Nothing that Kiln can see."] * bool(gains),
+        "What to do": list(dict.fromkeys([*findings.advice, *advice])) or ["Nothing."] * bool(gains),
+        "Details": _details(state, findings.runs),
+    }
+    return "\n\n".join("\n  ".join([f"{title}:", *lines]) for title, lines in sections.items() if lines)
+
+
+def _limits(state: dict[str, Any], findings: Findings) -> tuple[list[str], list[str]]:
+    """And the advice that follows from them."""
+    limits, advice, blocks = [], [], defaultdict(list)
+    for row in findings.fallbacks:
+        blocks[row["reason"].rstrip("."), row["pack"], row["remedy"]].append(row["block"])
+    if left := list(dict.fromkeys(row["block"] for row in findings.fallbacks)):
+        limits.append(f"These fallbacks run at the host's speed: {_some(left)}.")
+    for (reason, pack, remedy), names in blocks.items():
+        source = f" It comes from {pack}." if pack else ""
+        advice.append(f"{_some(list(dict.fromkeys(names)))}: {reason}.{source} {remedy}".rstrip())
+    states = {(row["model"], row["resolution"]): row["state"] for row, _ in findings.gains}
+    for row in state["shares"]:
+        if (row["model"], row["resolution"]) in states and row["in_graphs"] < _LOW_SHARE:
+            outside = f"spends {1 - row['in_graphs']:.0%} of its time outside graphs"
+            limits.append(f"{row['model']} at {row['resolution']} {outside}: between blocks or in patches.")
+    in_fp32 = (row for row in state["graphs"] if row["slow_precision"] and (row["model"], row["resolution"]) in states)
+    for model in dict.fromkeys(row["model"] for row in in_fp32):
+        limits.append(f"{model} runs in fp32 on a GPU, where matmuls take nearly all the time.")
+        advice.append(f"Run {model} in fp16 or bf16, if it allows that.")
+    for (model, resolution), verdict in states.items():
+        if verdict in ("tie", "slower"):
+            limits.append(f"Graphs do not speed up {model} at {resolution} on this device.")
+            advice.append(f"At {resolution}, {model} can do without Kiln.")
+        elif verdict == "measuring":
+            advice.append("Run it again for a figure.")
+    return limits, advice
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
 def _size(count: int) -> str:
     return f"{count / 2**20:,.1f} MiB"
 
 
-def report(state: dict[str, Any], recent_runs: Iterable[str] = ()) -> str:
-    counters = state["counters"]
+def _details(state: dict[str, Any], runs: list[str]) -> list[str]:
+    counters, disk = state["counters"], state["disk"]
     shares = {(row["model"], row["resolution"]): row["in_graphs"] for row in state["shares"]}
     groups = defaultdict(list)
     for row in state["graphs"]:
         groups[row["model"], row["resolution"]].append(row)
-    lines = [
-        f"Since the start: {counters['compiles']} compiled, {counters['disk_loads']} loaded from disk; graphs ran "
-        f"{counters['graph_calls']} of {plural(counters['graph_calls'] + counters['eager_calls'], 'block call')}.",
-        f"{plural(counters['audits'], 'audit')}, of which {counters['audit_failures']} failed.",
-        *recent_runs,
-        "",
-        "Graphs by resolution:" if groups else _NO_GRAPHS,
-    ]
+    lines = [*runs, "Graphs by resolution:" if groups else "No graphs are loaded."]
     for key, rows in groups.items():
         generic = sum(row["generic"] for row in rows)
         any_size = f" ({generic} for any size)" if generic else ""
@@ -37,26 +94,11 @@ def report(state: dict[str, Any], recent_runs: Iterable[str] = ()) -> str:
             f"  {' at '.join(key)}: {plural(len(rows), 'graph')}{any_size}, "
             f"{plural(sum(row['calls'] for row in rows), 'call')}{share}: {kinds}"
         )
-    blocks = defaultdict(list)
-    for row in state["fallbacks"]:
-        blocks[row["reason"].rstrip("."), row["pack"], row["remedy"]].append(row["block"])
-    lines += ["", "Fallbacks:" if blocks else "No fallbacks."]
-    for (reason, pack, remedy), names in blocks.items():
-        more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-        source = f" It comes from {pack}." if pack else ""
-        lines.append(f"  {', '.join(names[:3])}{more}: {reason}.{source} {remedy}".rstrip())
-    causes = [
-        f"  {model} at {resolution} spends {1 - share:.0%} of its time outside graphs: between blocks or in patches."
-        for (model, resolution), share in shares.items()
-        if share < _LOW_SHARE
+    ahead = f", {counters['prebuilds']} built ahead" if counters["prebuilds"] else ""
+    return [
+        *lines,
+        f"Since the start: {counters['compiles']} compiled{ahead}, {counters['disk_loads']} loaded from disk; graphs "
+        f"ran {counters['graph_calls']} of {plural(counters['graph_calls'] + counters['eager_calls'], 'block call')}.",
+        f"{plural(counters['audits'], 'audit')}, of which {counters['audit_failures']} failed.",
+        f"Pool: {_size(state['pool']['bytes'])}. Disk: {_size(disk['bytes'])} in {disk['path']}",
     ]
-    if blocks:
-        causes.append("  The fallbacks above run at the host's speed.")
-    if any(row["slow_precision"] for row in state["graphs"]):
-        causes.append("  The model runs in fp32 on a GPU, where matmuls take nearly all the time. Use fp16 or bf16.")
-    if causes:
-        lines += ["", "What limits the gain:", *causes]
-    disk = state["disk"]
-    return "\n".join(
-        [*lines, "", f"Pool: {_size(state['pool']['bytes'])}. Disk: {_size(disk['bytes'])} in {disk['path']}"]
-    )

@@ -2,9 +2,11 @@
 
 import logging
 from collections import deque
+from collections.abc import Callable
 
 from .. import forks
 from .reasons import Reason
+from .timings import Timings
 
 log = logging.getLogger("kiln")
 
@@ -17,6 +19,9 @@ _COUNTERS = (
 class Stats:
     def __init__(self) -> None:
         self.runs: deque[str] = deque(maxlen=8)
+        self.timings = Timings()
+        # By a host's name: remedies that depend on how it was started.
+        self.advisers: dict[str, Callable[[Reason], str | None]] = {}
         self._lock = forks.new_lock()
         self._counters = dict.fromkeys(_COUNTERS.split(), 0)
         self._fallbacks: deque[dict[str, str | None]] = deque(maxlen=64)
@@ -29,9 +34,13 @@ class Stats:
         with self._lock:
             return dict(self._counters)
 
-    def record_fallback(self, block: str, reason: Reason, host: str) -> None:
+    def describe(self, block: str, reason: Reason, host: str) -> dict[str, str | None]:
         entry = {"block": block, "reason": reason.text, "code": reason.code.name.lower(), "pack": reason.pack}
-        entry["remedy"] = reason.remedy(host)
+        advice = self.advisers[host](reason) if host in self.advisers else None
+        return entry | {"remedy": advice or reason.remedy(host)}
+
+    def record_fallback(self, block: str, reason: Reason, host: str) -> None:
+        entry = self.describe(block, reason, host)
         with self._lock:
             self._counters["fallbacks"] += 1
             if entry in self._fallbacks:

@@ -4,6 +4,7 @@ import threading
 from dataclasses import dataclass, field
 
 from ..errors import Code
+from .gain import Gain
 from .reasons import Reason
 
 
@@ -25,6 +26,9 @@ class Summary:
     # For each reason, the blocks that the host ran because of it.
     fallbacks: dict[Reason, set[str]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    # What each graph that served it took to build, where that is known.
+    graph_costs: dict[str, float | None] = field(default_factory=dict)
+    gain: Gain | None = None
 
     def note(self, text: str) -> None:
         if text not in self.notes:

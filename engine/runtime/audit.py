@@ -1,8 +1,12 @@
-"""Compares a graph with the host again after it has been verified: the net under the guard."""
+"""Compares a graph with the host again after it has been verified: the net under the guard.
+
+It also times the host on the calls that the estimate of the gain asks for.
+"""
 
 import copy
 import weakref
-from contextlib import ExitStack, nullcontext
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -12,6 +16,7 @@ from ..backends.graph import Binding
 from ..capture.signature import Trace
 from ..diagnostics.reasons import LeftToHost, Reason, pack_of
 from ..diagnostics.stats import log
+from ..diagnostics.timings import Timing
 from ..errors import AuditError, Code, WrongResultError, is_out_of_memory
 from . import verify
 from .compare import Comparison, HostError, NothingToCompareError, Outputs
@@ -31,23 +36,53 @@ class Auditor:
         """Before each launch. Returns the call's outputs if an audit has left them. Raises AuditError."""
         if _count_modes():
             self._check_under_modes(trace, binding, values, tape)
-        run = self._run
-        if run.audit == "off" or not (self._turns.takes(binding.graph.name, path) or run.audit == "all"):
+        run, measuring = self._run, self._turns.measuring
+        assert measuring
+        times_host = measuring.meet(trace, binding, values)
+        is_due = run.audit != "off" and (self._turns.takes(binding.graph.name, path) or run.audit == "all")
+        if not (is_due or times_host) or run.backend.is_capturing():
             return None
-        if run.backend.is_capturing():
-            return None
-        stopwatch = run.stopwatch
         # The tape is freed inside the host's scope, so its copies are made there.
         tape.preserve()
+        if times_host and not _count_modes():
+            with measuring.meter.paused(is_audit=False), self._aside():
+                measuring.note(binding, self._time_host(trace, binding, values, tape))
+        if not is_due:
+            return None
+        with measuring.meter.paused(is_audit=True), self._aside() as is_outside:
+            comparison = run.comparison(trace, binding, values, tape)
+            outputs = self._audit(comparison, path)
+        if outputs is None or is_outside or run.stopwatch or _count_modes() or run.replays_blocks:
+            return None
+        # It was like any launch.
+        measuring.meter.reuse(0 if trace.call_outs else comparison.seconds[0])
+        return outputs
+
+    @contextmanager
+    def _aside(self) -> Iterator[bool]:
+        """Gives whether that is outside a scope of the host's."""
+        run, stopwatch = self._run, self._run.stopwatch
         with (
             run.own_work() as is_outside,
             stopwatch.stopped() if stopwatch else nullcontext(),
             _disable_current_modes(),
         ):
-            outputs = self._audit(run.comparison(trace, binding, values, tape), path)
+            yield is_outside
         run.stopwatch = stopwatch
-        is_like_any_launch = not (is_outside or stopwatch or _count_modes() or run.replays_blocks)
-        return outputs if is_like_any_launch else None
+
+    def _time_host(self, trace: Trace, binding: Binding, values: list[Any], tape: Tape) -> Timing:
+        try:
+            return Timing(*self._run.comparison(trace, binding, values, tape).time_host())
+        except Exception as error:
+            self._raise_if_cancel(error)
+            log.debug("Kiln could not time the host on %s", binding.block, exc_info=True)
+            # Equal times: no gain is claimed for it.
+            return Timing(0, 0)
+
+    def _raise_if_cancel(self, error: Exception) -> None:
+        cause = error.__cause__ or error if isinstance(error, HostError) else error
+        if self._run.host.is_cancel(cause):
+            raise cause from None
 
     def _audit(self, comparison: Comparison, path: str) -> Outputs | None:
         run, binding = self._run, comparison.binding
@@ -69,12 +104,15 @@ class Auditor:
         except NothingToCompareError:
             return None
         except Exception as error:
+            self._raise_if_cancel(error)
             # The graph alone may well fit.
             if is_out_of_memory(error.__cause__ or error if isinstance(error, HostError) else error):
                 return None
             raise
         run.engine.stats.count("audits")
         self._turns.timings[binding.graph.name, path] = comparison.seconds
+        if self._turns.measuring:
+            self._turns.measuring.note_audit(comparison)
         return outputs
 
     def _check_under_modes(self, trace: Trace, binding: Binding, values: list[Any], tape: Tape) -> None:

@@ -27,6 +27,7 @@ from . import launch, stages
 from .tape import Change, Tape
 
 _NOISE_MULTIPLE = 2.0
+_SMALL_BYTES = 2**21
 
 Outputs = list[torch.Tensor]
 
@@ -103,6 +104,22 @@ class Comparison:
         self._compiled(_as_it_is, stamps)
         return self._seconds(stamps)
 
+    @property
+    def is_small(self) -> bool:
+        """Such a call sets no peak, and what the back end does to keep the peak down would show in its time."""
+        return sum(tensor.numel() * tensor.element_size() for tensor in self.inputs.values()) < _SMALL_BYTES
+
+    def time_host(self) -> tuple[float, float | None]:
+        """Compares nothing. The graph is timed too if it has call-outs, which neither side makes again."""
+        self._host.allow_repeats(self.trace.casts_for(self._values))
+        stamps: list[Any] = []
+        self._eager(_as_it_is, stamps, limits_peak=not self.is_small)
+        if not self.trace.call_outs:
+            return self.backend.elapsed(stamps)[1], None
+        self._compiled(_as_it_is, stamps)
+        graph, host = self._seconds(stamps)
+        return host, graph
+
     def _seconds(self, stamps: list[Any]) -> tuple[float, float]:
         _, host, start, end = self.backend.elapsed(stamps)
         return end - start, host
@@ -122,7 +139,7 @@ class Comparison:
             raise NothingToCompareError
         return change, expected
 
-    def _eager(self, change: Change, stamps: list[Any]) -> list[torch.Tensor]:
+    def _eager(self, change: Change, stamps: list[Any], limits_peak: bool = True) -> list[torch.Tensor]:
         values = self._copied(change)
         module = values[MODULE]
         substitutes = self._host.low_memory_substitutes()
@@ -130,7 +147,7 @@ class Comparison:
             with (
                 lock if substitutes else nullcontext(),
                 substituted(substitutes),
-                self.backend.reference_scope(self.trace.program),
+                self.backend.reference_scope(self.trace.program) if limits_peak else nullcontext(),
                 self._tape.comparing(change) as passed,
                 self._tape.replaying(),
             ):

@@ -13,16 +13,28 @@ from torch import nn
 from .. import settings
 from ..capture.blocks import Block
 from ..capture.host import Host
+from ..diagnostics.stats import log
 from ..diagnostics.summary import Summary
 from ..errors import UnsupportedError
 from . import other_compilers
 from .binder import Binder
 from .dispatch import Dispatcher
 from .engine import Setup
+from .measuring import Measuring
+from .meter import Meter
 from .run_state import RunState
 from .stopwatch import Stopwatch
 from .turns import CALLS_PER_RUN
 from .whole_steps import WholeSteps
+
+
+class _TimedDispatcher(Dispatcher):
+    meter: Meter
+
+    def call(self, module: nn.Module, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.meter.times_calls and self.thread == threading.get_ident():
+            return self.meter.timed(super().call, module, path, args, kwargs)
+        return super().call(module, path, args, kwargs)
 
 
 class Run:
@@ -34,7 +46,9 @@ class Run:
         self._root, self._state = weakref.ref(root), RunState(host, root, setup)
         self.engine, self.summary = setup.engine, self._state.summary
         self._binder = Binder(self._state, setup.saved, progress)
-        self._dispatcher = Dispatcher(self._state, self._binder)
+        self._dispatcher = _TimedDispatcher(self._state, self._binder)
+        self.measuring = Measuring(self._state)
+        self._dispatcher.meter = self.measuring.meter
         self._whole_steps = WholeSteps(self._state, self._binder)
         # The one that is in a step.
         self._thread: int | None = None
@@ -76,7 +90,12 @@ class Run:
             try:
                 self._thread = threading.get_ident()
                 self._begin(root, resolution, kind)
-                with self._whole_steps.step(root, functools.partial(self._serving_blocks, root)):
+                # Between the calls of a module that is no pipeline's, anything may happen.
+                counts_gaps = not self.is_endless or self.ends_with_image
+                with (
+                    self.measuring.step(resolution, not self.is_endless, counts_gaps),
+                    self._whole_steps.step(root, functools.partial(self._serving_blocks, root)),
+                ):
                     yield
                 self._has_stepped = True
                 if state.stopwatch and not binder.only_asks:
@@ -117,6 +136,7 @@ class Run:
         turns = state.model.turns
         if self._binder.kind is None or (self.is_endless and turns.calls >= CALLS_PER_RUN):
             turns.begin_run()
+            self.measuring.begin_run()
             self._whole_steps.begin_run()
             if not self.ends_with_image:
                 state.begin_image()
@@ -132,4 +152,8 @@ class Run:
 
     def finish(self) -> Summary:
         self._binder.finish(has_met_all_blocks=self._has_stepped)
+        try:
+            self.measuring.finish()
+        except Exception:
+            log.exception("Kiln could not estimate its gain")
         return self.summary

@@ -29,6 +29,7 @@ def status(engine: Engine) -> dict[str, Any]:
         "fallbacks": engine.stats.fallbacks(),
         "pool": {"bytes": sum(pools.values()), "devices": pools},
         "disk": {"path": str(settings.cache_dir()), "bytes": cache.size()},
+        "gains": [gain.fields() for gain in engine.stats.timings.gains()],
         "compiling": engine.jobs.pending(),
         "shares": [
             {"model": traces.model, "resolution": traces.resolution, "in_graphs": traces.share}

@@ -7,6 +7,7 @@ import pytest
 from playwright.sync_api import expect
 
 from devkit import browser, templates
+from devkit.browser import command, press_run
 from devkit.paths import DEV
 
 pytestmark = [
@@ -42,10 +43,6 @@ def page(front_end, request):
     assert not [stack for stack in errors if "status.js" in stack]
 
 
-def command(page, name):
-    page.evaluate("async name => { await app.extensionManager.command.execute(name) }", name)
-
-
 def select(page, *node_types):
     page.evaluate(f"types => app.canvas.selectItems(types.map({FIND}))", node_types)
 
@@ -68,14 +65,6 @@ def status(page, node_type):
     """The element that shows a node's status, once the node is on the screen."""
     page.evaluate(f"type => {{ ({FIND})(type).widgets.at(-1).element.dataset.of = type }}", node_type)
     return page.locator(f'.kiln-status[data-of="{node_type}"]:visible')
-
-
-def press_run(page):
-    with page.expect_response(lambda response: response.url.endswith("/prompt") and response.request.post_data) as sent:
-        page.get_by_test_id("queue-button").click()
-    answer = sent.value.json()
-    assert not answer["node_errors"]
-    return answer["prompt_id"]
 
 
 def run(page, server):
@@ -125,6 +114,7 @@ def test_open_a_template_run_it_and_bypass_kiln(page, server):
     server.wait(prompt_id)
     expect(summary).to_contain_text(SUMMARY)
     expect(summary).to_contain_text("Compiled")
+    expect(summary).to_contain_text("Compiling cost")
     expect(report).to_contain_text(re.compile(r"Graphs by resolution:.* at 64x64", re.DOTALL))
     page.screenshot(path=DEV / "screenshots" / "summary.png")
     assert "raphs ran" not in page.evaluate("JSON.stringify(app.rootGraph.serialize())")

@@ -202,6 +202,7 @@ _CACHING = Feature(
     "",
     {
         "comfy_api.latest._caching:CacheProvider.on_prompt_start": "self, prompt_id",
+        "comfy_api.latest._caching:CacheProvider.on_prompt_end": "self, prompt_id",
         "comfy_api.latest:ComfyAPI_latest.Caching.register_provider": "self, provider",
         "execution:PromptQueue.get_current_queue_volatile": "self",
     },
@@ -211,6 +212,7 @@ PROMPTS = Feature(
     {
         "comfy_api.latest:ComfyAPI": "",
         "execution:PromptQueue.get": None,
+        "execution:PromptQueue.task_done": None,
         "folder_paths:supported_pt_extensions": None,
         "folder_paths:folder_names_and_paths": None,
     },
@@ -232,8 +234,8 @@ FILES = Feature(
 
 STATUS = Feature(
     "Kiln's nodes show no text",
-    {"server:PromptServer.send_sync": "self, event, data, sid"},
-    {"server": "client_id"},
+    {"server:PromptServer.send_sync": "self, event, data, sid", "comfy_execution.utils:get_executing_context": ""},
+    {"server": "client_id last_node_id", "comfy_execution.utils": "node_id"},
 )
 
 START_UP = Feature(

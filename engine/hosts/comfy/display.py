@@ -1,30 +1,57 @@
-"""Tells the user what a compile node is doing: on the node, and once for each run in the log."""
+"""Tells the user what a Kiln node is doing: on the node, and once for each run in the log."""
 
-import sys
+import dataclasses
+import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from ...diagnostics.stats import log
+from ...diagnostics.summary import Summary
 from . import contract
+from .board import Entry
+from .boards import STOPPED, harmless, send, server
+from .lifecycle import boards
 
 if TYPE_CHECKING:
     from ...runtime.run import Run
 
-
-def _server() -> Any:
-    return getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
+_LATER = "Graphs take over in a later run."
+_BUILT = "The compiler has ended since, and the next run uses the graphs that it has built."
 
 
 @dataclass(frozen=True)
 class Display:
+    """It stays with a node's result in the host's cache, so it knows its node by signature."""
+
+    signature: str | None = None
+    # Only where the running prompt is not known.
     node_id: str | None = None
     # Said along with every summary, such as why a graph file was not used.
     notes: tuple[str, ...] = ()
+    # For a node that samples by itself, and is given each summary in place of showing it.
+    collect: Callable[[Summary], None] | None = None
 
+    @classmethod
+    def of(cls, node_id: str | None, *notes: str) -> "Display":
+        """For the node that is executing."""
+        board = boards.running
+        return cls(board.signature(node_id), None, notes) if board else cls(None, node_id, notes)
+
+    @harmless
     def show(self, text: str) -> None:
-        if (server := _server()) is not None and self.node_id is not None and not contract.problem(contract.STATUS):
-            # Not the host's progress text, which its front end renders as markup. web/status.js shows this.
-            server.send_sync("kiln.status", {"node": self.node_id, "text": text}, server.client_id)
+        if self.signature:
+            boards.add(self.signature, Entry(text))
+        elif self.node_id is not None:
+            send("kiln.status", {"node": self.node_id, "text": text}, getattr(server(), "client_id", None))
+
+    @harmless
+    def busy(self, text: str) -> None:
+        """Shown until the next result, and no longer than the prompt runs."""
+        if self.signature:
+            boards.progress(self.signature, text)
+        else:
+            self.show(text)
 
     def left_alone(self, given: Any, why: str) -> Any:
         """For an object that the node can do nothing with, and hands on."""
@@ -34,11 +61,31 @@ class Display:
         return given
 
     def progress(self, number: int, total: int) -> None:
-        self.show(f"Compiling graph {number} of {total}")
+        self.busy(f"Compiling graph {number} of {total}")
 
-    def finish(self, name: str, run: "Run") -> None:
-        changes = contract.problems(contract.ATTENTION, contract.ROOM, *([contract.PROMPTS] if _server() else []))
-        text = " ".join((str(run.finish()), *self.notes, *changes))
-        run.engine.stats.runs.append(f"{name}: {text}")
-        log.info("Kiln: %s: %s", name, text)
-        self.show(text)
+    def finish(self, name: str, run: "Run", is_finished: bool = True) -> None:
+        self._tell(name, run, run.finish(), is_finished)
+
+    @harmless
+    def _tell(self, name: str, run: "Run", summary: Summary, is_finished: bool) -> None:
+        changes = contract.problems(contract.ATTENTION, contract.ROOM, *([contract.PROMPTS] if server() else []))
+        remarks = (*self.notes, *changes, *[STOPPED] * (not is_finished))
+        entry = Entry(" ".join((str(summary), *remarks)), summary, is_finished)
+        run.engine.stats.runs.append(f"{name}: {entry.text}")
+        log.info("Kiln: %s: %s", name, entry.text)
+        if self.collect:
+            self.collect(summary)
+        elif self.signature:
+            boards.add(self.signature, entry)
+            if summary.background_ends:
+                threading.Thread(target=_follow, args=(entry, summary, remarks), name="kiln-text", daemon=True).start()
+        else:
+            self.show(f"{entry.text}\n{entry.gain}" if entry.gain else entry.text)
+
+
+@harmless
+def _follow(entry: Entry, summary: Summary, remarks: tuple[str, ...]) -> None:
+    for end in summary.background_ends:
+        end.wait()
+    past = dataclasses.replace(summary, in_background=0, notes=[note for note in summary.notes if note != _LATER])
+    boards.reword(entry, " ".join((str(past), _BUILT, *remarks)))

@@ -1,4 +1,4 @@
-"""Frees memory when a prompt starts that is another workflow than the last."""
+"""Follows the host's prompts, and frees memory when one starts that is another workflow than the last."""
 
 import os
 from collections.abc import Iterable
@@ -8,12 +8,14 @@ import folder_paths
 
 from ...diagnostics.stats import log
 from . import contract, workflow
+from .boards import Boards
 
 _MODEL_SUFFIXES = (".gguf", ".onnx", ".engine")
 _PART_NODES = ("KilnCompileVAE", "KilnCompileCLIP", "KilnCompileControlNet")
 
 # The nodes of the prompt that is running, or that ran last.
 running: workflow.Prompt = {}
+boards = Boards()
 _last: str | None = None
 _used_kiln = False
 
@@ -54,6 +56,7 @@ def _notify(item: Any) -> None:
         prompt_starts(item[2], item[4])
     except Exception:
         log.exception("Kiln could not tell whether the workflow has changed")
+    boards.begin(item[1], item[3].get("client_id"), running)
 
 
 async def install(server: Any) -> None:
@@ -85,12 +88,15 @@ async def install(server: Any) -> None:
                 if item[1] == prompt_id:
                     _notify(item)
 
+        def on_prompt_end(self, prompt_id: str) -> None:
+            boards.end()
+
     await ComfyAPI().caching.register_provider(PromptListener())
 
 
 def _wrap_queue(queue: Any) -> None:
     """Older hosts give no notice, but their executor takes a prompt from the queue just before it runs it."""
-    take = queue.get
+    take, mark_done = queue.get, queue.task_done
 
     def get(*args: Any, **kwargs: Any) -> Any:
         taken = take(*args, **kwargs)
@@ -98,4 +104,8 @@ def _wrap_queue(queue: Any) -> None:
             _notify(taken[0])
         return taken
 
-    queue.get = get
+    def task_done(*args: Any, **kwargs: Any) -> Any:
+        boards.end()
+        return mark_done(*args, **kwargs)
+
+    queue.get, queue.task_done = get, task_done

@@ -10,9 +10,8 @@ import torch
 
 from ...runtime.engine import Setup
 from ...runtime.run import Run
-from . import room, scopes
 from .display import Display
-from .host import HOST
+from .model import start_run
 
 _KEY = "kiln"
 _PATCHERS = ("patcher", "control_model_wrapped")
@@ -26,9 +25,7 @@ class Mark:
     active: set[tuple[int, torch.nn.Module]] = field(default_factory=set)
 
     def start(self, root: torch.nn.Module) -> Run:
-        room.watch()
-        scopes.watch()
-        return Run(HOST, root, self.setup, self.display.progress)
+        return start_run(root, self.setup, self.display)
 
     def __deepcopy__(self, memo: Any) -> "Mark":
         return self

@@ -24,14 +24,16 @@ def _as_run(name: str | None, method: Callable[..., Any], part: Any, /, *args: A
         return method(part, *args, **kwargs)
     given = next((value for value in (*args, *kwargs.values()) if hasattr(value, "shape")), None)
     resolution = f"{name} {'x'.join(map(str, getattr(given, 'shape', ())[1:]))}" if name else "text"
-    run = mark.start(root)
+    run, is_finished = mark.start(root), False
     mark.active.add((thread, root))
     try:
         with run.step(resolution, _device(part, root)):
-            return method(part, *args, **kwargs)
+            result = method(part, *args, **kwargs)
+        is_finished = True
+        return result
     finally:
         mark.active.remove((thread, root))
-        mark.display.finish(type(root).__name__, run)
+        mark.display.finish(type(root).__name__, run, is_finished)
 
 
 def _device(part: Any, root: torch.nn.Module) -> torch.device:

@@ -7,12 +7,21 @@ from comfy.patcher_extension import WrappersMP
 
 from ...runtime.engine import Setup
 from ...runtime.run import Run
-from . import block_room, room, scopes
+from . import advice, block_room, room, scopes
 from .display import Display
 from .host import HOST
 
 _KEY = "kiln"
 NOT_A_MODEL = "holds no diffusion model that takes ComfyUI's patches"
+
+
+def start_run(root: torch.nn.Module, setup: Setup, display: Display) -> Run:
+    room.watch()
+    scopes.watch()
+    setup.engine.stats.advisers[HOST.name] = advice.remedy
+    run = Run(HOST, root, setup, display.progress)
+    run.measuring.times_host = display.collect is None
+    return run
 
 
 class ModelWrapper:
@@ -25,24 +34,24 @@ class ModelWrapper:
     def sample(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
         if self._runs is not None:
             return executor(*args, **kwargs)
-        self._runs = {}
+        self._runs, is_finished = {}, False
         try:
-            return executor(*args, **kwargs)
+            result = executor(*args, **kwargs)
+            is_finished = True
+            return result
         finally:
             runs, self._runs = self._runs, None
             for root, run in runs.items():
-                self.display.finish(type(root).__name__, run)
+                self.display.finish(type(root).__name__, run, is_finished)
 
     def apply_model(self, executor: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         model = executor.class_obj
         root, runs = model.diffusion_model, {} if self._runs is None else self._runs
         kind = None
         if root not in runs:
-            room.watch()
-            scopes.watch()
             # A run is told its kind once.
             kind = _kind((x, *args, *kwargs.values()))
-            runs.setdefault(root, Run(HOST, root, self.setup, self.display.progress))
+            runs.setdefault(root, start_run(root, self.setup, self.display))
             # The stock node swaps its compiled modules in for the length of each call.
             if any(getattr(each, "__name__", "") == "apply_torch_compile_wrapper" for each in executor.wrappers):
                 runs[root].step_aside()

@@ -1,11 +1,15 @@
 """What makes one workflow another: its nodes, links and model files, and not its values or its numbering."""
 
+import graphlib
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from ...ir.program import digest
 
 Prompt = Mapping[str, Mapping[str, Any]]
+
+_RESULT = re.compile(r"latent|samples|image|pixels|mask|after")
 
 
 def links(prompt: Prompt, node_id: str) -> list[tuple[str, str, Any]]:
@@ -15,13 +19,27 @@ def links(prompt: Prompt, node_id: str) -> list[tuple[str, str, Any]]:
     return [(name, source, slot) for name, (source, slot) in pairs if isinstance(source, str) and source in prompt]
 
 
-def nodes_that_run(prompt: Prompt, outputs: Iterable[str]) -> Prompt:
+def nodes_that_run(prompt: Prompt, outputs: Iterable[str], through_results: bool = True) -> Prompt:
+    """Without `through_results` it follows no input that is named like a latent or an image."""
     found, pending = {}, [node_id for node_id in outputs if node_id in prompt]
     while pending:
         node_id = pending.pop()
         if node_id not in found:
             found[node_id] = prompt[node_id]
-            pending += [source for _, source, _ in links(prompt, node_id)]
+            pending += [
+                source for name, source, _ in links(prompt, node_id) if through_results or not _RESULT.match(name)
+            ]
+    return found
+
+
+def signatures(prompt: Prompt) -> dict[str, str]:
+    """Equal for nodes that the host's cache takes for one: of the same class and values, with equal nodes before."""
+    linked = {node_id: links(prompt, node_id) for node_id in prompt}
+    order = graphlib.TopologicalSorter({node_id: [link[1] for link in linked[node_id]] for node_id in prompt})
+    found: dict[str, str] = {}
+    for node_id in order.static_order():
+        inputs = prompt[node_id].get("inputs", {}) | {name: (found[each], slot) for name, each, slot in linked[node_id]}
+        found[node_id] = digest(prompt[node_id].get("class_type"), sorted(inputs.items()))
     return found
 
 

@@ -1,0 +1,15 @@
+"""Remedies that hold only for some ways of starting the host."""
+
+from comfy.cli_args import args
+
+from ...diagnostics.reasons import Reason
+from ...errors import Code
+
+_CHUNKED_ATTENTION = ("use_split_cross_attention", "use_quad_cross_attention")
+
+
+def remedy(reason: Reason) -> str | None:
+    flag = next((name for name in _CHUNKED_ATTENTION if getattr(args, name, False)), None)
+    if reason.code is Code.UNTRACEABLE_CALL and flag and not reason.pack:
+        return f"Start ComfyUI without --{flag.replace('_', '-')} to compile this block."
+    return None
