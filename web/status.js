@@ -32,11 +32,11 @@ function addStatus(node) {
     hideOnZoom: false,
     getValue: () => element.textContent,
     setValue: () => {}, // the front end would put back the text of another workflow's node of the same id
-    getMinHeight: () => (isReport ? 200 : 100),
+    getMinHeight: () => (isReport ? 200 : 70), // more would resize the nodes of saved workflows
   });
   widget.serialize = false; // and out of the saved workflow
   const [width, height] = node.computeSize();
-  node.setSize([Math.max(width, isReport ? 480 : 300), height]);
+  node.setSize([Math.max(width, isReport ? 480 : 300), height + (isReport ? 100 : 60)]);
 }
 
 // The text of a node by its id in the prompt. Until a running prompt has news, the one before it is still of use.

@@ -37,18 +37,19 @@ class Timings:
     """A kind of call is a graph at one size, with its weights in one mode. Ratios outlast a machine's drift."""
 
     def __init__(self) -> None:
-        self._lock = forks.new_lock()
+        # The meters that add to it share this.
+        self.lock = forks.new_lock()
         self._by_kind: dict[Hashable, deque[Timing]] = {}
         self._gains: dict[tuple[str, str], Callable[[], Gain]] = {}
 
     def add(self, kind: Hashable, timing: Timing) -> None:
-        with self._lock:
+        with self.lock:
             if len(self._by_kind) > _MAX_KINDS:
                 self._by_kind.clear()
             self._by_kind.setdefault(kind, deque(maxlen=_KEPT)).append(timing)
 
     def _of(self, kind: Hashable) -> list[Timing]:
-        with self._lock:
+        with self.lock:
             return [timing for timing in self._by_kind.get(kind, ()) if timing.ratio is not None]
 
     def lacks(self, kind: Hashable, pending: int) -> bool:
@@ -68,7 +69,7 @@ class Timings:
 
     def publish(self, model: str, resolution: str, gain: Callable[[], Gain]) -> None:
         """A function, because a run that has no known end is read only when someone asks."""
-        with self._lock:
+        with self.lock:
             self._gains.pop((model, resolution), None)
             self._gains[model, resolution] = gain
             if len(self._gains) > _MAX_GAINS:

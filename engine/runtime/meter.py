@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from .. import forks
 from ..backends.base import Backend
 from ..diagnostics import gain
 from ..diagnostics.stats import log
@@ -65,7 +64,7 @@ class Meter:
         self.resolution = ""
         self.is_off = False
         self.steps = 0
-        self._lock = forks.new_lock()
+        self._lock = timings.lock
         self._unread: list[_Points] = []
         self._read: deque[Step] = deque(maxlen=_KEPT_STEPS)
         # This run's, with the step that each was taken in.

@@ -6,7 +6,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from devkit import browser, templates
+from devkit import browser, releases, templates
 from devkit.browser import command, press_run
 from devkit.paths import DEV
 
@@ -100,10 +100,30 @@ def test_both_formats_of_each_template_are_one_workflow(front_end, server):
         assert shape(browser.exported(front_end), schemas) == shape(templates.api(name), schemas), name
 
 
+def test_workflows_of_the_last_release_open_unchanged(front_end, server, tmp_path):
+    folder, schemas = releases.unpack("f59ca35", tmp_path) / "workflows", server.get("/object_info")
+
+    def ours(workflow):
+        kept = ("id", "pos", "size", "widgets_values")
+        return [
+            [node.get(name) or [] for name in kept] for node in workflow["nodes"] if node["type"].startswith("Kiln")
+        ]
+
+    for file in sorted(folder.glob("*.json")):
+        saved, prompt = (json.loads(each.read_bytes()) for each in (file, folder / "api" / file.name))
+        browser.load(front_end, saved)
+        assert ours(front_end.evaluate("JSON.parse(JSON.stringify(app.rootGraph.serialize()))")) == ours(saved)
+        assert shape(browser.exported(front_end), schemas) == shape(prompt, schemas), file.name
+
+
 def test_open_a_template_run_it_and_bypass_kiln(page, server):
     command(page, "Comfy.BrowseTemplates")
     page.get_by_text("ComfyUI-Kiln", exact=True).first.click()
-    page.get_by_test_id("template-workflow-sd15").click()
+    card = page.get_by_test_id("template-workflow-sd15")
+    card.scroll_into_view_if_needed()
+    expect(card.locator("img").first).to_have_js_property("naturalWidth", 400)
+    page.screenshot(path=DEV / "screenshots" / "templates.png")
+    card.click()
     page.wait_for_function("app.extensionManager.workflow.activeWorkflow.filename === 'sd15'", polling=250)
     make_small(page, "sd15")
     summary, report = status(page, "KilnCompileModel"), status(page, "KilnReport")

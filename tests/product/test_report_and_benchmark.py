@@ -63,3 +63,28 @@ def test_benchmark_times_eager_against_kiln(server, chain):
     assert 0 < figure(r"Difference in the latent: (\S+)") < 1e-4
     assert calls and f"Graphs ran {calls} of " in text
     assert "peak memory" in text and "Compiling pays off" in text
+    # A second one finds the graphs built, and still counts what they cost.
+    again = text_of(server, prompt, "save")
+    (cost,) = {re.search(r"Compile time: (\S+ \w+) for [1-9]", each)[1] for each in (text, again)}
+    assert float(cost.split()[0]) > 0 and "already paid" in again
+
+
+@pytest.mark.interpreted
+def test_advice_on_an_attention_flag_is_given_only_where_it_is_set(host, monkeypatch):
+    from comfy.cli_args import args
+
+    from devkit.models import load_case
+    from devkit.models.checks import compiled
+    from kiln.engine.diagnostics.reasons import Reason
+    from kiln.engine.errors import Code
+    from kiln.engine.runtime.engine import DEFAULT
+
+    case = load_case("flux")
+    case.sample(compiled(case.model), steps=1)
+
+    def remedy(pack=None):
+        return DEFAULT.stats.describe("block", Reason(Code.UNTRACEABLE_CALL, "", pack), "ComfyUI")["remedy"]
+
+    assert "attention" not in remedy()
+    monkeypatch.setattr(args, "use_split_cross_attention", True)
+    assert "without --use-split-cross-attention" in remedy() and "attention" not in remedy("Some Pack")

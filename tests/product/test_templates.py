@@ -1,13 +1,15 @@
 """Each shipped template runs on a real server and gives the host's own result."""
 
+import io
 import json
 import subprocess
 import sys
 
 import pytest
-from PIL import Image
+from PIL import Image, ImageChops, ImageStat
 
-from devkit import prompts, templates
+from devkit import prompts, templates, thumbnails
+from devkit.compiler import until
 from devkit.events import progress_texts
 from devkit.meter import relative_error
 from devkit.paths import ROOT
@@ -20,7 +22,7 @@ PASSES_ON = {
     "KilnCompileControlNet": "control_net",
     "KilnFreeCache": "value",
 }
-WITH_OWN_TEST = ("sdxl_lightning_sizes", "wan_two_models", "save_graph", "load_graph")
+WITH_OWN_TEST = ("sd15_background", "sdxl_lightning_sizes", "wan_two_models", "save_graph", "load_graph")
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +41,7 @@ def without_kiln(prompt):
     return {name: node for name, node in prompt.items() if not node["class_type"].startswith("Kiln")}
 
 
-def run_template(server, name):
+def run_template(server, name, frees=True):
     """Runs it with and without Kiln. Returns the last text on each node."""
     prompt = templates.small(name)
     decoders = [node for node in prompt.values() if node["class_type"] == "VAEDecode"]
@@ -47,7 +49,8 @@ def run_template(server, name):
         f"probe{number}": prompts.node("SaveLatent", samples=node["inputs"]["samples"], filename_prefix="latent")
         for number, node in enumerate(decoders)
     }
-    server.post("/kiln/free")
+    if frees:
+        server.post("/kiln/free")
     entry, events = server.watch(prompt | probes)
     texts = {node: found[-1] for node in prompt if (found := progress_texts(events, node))}
     assert len(server.files(entry, "images")) == len(decoders)
@@ -81,6 +84,16 @@ def test_the_second_wan_model_reuses_the_graphs_of_the_first(server):
     assert run_template(server, "wan_two_models")["compile_low"].startswith("Graphs ran")
 
 
+@pytest.mark.slow
+def test_the_background_template_gets_its_graphs_for_a_later_image(server):
+    prompt = templates.small("sd15_background")
+    assert prompt["compile"]["inputs"]["when"] == "background"
+    prompt["sampler"]["inputs"]["seed"] = 78
+    server.run(prompt)
+    until(lambda: not server.status()["compiling"], 600)
+    assert " at 64x64" in run_template(server, "sd15_background", frees=False)["report"]
+
+
 def test_load_template_runs_without_its_file_and_then_uses_the_saved_one(server):
     assert "was not used" in run_template(server, "load_graph")["load_graph"]
     assert run_template(server, "save_graph")["save_graph"].endswith("to sd15-512.safetensors.")
@@ -105,6 +118,9 @@ def test_the_host_lists_and_serves_the_templates(server):
     assert sorted(server.get("/workflow_templates")["ComfyUI-Kiln"]) == templates.NAMES
     for name in templates.NAMES:
         assert server.get(f"/api/workflow_templates/ComfyUI-Kiln/{name}.json") == templates.ui(name)
+        served = Image.open(io.BytesIO(server.get(f"/api/workflow_templates/ComfyUI-Kiln/{name}.jpg")))
+        # JPEG's own loss is about 2 levels.
+        assert max(ImageStat.Stat(ImageChops.difference(served, thumbnails.draw(templates.ui(name)))).mean) < 4, name
 
 
 def run_client(server, prompt, folder):
