@@ -10,6 +10,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from .. import settings
 from ..backends.base import Backend
@@ -37,7 +38,7 @@ class Prebuilds:
         self._wanted: dict[str, Job] = {}
         self._started: dict[str, Job] = {}
         # A cache that is too small for them, or a worker that keeps ending, must not have them built for ever.
-        self._tries: Counter[str] = Counter()
+        self._tries: Counter[tuple[Path, str]] = Counter()
         self._last_start = 0.0
         # What has been looked at since the last `drop`.
         self.traces: weakref.WeakSet[Trace] = weakref.WeakSet()
@@ -48,7 +49,7 @@ class Prebuilds:
             is_busy = self._is_in_step() or host.is_busy() or time.monotonic() < self._last_start + _PAUSE_S
             return is_busy and not job.backend.has_room_for_worker()
 
-        if self._tries[job.name] < _MAX_TRIES:
+        if self._tries[settings.cache_dir(), job.name] < _MAX_TRIES:
             job.is_unwanted, job.must_wait = host.is_cancelling, must_wait if job.backend.worker_uses_device else bool
             self._wanted.setdefault(job.name, job)
 
@@ -73,8 +74,8 @@ class Prebuilds:
             if job.done.is_set():
                 self._started.pop(name, None)
                 is_final = job.payload is not None or isinstance(job.error, RejectedError)
-                self._tries[name] += _MAX_TRIES if is_final else not job.cancelled
-                if self._tries[name] >= _MAX_TRIES:
+                self._tries[entry := (settings.cache_dir(), name)] += _MAX_TRIES if is_final else not job.cancelled
+                if self._tries[entry] >= _MAX_TRIES:
                     self._wanted.pop(name, None)
 
 
