@@ -45,10 +45,18 @@ class _Step(NamedTuple):
 
 
 class Linked:
-    """A kernel. `types` and `starts` are those of the program's values, and each op's first result."""
+    """A kernel. `types` and `starts` are those of the program's values, and each op's first result.
+
+    Without `takes_all` it takes as many of the first members as it has the ops of, and `members` says how many.
+    """
 
     def __init__(
-        self, program: Program, types: Sequence[InputType | None], starts: list[int], members: Sequence[Member]
+        self,
+        program: Program,
+        types: Sequence[InputType | None],
+        starts: list[int],
+        members: Sequence[Member],
+        takes_all: bool = True,
     ) -> None:
         self._program, self._starts = program, starts
         self._types = {("in", number): kind for number, kind in enumerate(program.inputs)}
@@ -58,7 +66,10 @@ class Linked:
         self._has_other_layouts = any(member.original for member in members)
         self._last_use = {operand: at for at, op in enumerate(program.ops) for operand in operands_of(op)}
         self._last_use |= dict.fromkeys(program.outputs, len(program.ops))
+        self.members = 0
         self._steps = list(self._plan(members))
+        if takes_all and self.members < len(members):
+            raise LinkError(f"the ops of {members[self.members].binding.block} are not among its own")
         self._require_device(program.outputs)
         self._constants = {key: each for key, each in self._constants.items() if not self._is_elsewhere(key)}
         if sum(each.nbytes for each in self._constants.values()) > _MAX_CONSTANT_BYTES:
@@ -81,11 +92,12 @@ class Linked:
         position, count = 0, len(self._program.ops)
         for member in members:
             recorded = (member.original or member).program
-            while (given := self._match(recorded, position)) is None:
-                if position == count:
-                    raise LinkError(f"the ops of {member.binding.block} are not among its own")
-                yield self._operator_step(position)
-                position += 1
+            places = ((at, self._match(recorded, at)) for at in range(position, count))
+            start, given = next((place for place in places if place[1] is not None), (count, None))
+            if given is None:
+                break
+            yield from map(self._operator_step, range(position, start))
+            position, self.members = start, self.members + 1
             end, first = position + len(recorded.ops), self._starts[position]
             self._require_device([*given, *(("val", number) for number in range(first, self._starts[end]))])
             results = [("val", first + number) for _, number in recorded.outputs]

@@ -40,6 +40,8 @@ class Link:
     # What served each block call when it was made. None for one that has been set aside.
     served_by: list[Binding | None] = field(default_factory=list)
     replays: bool = True
+    # If its trace has call-outs: what is replayed for each piece.
+    runs: list[tuple[Trace, Binding] | None] = field(default_factory=list)
     # How far rounding alone moves its result from that of the blocks, beyond the last rounding.
     slack: float = 0.0
     buffers: Buffers = field(default_factory=weakref.WeakKeyDictionary)

@@ -1,4 +1,4 @@
-"""Serves a whole model call at once, where its weights stay in place and all of its code can be traced.
+"""Serves a whole model call at once, where its weights stay in place and its code can be traced.
 
 The first call of each kind in a run still goes block by block. That verifies and audits the graphs as usual, and shows
 that the link's are still the ones to use.
@@ -14,15 +14,18 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..capture.signature import call_block
+from ..capture.host import Cast
+from ..capture.signature import Refusal, Trace, call_block
 from ..diagnostics.stats import log
-from ..errors import AuditError, first_line, is_out_of_memory
+from ..errors import AuditError, WrongResultError, first_line, is_out_of_memory
 from . import launch
 from .binder import Binder
+from .block_runs import BlockRuns
 from .linked import Member
 from .links import Link, Linker, NotInPlaceError
 from .matching import Call
 from .run_state import RunState, Served
+from .tape import Tape
 
 # Tracing a whole model takes seconds, so a resolution gets only so many tries.
 _MAX_LINKS = 6
@@ -36,6 +39,7 @@ class WholeSteps:
 
     def __init__(self, run: RunState, binder: Binder) -> None:
         self._run, self._linker = run, Linker(run, binder.graphs_for)
+        self._runs = BlockRuns(run)
         is_tuned = run.options.autotune and "tuning" not in run.disabled
         self._is_wanted = (is_tuned or run.options.mode == "reduce-overhead") and "runs" not in run.disabled
         self._confirmed: weakref.WeakSet[Link] = weakref.WeakSet()
@@ -91,6 +95,8 @@ class WholeSteps:
             return self._observed(call)[0]
         if link not in self._confirmed or any(each and each.graph.failure for each in link.served_by):
             return self._confirm(link, call, values)
+        if link.runs:
+            return self._in_runs(link, call, values)
         if run.stopwatch:
             run.stopwatch.mark()
         if (outputs := self._attempt(link, lambda: self._linker.compute(link, values))) is None:
@@ -98,6 +104,44 @@ class WholeSteps:
             return self._observed(call)[0]
         if run.stopwatch:
             run.stopwatch.mark()
+        return self._delivered(link, values, outputs)
+
+    def _in_runs(self, link: Link, call: Call, values: list[Any]) -> Any:
+        run, tape, binding = self._run, Tape(), link.binding
+        assert binding
+        run.stopwatch = None
+
+        def compute() -> list[torch.Tensor]:
+            is_audit = bool(binding.verified) and run.audit != "off" and run.model.turns.takes(binding.graph.name, "")
+            if is_audit or not binding.verified:
+                try:
+                    self._runs.check(link, values, tape)
+                except WrongResultError:
+                    if is_audit:
+                        mismatches.append(link)
+                    raise
+                run.engine.stats.count("audits", is_audit)
+                binding.verified.add("in place")
+            return self._runs.compute(link, values, tape)
+
+        mismatches: list[Link] = []
+        try:
+            if self._are_in_place(link.trace.casts_for(values)) and (outputs := self._attempt(link, compute)):
+                run.summary.call_outs += len(tape.entries)
+                return self._delivered(link, values, outputs)
+            if mismatches:
+                self._withdraw(link)
+            if not tape.entries:
+                return self._observed(call)[0]
+            # Only the host's own code is sure to make the calls on the tape in their order.
+            run.summary.eager_calls += len(link.served_by)
+            with tape.replaying():
+                return call[0].forward(*call[1], **call[2])
+        finally:
+            tape.close()
+
+    def _delivered(self, link: Link, values: list[Any], outputs: list[torch.Tensor]) -> Any:
+        run = self._run
         for binding in filter(None, link.served_by):
             binding.calls += 1
         run.summary.eager_calls += (set_aside := link.served_by.count(None))
@@ -123,14 +167,16 @@ class WholeSteps:
         if len(served) != self._calls() - calls or any(each.trace.call_outs for each in served):
             self._misses, self._is_promising = _MAX_MISSES, False
             return result, None
-
-        def are_in_place() -> bool:
-            with run.host.gather_in_place([cast for each in served for cast in each.casts], {}) as gathered:
-                return gathered is not None
-
-        self._is_promising = bool(served and self._attempt(None, are_in_place))
+        self._is_promising = bool(served) and self._are_in_place([cast for each in served for cast in each.casts])
         self._misses = 0 if self._is_promising and self._misses < _MAX_MISSES else self._misses + 1
         return result, served
+
+    def _are_in_place(self, casts: list[Cast]) -> bool:
+        def ask() -> bool:
+            with self._run.host.gather_in_place(casts, {}) as gathered:
+                return gathered is not None
+
+        return bool(self._attempt(None, ask))
 
     def _link(self, call: Call) -> Any:
         run = self._run
@@ -141,14 +187,18 @@ class WholeSteps:
             self._misses = _MAX_MISSES
             return self._observed(call)[0]
         signature, make = traced
+        if isinstance(signature, Refusal) and run.options.mode == "reduce-overhead":
+            with run.own_work():
+                cut = self._attempt(None, lambda: self._runs.trace(call))
+            if cut:
+                return self._link_runs(cut, call)
         link, values = Link(signature, run.options), signature.match(*call)
         result, served = self._observed(call, is_linked=bool(make and values))
         if make and values and served:
 
             def complete() -> Link:
-                members = [Member(t.program, t.output_types, binding) for t, binding, _ in served if binding]
                 with run.own_work():
-                    return self._linker.complete(link, make, members, values, result)
+                    return self._linker.complete(link, make, _members(served), values, result)
 
             link.served_by = [each.binding for each in served]
             link = self._attempt(link, complete) or link
@@ -156,10 +206,23 @@ class WholeSteps:
         self._confirmed.add(link)
         return result
 
+    def _link_runs(self, trace: Trace, call: Call) -> Any:
+        run = self._run
+        if trace.is_unfinished:
+            with self._runs.learning():
+                return self._observed(call)[0]
+        result, served = self._observed(call)
+        link = Link(trace, run.options, served_by=[each.binding for each in served or ()])
+        with run.own_work():
+            link = self._attempt(link, lambda: self._runs.complete(link, _members(served or []))) or link
+        run.traces.links = (link, *run.traces.links)
+        self._confirmed.add(link)
+        return result
+
     def _confirm(self, link: Link, call: Call, values: list[Any]) -> Any:
         run, linker, outputs = self._run, self._linker, None
         assert link.binding
-        if run.audit != "off" and run.model.turns.takes(link.binding.graph.name, ""):
+        if run.audit != "off" and not link.runs and run.model.turns.takes(link.binding.graph.name, ""):
             with run.own_work():
                 outputs = self._attempt(link, lambda: linker.compute(link, values))
         result, served = self._observed(call, is_linked=True)
@@ -205,6 +268,10 @@ class WholeSteps:
         if lacks_memory:
             run.engine.empty_pool()
         return None
+
+
+def _members(served: list[Served]) -> list[Member]:
+    return [Member(trace.program, trace.output_types, binding) for trace, binding, _ in served if binding]
 
 
 class _RootForward:

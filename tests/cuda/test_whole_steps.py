@@ -120,18 +120,76 @@ def test_it_follows_what_changes_between_the_blocks(steps):
     assert check(model, fast, steps, 2, patches=patches) == (2, 2)
 
 
-@pytest.mark.parametrize("kind", ["keeps state", "reads a value", "computes on the CPU"])
-def test_a_patch_that_cannot_be_replayed_is_called_at_every_step(kind, steps):
-    calls = []
-    patch = {
+def untraceable(kind, calls):
+    def in_place(x):
+        calls.append(1)
+        return x.mul_(1.5)
+
+    return {
         "keeps state": lambda x: calls.append(1) or x,
+        "keeps state and writes": in_place,
         "reads a value": lambda x: x / float(x.abs().max()),
         "computes on the CPU": lambda x: x.cpu().sin().to(x),
     }[kind]
+
+
+@pytest.mark.parametrize(
+    ("kind", "replays"),
+    [("keeps state", 3), ("keeps state and writes", 3), ("reads a value", 3), ("computes on the CPU", 5)],
+)
+def test_a_patch_that_cannot_be_replayed_is_called_at_every_step_between_runs_of_blocks(kind, replays, steps):
+    calls = []
+    (model, fast), patch = pair(), untraceable(kind, calls)
+    check(model, fast, steps, OPENING + 2, patches=[patch])
+    assert check(model, fast, steps, 2, patches=[patch]) == (0, 2 * replays)
+    assert len(calls) == ("state" in kind) * 2 * 2 * (OPENING + 4)
+
+
+@pytest.mark.parametrize("fault", ["another result", "an error", "no memory", "a wrong link"])
+def test_a_surprise_between_runs_of_blocks_repeats_no_call_and_changes_no_result(fault, steps, monkeypatch):
+    calls, surprises = [], []
+
+    def patch(x):
+        calls.append(1)
+        if surprises and fault == "an error":
+            raise KeyError("of the patch")
+        return x.t().contiguous().t() if surprises and fault == "another result" else x * 2
+
+    def fail_late(self, inputs, call=linked.Linked.__call__):
+        if surprises and self.members == 1 and fault == "no memory":
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return [each * (1.1 if fault == "a wrong link" else 1) for each in call(self, inputs)]
+
+    monkeypatch.setattr(linked.Linked, "__call__", fail_late)
     model, fast = pair()
-    check(model, fast, steps, OPENING + 1, patches=[patch])
-    assert check(model, fast, steps, 2, patches=[patch]) == (0, 2 * 5)
-    assert len(calls) == (kind == "keeps state") * 2 * 2 * (OPENING + 3)
+    check(model, fast, steps, OPENING + 2 * (fault in ("another result", "an error")), patches=[patch])
+    surprises.append(1)
+    calls.clear()
+    with counted() as rose:
+        for seed in range(3):
+            x = noise(4, 64, seed=seed)
+            if fault == "an error":
+                with pytest.raises(KeyError, match="of the patch"):
+                    fast(x, {"patches": [patch]})
+            else:
+                assert relative_error(fast(x, {"patches": [patch]}), model(x, {"patches": [patch]})) < 1e-4
+    assert len(calls) == (3 if fault == "an error" else 12)
+    assert rose["graph_calls"] and rose["eager_calls"] == 5
+
+
+def test_a_patch_that_runs_blocks_leaves_them_their_graphs(steps):
+    model, fast = pair()
+
+    def cache(blocks):
+        calls = []
+        return lambda x: calls.append(1) or blocks[0](x)
+
+    with counted() as rose:
+        ours, theirs = cache(fast.blocks), cache(model.blocks)
+        for seed in range(OPENING + 3):
+            x = noise(4, 64, seed=seed)
+            assert relative_error(fast(x, {"patches": [ours]}), model(x, {"patches": [theirs]})) < 1e-4
+    assert (rose["graph_calls"], rose["eager_calls"]) == (7 * (OPENING + 3), 0)
 
 
 def test_a_link_that_is_wrong_is_not_used(steps, monkeypatch):
@@ -279,6 +337,32 @@ def test_the_hosts_models_are_replayed_whole_and_follow_a_lora(family, dynamic, 
         patched, bound = check_whole(with_lora(case.model, 2.0), with_lora(fast, 2.0))
         assert relative_error(patched, plain) > 3 * bound
         assert sum(traces.links_made for traces in DEFAULT.traces.every()) == 1
+
+
+@pytest.mark.slow
+def test_a_unet_is_replayed_in_two_runs_around_a_patch_that_keeps_state(steps):
+    def patched(model):
+        seen, model = [], model.clone()
+
+        def patch(arguments):
+            seen.append(1)
+            return arguments | {"h": arguments["h"] * (1 + len(seen) / 4)}
+
+        model.set_model_middle_block_after_patch(patch)
+        return model
+
+    def count(step, *_):
+        replays.append(steps["replays"])
+
+    replays = []
+    with on_card.loaded("sd15", torch.float16, dynamic=True) as case:
+        plain, bound = on_card.reference(case, steps=7)
+        expected, fast = (
+            case.sample(patched(case.model), steps=7),
+            compiled(patched(case.model), mode="reduce-overhead"),
+        )
+        assert_matches(lambda: case.sample(fast, steps=7, callback=count), expected, tolerance=bound)
+        assert replays[-1] - replays[-2] == 2 and relative_error(expected, plain) > 3 * bound
 
 
 def test_weights_that_leave_the_card_end_it_and_cancel_gets_through(steps):
