@@ -1,5 +1,6 @@
 """Real servers that run the same work in different ways."""
 
+import os
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -109,6 +110,7 @@ def started(
             home = folder if is_cold or not contenders else contenders[names[0]].folder
             env = {"TMPDIR": str(folder / "tmp"), "TEMP": str(folder / "tmp"), "KILN_DISABLE": WAYS[name].without}
             env |= {"KILN_CACHE_DIR": str(home / "cache"), "KILN_KEY_FILE": str(home / "key")}
+            env["KILN_PREBUILD"] = os.environ.get("KILN_PREBUILD", "0")
             packs = {"benchmarks": ROOT / "benchmarks" / "pack", "regional": ROOT / "benchmarks" / "regional"}
             server = Server(folder / "base", packs=packs, args=[*WAYS[name].args, *args], env=env, cpu=cpu)
             contenders[name] = Contender(WAYS[name], stack.enter_context(server), folder)

@@ -15,7 +15,7 @@ Suite = Callable[[int], dict[str, Any]]
 def suites(peers: bool, only: Sequence[str] = ()) -> dict[str, Suite]:
     import torch
 
-    from benchmarks import card, overhead, pipelines, soak, steps, tokens
+    from benchmarks import card, overhead, pipelines, soak, steps, tokens, waiting
     from benchmarks.in_process import isolated
     from benchmarks.race import Decode, Work, checkpoint_change, lora_change, peak_memory, race
 
@@ -28,6 +28,7 @@ def suites(peers: bool, only: Sequence[str] = ()) -> dict[str, Suite]:
         "vae": partial(race, Decode("kl_full", ("stock eager", "eager", "Kiln"))),
         **{f"step-{name}": partial(isolated, steps.sampling, row, peers) for name, row in steps.ROWS.items()},
         "step-vae": partial(isolated, steps.decoding, peers),
+        "waiting": waiting.measure,
         "narrow": partial(isolated, overhead.narrow_models),
         "own-python": partial(isolated, overhead.own_python),
         **{f"card-{name}": partial(card.measure, name, only) for name in card.MODELS},
@@ -44,6 +45,8 @@ def suites(peers: bool, only: Sequence[str] = ()) -> dict[str, Suite]:
 def main() -> None:
     # Most suites time runs of one step, each of which would carry the audit of a whole image.
     os.environ.setdefault("KILN_AUDIT", "off")
+    # Its worker would run beside whichever contender comes next.
+    os.environ.setdefault("KILN_PREBUILD", "0")
     import_kiln()
     from benchmarks.card import CONTENDERS
     from benchmarks.results import Results

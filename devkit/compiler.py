@@ -90,6 +90,15 @@ def until(result: Callable[[], Any], seconds: float = 150) -> Any:
     return value
 
 
+def hurry(pid: int | None = None) -> None:
+    """Raises the priority of a process's workers where that is allowed: a busy machine would starve them."""
+    for worker in workers_of(pid):
+        with suppress(psutil.Error, OSError):
+            for process in (worker, *worker.children(recursive=True)):
+                process.nice(0)
+            Path(f"/proc/{worker.pid}/autogroup").write_text("0")
+
+
 def has_ended(process: psutil.Process) -> bool:
     """An orphan in a container may stay a zombie for good."""
     try:

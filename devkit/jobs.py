@@ -1,10 +1,11 @@
 """The jobs that follow a user's first image, as arguments of `Case.sample`."""
 
 import random
+import time
 from collections.abc import Iterator
 from typing import Any
 
-from .compiler import until
+from .compiler import hurry
 from .paths import import_kiln
 
 FIRST: dict[str, Any] = {"size": 64, "cfg": 1.0}
@@ -26,4 +27,6 @@ def sweep(count: int, seed: int = 0) -> Iterator[dict[str, Any]]:
 
 def pause() -> None:
     """Until nothing is being built any more."""
-    until(lambda: not import_kiln().status()["compiling"], seconds=1500)
+    while import_kiln().status()["compiling"]:
+        hurry()
+        time.sleep(0.3)

@@ -133,8 +133,8 @@ class _BuildThread(threading.Thread):
             if not job.cancelled:
                 self.worker = self.worker or Worker()
             if self.worker and not job.cancelled:
-                if not (is_urgent or self.worker.low_priority):
-                    self.worker.lower_priority()
+                if not is_urgent:
+                    self.worker.set_priority(low=True)
                 job.finish(
                     self.worker.build(job.backend, job.program, job.autotune, functools.partial(self._poll, job))
                 )
@@ -180,7 +180,7 @@ class JobQueue:
             self._threads = [thread for thread in self._threads if thread.is_alive()]
             if job not in (*self._waiting, *(thread.job for thread in self._threads)):
                 self._waiting.append(job)
-            job.urgency = min(job.urgency, wanted.urgency)
+            self.hurry(job, wanted.urgency)
             # Tuning needs the device to itself, and background work should stay out of the way.
             is_alone = wanted.autotune or wanted.urgency is not Urgency.WAITED_FOR
             if len(self._threads) < (1 if is_alone else min(settings.workers(), self.asked_for())):
@@ -191,6 +191,14 @@ class JobQueue:
                 self._threads[-1].start()
             self._changed.notify_all()
             return job
+
+    def hurry(self, job: Job, urgency: Urgency) -> None:
+        with self._lock:
+            is_taken_over = urgency is Urgency.WAITED_FOR and job.urgency is not urgency
+            job.urgency = min(job.urgency, urgency)
+            for thread in self._threads:
+                if is_taken_over and thread.job is job and (worker := thread.worker):
+                    worker.set_priority(low=False)
 
     def take(self, thread: _BuildThread) -> Job | None:
         with self._lock:

@@ -84,18 +84,19 @@ class Worker:
             # Paths travel as bytes, because the worker is in UTF-8 mode whatever the server's locale.
             self._send([os.fsencode(os.path.abspath(entry)) for entry in sys.path])
 
-    def lower_priority(self) -> None:
-        """A process cannot get it back."""
-        self.low_priority = True
+    def set_priority(self, low: bool) -> None:
+        """Only Windows, and Linux among its sessions, are sure to give it back. So `low_priority` stays true."""
+        self.low_priority |= low
+        level = getattr(psutil, "IDLE_PRIORITY_CLASS", 19) if low else getattr(psutil, "NORMAL_PRIORITY_CLASS", 0)
         with suppress(psutil.Error):
             process = psutil.Process(self._process.pid)
             # On Linux each thread has its own.
             threads = [psutil.Process(each.id) for each in process.threads()] if sys.platform == "linux" else []
-            for each in (process, *threads):
-                each.nice(getattr(psutil, "IDLE_PRIORITY_CLASS", 19))
+            for each in (process, *threads, *process.children(recursive=True)):
+                each.nice(level)
         with suppress(OSError):
             # Desktop Linux shares the processor among sessions first, and the worker is one of its own.
-            Path(f"/proc/{self._process.pid}/autogroup").write_text("19", encoding="ascii")
+            Path(f"/proc/{self._process.pid}/autogroup").write_text(str(level), encoding="ascii")
 
     def _disown(self) -> None:
         """The worker is the parent's, and has to see its pipe close when the parent ends."""

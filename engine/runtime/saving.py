@@ -47,9 +47,11 @@ def save(engine: Engine, path: Path, models: Mapping[str, nn.Module]) -> int:
 
 
 def wait_for_background(engine: Engine, root: nn.Module) -> None:
-    for job in list(engine.state_of(root).awaited.values()):
-        job.urgency = Urgency.WAITED_FOR
+    jobs = list(engine.state_of(root).awaited.values())
+    for job in jobs:
+        engine.jobs.hurry(job, Urgency.WAITED_FOR)
         engine.jobs.make_way()
+    for job in jobs:
         try:
             job.wait(lambda: None)
         except CompileError as error:

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import kiln
-from devkit.compiler import until
+from devkit import jobs
 from devkit.meter import relative_error
 from devkit.toys import DEVICE, Residual, Stack, counted, noise, seeded
 from kiln.engine.capture.host import Host
@@ -67,7 +67,7 @@ def test_only_the_blocks_that_lack_a_graph_go_to_the_host_and_the_model_is_not_w
     model = seeded(Stack(Unheard(), Residual(), Branching(), Residual()))
     first = sample(model, "background")
     assert (first.graph_calls, first.eager_calls, first.compiled, first.in_background) == (6, 6, 0, 1)
-    until(lambda: not kiln.status()["compiling"], seconds=900)
+    jobs.pause()
     later = sample(model, "background")
     assert (later.graph_calls, later.eager_calls) == (9, 3)
 
@@ -81,7 +81,7 @@ def test_a_module_runs_at_once_and_its_graph_takes_over(cache_works, monkeypatch
     model = kiln.compile_module(copy.deepcopy(eager), options={"when": "background"})
     with counted() as first:
         assert torch.equal(model(x), eager(x))
-    until(lambda: not kiln.status()["compiling"], seconds=900)
+    jobs.pause()
     with counted() as later:
         assert relative_error(model(x), eager(x)) < 1e-5
     assert (first["compiles"], first["eager_calls"], later["graph_calls"], later["eager_calls"]) == (0, 1, 1, 0)

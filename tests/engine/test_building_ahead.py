@@ -7,6 +7,7 @@ import random
 import subprocess
 import sys
 import threading
+import time
 import weakref
 from pathlib import Path
 
@@ -16,7 +17,7 @@ import torch
 
 import kiln
 from devkit import jobs
-from devkit.compiler import Compiler, has_ended, until, workers_of
+from devkit.compiler import Compiler, has_ended, hurry, until, workers_of
 from devkit.meter import relative_error
 from devkit.paths import ROOT
 from devkit.toys import DEVICE, Residual, Stack, counted, last_reason, noise, seeded
@@ -130,9 +131,11 @@ def start_building_ahead(compiler):
     model = kiln.compile_module(seeded(Stack(Unheard())))
     compiler.hang(after=1)
     assert call(model)["compiles"] == 1
+    (worker,) = until(lambda: [each for each in workers_of() if each.nice() == 19])
+    time.sleep(0.1)
+    hurry()
     compiler.wait_until_it_hangs()
-    (worker,) = workers_of()
-    assert worker.nice() == 19 and kiln.status()["compiling"] == 1
+    assert kiln.status()["compiling"] == 1
     return model, worker
 
 

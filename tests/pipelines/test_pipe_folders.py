@@ -3,10 +3,11 @@
 import shutil
 
 import pytest
+import torch
 
 import kiln
 from devkit import pipelines
-from devkit.meter import assert_same, warnings_in
+from devkit.meter import assert_same, counting, warnings_in
 from kiln.engine.hosts.attach import attachment_of
 
 pytestmark = pytest.mark.interpreted
@@ -106,3 +107,21 @@ def test_a_folder_that_cannot_be_used_says_why(saved, tmp_path, caplog, words):
     assert attachment_of(pipe.unet)
     with pytest.raises(kiln.KilnError, match=words):
         kiln.load_pipe(kiln.compile_pipe(pipe, options={"on_failure": "stop"}), folder)
+
+
+@pytest.mark.interpreted(False)
+def test_saving_waits_for_the_graphs_of_a_first_image_that_did_not(tmp_path, monkeypatch):
+    def started(cache):
+        monkeypatch.setenv("KILN_CACHE_DIR", str(cache))
+        kiln.free_cache()
+        options = {"when": "background", "sizes": "per-resolution"}
+        return kiln.compile_pipe(build(), options=options, ignores=["unet", "vae"])
+
+    pipe = started(tmp_path / "first")
+    with counting() as rose:
+        assert torch.equal(pipelines.generate(pipe), pipelines.generate(build()))
+    assert rose["eager_calls"] and not rose["graph_calls"] and kiln.status()["compiling"]
+    kiln.save_pipe(pipe, tmp_path / "graphs")
+    assert not run(pipe)["compiles"]
+    rose = run(kiln.load_pipe(started(tmp_path / "second"), tmp_path / "graphs", ignores=["unet", "vae"]))
+    assert rose["disk_loads"] and not kiln.status()["compiling"]

@@ -5,14 +5,14 @@ import re
 import shutil
 import sys
 import time
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import psutil
 import pytest
 import torch
 
 from devkit import prompts
-from devkit.compiler import Compiler, has_ended, until, workers_of
+from devkit.compiler import Compiler, has_ended, hurry, until, workers_of
 from devkit.lab import Lab, copy_of_cache, flux
 from devkit.meter import TOLERANCE, relative_error
 from devkit.server import PromptError
@@ -127,14 +127,11 @@ def one_graph_short(lab, folder):
         yield compiler
 
 
-def hurry(lab):
-    """Returns the worker's priority, and raises it where that is allowed: a busy machine would starve it."""
+def hurried(lab):
+    """Returns the priority that the worker had."""
     (worker,) = until(lambda: workers_of(lab.pid))
     niceness = until(worker.nice, 10)
-    with suppress(psutil.AccessDenied):
-        worker.nice(0)
-        with suppress(OSError), open(f"/proc/{worker.pid}/autogroup", "w") as group:
-            group.write("0")
+    hurry(lab.pid)
     return niceness
 
 
@@ -157,7 +154,7 @@ def test_background_leaves_a_block_to_the_host_until_its_graph_is_ready(lab, tmp
 
         prompt = flux(when="background")
         first = lab.sample(prompt)
-        assert "1 graph in the background" in first.texts()[-1] and hurry(lab) == 19
+        assert "1 graph in the background" in first.texts()[-1] and hurried(lab) == 19
         assert first.rose["graph_calls"] and first.rose["eager_calls"] == 2
         assert relative_error(first.latent, lab.eager(prompt)) < TOLERANCE
 
@@ -194,7 +191,7 @@ def test_a_background_job_that_fails_never_makes_a_run_wait(lab, tmp_path):
         compiler.fail()
         retry = lab.sample(flux(when="background"))
         assert not retry.rose["fallbacks"] and "1 graph in the background" in retry.texts()[-1]
-        hurry(lab)
+        hurried(lab)
         until(lambda: not lab.status()["compiling"])
         starts = compiler.starts
         for _ in range(2):

@@ -1,0 +1,65 @@
+"""What a user of full-size SD1.5 waits for, with building ahead: the first image, a restart and new sizes."""
+
+import os
+import statistics
+import time
+from typing import Any
+from unittest import mock
+
+import psutil
+
+from devkit import prompts
+from devkit.compiler import workers_of
+from devkit.lab import fresh
+
+from .contenders import Contender, started
+
+_NEW_SIZES = ((576, 448), (448, 576), (512, 448), (448, 512), (576, 512), (512, 576))
+
+
+def _seconds(contender: Contender, size: Any = 512) -> float:
+    prompt = prompts.sampling("sd15_full", *contender.way.chain, seed=fresh(), size=size, steps=1, cfg=1.0)
+    return contender.run(prompt)[0]
+
+
+def _slowdown(kiln: Contender) -> float:
+    """Of a run beside the worker, against one for which the worker is held still."""
+    beside, held = _seconds(kiln), [*workers_of(kiln.server.pid)]
+    held += [child for worker in held for child in worker.children(recursive=True)]
+    if not held:
+        raise RuntimeError("Building ahead ended too soon to be timed. Ask for fewer rounds.")
+    _tell(held, psutil.Process.suspend)
+    try:
+        return beside / _seconds(kiln)
+    finally:
+        _tell(held, psutil.Process.resume)
+
+
+def _tell(processes: list[psutil.Process], action: Any) -> None:
+    for process in processes:
+        if process.is_running():
+            action(process)
+
+
+def measure(rounds: int) -> dict[str, Any]:
+    """Images of one step. The servers leave one core free."""
+    variables = {"KILN_PREBUILD": "1", "OMP_NUM_THREADS": str(max((psutil.cpu_count(logical=False) or 1) - 1, 1))}
+    with mock.patch.dict(os.environ, variables), started(("torch.compile on blocks", "Kiln")) as contenders:
+        peer, kiln = contenders.values()
+        rows: dict[str, Any] = {"torch.compile on blocks": {"first image s": _seconds(peer)}}
+        peer.server.stop()
+        row = rows["Kiln"] = {"first image s": _seconds(kiln)}
+        start = time.perf_counter()
+        row["while building ahead"] = statistics.median(_slowdown(kiln) for _ in range(rounds))
+        while kiln.server.status()["compiling"]:
+            time.sleep(1)
+        row["building ahead s"], before = time.perf_counter() - start, kiln.counters()
+        steps = [(_seconds(kiln, size), _seconds(kiln, size)) for size in _NEW_SIZES[: rounds + 1]]
+        row["second size adds s"], *later = (first - second for first, second in steps)
+        row |= {"later sizes add s": statistics.median(later), "step s": statistics.median(each for _, each in steps)}
+        row |= {"prebuilds": before["prebuilds"], "later compiles": kiln.counters()["compiles"] - before["compiles"]}
+        kiln.restart()
+        # The host's own loading and warming up are no cost of Kiln's.
+        kiln.run(prompts.sampling("sd15_full", seed=fresh(), size=512, steps=1, cfg=1.0))
+        row["restart adds s"] = _seconds(kiln) - _seconds(kiln)
+        return rows
