@@ -13,9 +13,9 @@ CATEGORY = "kiln"
 _TOOLTIPS = {
     "mode": "default suits most. reduce-overhead replays CUDA graphs, which helps small models and sizes. "
     "max-autotune tries more kernels and takes much longer to compile.",
-    "sizes": "auto: the first resolution gets its own graphs, and one more compile serves all others. "
+    "sizes": "auto: the first resolution gets its own graphs, and those for all others are built afterwards. "
     "per-resolution: each gets its own. any-size: one set from the start.",
-    "when": "now: wait for the compiler. background: sample without Kiln meanwhile, and switch between runs.",
+    "when": "now: wait for the compiler. background: never wait. New graphs take over in a later run.",
     "on_failure": "fall back: the host runs a block that fails to compile. stop: that is an error.",
 }
 

@@ -39,7 +39,7 @@ def prompt_starts(prompt: workflow.Prompt, outputs: Iterable[str]) -> None:
 
     current = workflow.identity(running, _is_model_file)
     if not has_kiln:
-        DEFAULT.free()
+        DEFAULT.free(retry=False)
         room.unwatch()
         scopes.unwatch()
         methods.unwatch()
