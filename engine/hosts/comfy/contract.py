@@ -42,6 +42,7 @@ BLOCKS = Feature(
         f"{_OPS}:uncast_bias_weight": "s, weight, bias, offload_stream",
         f"{_OPS}:run_every_op": "",
         f"{_MANAGEMENT}:throw_exception_if_processing_interrupted": "",
+        f"{_MANAGEMENT}:processing_interrupted": "",
         f"{_MANAGEMENT}:InterruptProcessingException": None,
         f"{_MANAGEMENT}:get_free_memory": "dev",
         f"{_MANAGEMENT}:is_device_cpu": "device",
