@@ -1,6 +1,7 @@
 """What can go wrong, by who has to deal with it."""
 
 import enum
+import subprocess
 
 
 class Code(enum.Enum):
@@ -87,6 +88,7 @@ _PASSING = (
     *_NO_MEMORY, "No space left", "not enough space", "quota exceeded", "Too many open files", "Permission denied",
     "temporarily unavailable", "Cannot allocate memory", "memory exhausted", "out of heap space", "Killed",
     "Terminated", "No such file or directory", "Read-only file system", "Input/output error",
+    "CUDA error", "CUDA driver", "CUDA-capable", "HIP error",
 )  # fmt: skip
 
 
@@ -94,7 +96,11 @@ def is_passing(error: BaseException) -> bool:
     """Whether a build has failed for the state of the machine. A compiler's own process can only say so in words."""
     cause: BaseException | None = error
     while cause:
-        if isinstance(cause, OSError) or is_out_of_memory(cause) or any(words in str(cause) for words in _PASSING):
+        # What a process has said is unknown if it was not captured.
+        is_unexplained = isinstance(cause, subprocess.SubprocessError) and not getattr(cause, "output", None)
+        if isinstance(cause, OSError | ImportError) or is_unexplained or is_out_of_memory(cause):
+            return True
+        if any(words in str(cause) for words in _PASSING):
             return True
         cause = cause.__cause__ or cause.__context__
     return False

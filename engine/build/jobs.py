@@ -1,6 +1,7 @@
 """The queue of graphs to build. Each of its threads has a worker, and both end when there is nothing to do."""
 
 import atexit
+import copy
 import enum
 import functools
 import tempfile
@@ -65,7 +66,8 @@ class Job:
             with _scratch_for_inductor():
                 self.build_here()
         if self.payload is None:
-            raise self.error or WorkerLostError("the compile was stopped.")
+            # A copy, because its traceback would hold the model for as long as the job is kept.
+            raise copy.copy(self.error) or WorkerLostError("the compile was stopped.")
         return self.payload
 
     def build_here(self) -> None:
@@ -123,9 +125,9 @@ class _BuildThread(threading.Thread):
 
     def _build(self, job: Job) -> None:
         patience = time.monotonic() + settings.compile_timeout()
-        with cache.building(job.name, lambda: not job.cancelled and time.monotonic() < patience):
+        with cache.building(job.name, lambda: not (job.cancelled or job.is_put_off) and time.monotonic() < patience):
             job.payload = None if job.replaces else job.backend.cache.read(job.name)
-            if job.payload is not None:
+            if job.payload is not None or job.is_put_off:
                 return
             is_urgent = job.urgency is Urgency.WAITED_FOR
             if self.worker and (not self.worker.alive or (self.worker.low_priority and is_urgent)):
@@ -208,6 +210,8 @@ class JobQueue:
                 is_needed = bool(self._waiting) and self._threads == [thread]
                 if (left := deadline - time.monotonic()) <= 0 and not is_needed:
                     break
+                if left <= 0 and thread.worker:
+                    thread.worker.kill()
                 self._changed.wait(_CANCEL_S if self._waiting else left)
             if not thread.retired and job:
                 thread.job = job
@@ -251,13 +255,14 @@ class JobQueue:
             self.end_idle_workers()
 
     def make_way(self) -> None:
-        """Ends the worker that builds ahead, unless a run has taken over its job. That job starts again later."""
+        """Ends the workers that no run needs. What is being built ahead, and was not taken over, starts again later."""
         with self._lock:
             workers = []
             for thread in self._threads:
                 if (job := thread.job) and (job.is_ahead or job.is_put_off):
                     job.is_put_off = True
-                    workers += [thread.worker] if thread.worker else []
+                if (job.is_put_off if job else not self.asked_for()) and (worker := thread.worker):
+                    workers.append(worker)
             for worker in workers:
                 worker.kill()
         for worker in workers:
@@ -286,10 +291,7 @@ class JobQueue:
 
     def end_idle_workers(self) -> None:
         self._retire(lambda thread: not thread.job and not (self._waiting and thread is self._threads[0]))
-        with self._lock:
-            for thread in self._threads:
-                if not (thread.job or self.asked_for()) and (worker := thread.worker):
-                    worker.kill()
+        self.make_way()
 
     def _retire(self, is_due: Callable[[_BuildThread], bool]) -> None:
         with self._lock:

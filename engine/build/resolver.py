@@ -117,7 +117,7 @@ class Resolver:
     def _generic_job(self, backend: Backend, prefix: str, exact: Program) -> Job | None:
         """It takes over one that no run was waiting for."""
         job = self._on_its_way(prefix, exact)
-        return job and self._submit(backend, job.name, job.program)
+        return None if job is None or self.failure(backend, job.name) else self._submit(backend, job.name, job.program)
 
     def _on_its_way(self, prefix: str, exact: Program) -> Job | None:
         """A generic graph that may serve this size too."""

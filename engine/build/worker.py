@@ -56,6 +56,9 @@ class Worker:
         self._log = self._scratch / "worker.log"
         environment = os.environ | {
             "PYTHONUTF8": "1",
+            # Whether a compiler's failure may pass is told from its words.
+            "LANGUAGE": "en",
+            "VSLANG": "1033",
             "TMPDIR": str(self._scratch.parent),
             "KILN_KEY_FILE": str(settings.key_file()),
             # Inductor's files go with the worker, and it trusts none that it did not write.

@@ -17,7 +17,7 @@ from .. import forks, leftovers
 from ..diagnostics.reasons import Reason
 from ..diagnostics.stats import log
 from ..errors import Code, GatherError, first_line, is_out_of_memory
-from ..ir import flags, sizes
+from ..ir import flags, ones, sizes
 from ..ir.program import InputType, Operand, Program
 from .call_outs import CallOuts, Cut, Known, UnknownOutcome
 from .candidates import package_of
@@ -92,6 +92,7 @@ def trace_generic(
     made = [(cut, outcome) for _, cut, outcome, *_ in exact.call_outs if cut and outcome]
     known = Known({id(cut.code): cut for cut, _ in made}, [(cut.code, outcome) for cut, outcome in made])
     is_single = [exact.program.inputs[number][0][:1] for number in exact.activations[:1]] == [(1,)]
+    is_single &= not ones.may_squeeze_batch(exact.program)
     for varies in itertools.product(dict.fromkeys((is_single, False)), (True, False)):
         tracer = Tracer(host, module, args, kwargs, known, Varies(*varies))
         try:

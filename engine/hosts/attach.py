@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
+from .. import forks
 from ..capture.host import Host
 from ..options import Options
 from ..runtime import other_compilers
@@ -37,6 +38,8 @@ class Attachment:
         # Kept by trace cache, so that what a run remembers, such as a failure, goes when the cache is freed.
         self._runs: weakref.WeakKeyDictionary[TraceCache, dict[Any, Run]] = weakref.WeakKeyDictionary()
         self.configure(options, console)
+        # The builds that its runs count on are the parent's.
+        forks.reset_in_child(self, Attachment.end_runs)
 
     def configure(self, options: Options, console: Console) -> None:
         # The model's own table of saved graphs, so that a file may be loaded before or after this.

@@ -35,14 +35,15 @@ def call(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         # Only ever on fakes: for real, such a program runs in pieces.
         return [torch.empty_strided(*layout, dtype=dtype, device=device) for *layout, dtype, device in args[2]]
     function, kwargs = operator(name), dict(kwargs)
-    if name.startswith("aten.squeeze") and isinstance(args[0], fakes.FakeTensor):
-        ones.pin_squeezed(*args, **kwargs)
     backends = [SDPBackend(int(value)) for value in kwargs.pop(ATTENTION_BACKENDS, ())]
     if backends and isinstance(args[0], fakes.FakeTensor):
         # A process's first attention call resets torch's priorities on some cards. This one is dead code.
         function(*args, **kwargs)
     with sdpa_kernel(backends, set_priority=True) if backends else contextlib.nullcontext():
-        return function(*args, **kwargs)
+        result = function(*args, **kwargs)
+    if isinstance(result, fakes.FakeTensor):
+        ones.pin(name, args, kwargs, result)
+    return result
 
 
 def as_values(result: Any) -> list[Any]:
@@ -108,7 +109,7 @@ class FakeInputs:
     """A program's symbols and tensors as fakes, and what comes to be assumed about those symbols."""
 
     def __init__(self, program: Program) -> None:
-        self.mode = fakes.new_mode(symbolic=True, env=ones.DownToOne() if ones.applies_to(program) else None)
+        self.mode = fakes.new_mode(symbolic=True, env=ones.DownToOne() if program.symbols else None)
         # Its entries bring conditions of their own, and hardly ever match.
         self.mode.cache_enabled &= not program.symbols
         self.symbols = {name: fakes.new_symbol(self.mode, value) for name, value in program.symbols}

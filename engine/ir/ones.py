@@ -5,24 +5,37 @@ The path that it takes for a larger size is right for one as well, but for `sque
 """
 
 import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import sympy
+import torch
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._pytree import tree_leaves
 
 from .program import Program
 
 _SPECIAL_AT_ONE = re.compile(r"aten\.(l(in|og)space|_?upsample_(?!nearest)|(affine_)?grid_)")
 
 
-def applies_to(program: Program) -> bool:
-    return bool(program.symbols) and not any(_SPECIAL_AT_ONE.match(name) for name, *_ in program.ops)
+def pin(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> None:
+    """After an op on fakes. The sizes that it treats otherwise at one have to stay above that."""
+    sizes: Sequence[Any] = ()
+    if name.startswith("aten.squeeze"):
+        dims = [*args[1:], *kwargs.values()]
+        sizes = [args[0].size(dim) for dim in tree_leaves(dims)] if dims and args[0].dim() else args[0].shape
+    elif _SPECIAL_AT_ONE.match(name):
+        tensors = (each for each in tree_leaves((args, result)) if isinstance(each, torch.Tensor))
+        # But for the batch.
+        sizes = [size for each in tensors for size in each.shape[each.dim() > 1 :]]
+    for size in sizes:
+        bool(size >= 2)
 
 
-def pin_squeezed(tensor: Any, dim: Any = None) -> None:
-    """Makes it a condition that the sizes which `squeeze` keeps are above one."""
-    for each in range(tensor.dim()) if dim is None or not tensor.dim() else [dim] if type(dim) is int else dim:
-        bool(tensor.size(each) >= 2)
+def may_squeeze_batch(program: Program) -> bool:
+    return any(
+        name.startswith("aten.squeeze") and {0} >= {*tree_leaves(args[1:])} - {"list"} for name, args, _ in program.ops
+    )
 
 
 class DownToOne(ShapeEnv):

@@ -96,7 +96,8 @@ class Binder:
                 self._leave_to_background(trace, found)
                 raise LeftToHost(None)
             self.look_ahead.run(trace.call_outs)
-            self._run.engine.jobs.make_way()
+            if not found.done.is_set():
+                self._run.engine.jobs.make_way()
             if self._planner.is_due(trace):
                 # This thread has nothing else to do meanwhile.
                 self._progress(1, len(self._resolver.jobs))

@@ -107,7 +107,6 @@ class Engine:
 
     def end_idle_workers(self, backend: Backend) -> None:
         if backend.worker_uses_device:
-            self.jobs.make_way()
             self.jobs.end_idle_workers()
 
     def free(self, disk: bool = False, spare_background: bool = False, retry: bool = True) -> dict[str, int]:

@@ -28,6 +28,11 @@ class Enlarging(nn.Module):
         return self.layer(F.interpolate(F.silu(self.norm(x)), size=size))
 
 
+class Smoothing(Enlarging):
+    def forward(self, x):
+        return self.layer(F.interpolate(x, scale_factor=0.5, mode="bilinear", align_corners=True))
+
+
 class Squeezing(Residual):
     def forward(self, x):
         return super().forward(x).squeeze(1).sum(1)
@@ -62,6 +67,11 @@ def test_a_size_that_comes_as_numbers_is_a_size_too(kind):
     sizes = [(2, 8, 8), (1, 7, 5), (3, 13, 2), (2, 1, 9), (20, 3, 3)]
     calls = [(noise(batch, 16, -(-h // 2), -(-w // 2)), kind((h, w))) for batch, h, w in sizes]
     assert new_graphs(Enlarging(), calls) == [1, 0, 0, 0, 0]
+
+
+def test_an_operator_that_is_special_at_one_still_takes_any_batch():
+    sizes = [(1, 6, 8), (1, 10, 12), (3, 5, 9), (1, 2, 8)]
+    assert new_graphs(Smoothing(), [(noise(batch, 16, h, w),) for batch, h, w in sizes]) == [1, 0, 0, 1]
 
 
 @pytest.mark.parametrize("block", [Squeezing, Cropping])

@@ -1,5 +1,6 @@
 """Building ahead: what it builds, how it gives way, and what it leaves behind. Also failures that are remembered."""
 
+import contextlib
 import copy
 import gc
 import os
@@ -22,6 +23,7 @@ from devkit.meter import relative_error
 from devkit.paths import ROOT
 from devkit.toys import DEVICE, Residual, Stack, counted, last_reason, noise, seeded
 from kiln.engine.backends.interpreter import Interpreter
+from kiln.engine.build.ahead import Prebuilds
 from kiln.engine.capture.host import Host
 from kiln.engine.errors import KilnError
 from kiln.engine.hosts import attach
@@ -29,6 +31,7 @@ from kiln.engine.hosts.console import Console
 from kiln.engine.options import Options
 from kiln.engine.runtime.engine import DEFAULT, Engine
 from kiln.engine.runtime.status import status
+from kiln.engine.store import cache
 
 needs_posix = pytest.mark.skipif(sys.platform == "win32" or DEVICE.type != "cpu", reason="needs the stand-in compiler")
 
@@ -178,6 +181,24 @@ def test_freeing_the_cache_leaves_nothing_and_the_next_run_goes_on(compiler):
     assert (rose["compiles"], rose["prebuilds"]) == (0, 1) and not workers_of()
 
 
+@needs_posix
+def test_a_job_does_not_wait_behind_a_graph_that_another_process_is_building_ahead():
+    held = contextlib.ExitStack()
+
+    def start(self, original=Prebuilds.start):
+        for name in self._wanted:
+            held.enter_context(cache.building(name, lambda: True))
+        monkeypatch.undo()
+        original(self)
+
+    with held, pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr(Prebuilds, "start", start)
+        call(kiln.compile_module(seeded(Stack(Unheard()))))
+        until(lambda: any(thread.job for thread in DEFAULT.jobs._threads))
+        rose = call(kiln.compile_module(seeded(Stack(Unheard())), options={"sizes": "per-resolution"}))
+        assert (rose["compiles"], rose["prebuilds"], kiln.status()["compiling"]) == (1, 0, 1)
+
+
 _SCRIPT = """
 import sys, torch
 from devkit.paths import import_kiln
@@ -208,6 +229,8 @@ def test_a_script_that_is_done_exits_and_takes_its_worker_along(compiler):
         (RuntimeError("C++: fatal error: error writing to a file: No space left on device"), False),
         (RuntimeError("g++: fatal error: Killed signal terminated program cc1plus"), False),
         (MemoryError(), False),
+        (subprocess.CalledProcessError(1, "gcc"), False),
+        (RuntimeError("CUDA error: all CUDA-capable devices are busy or unavailable"), False),
     ],
 )
 def test_a_failure_outlasts_a_restart_unless_its_cause_may_pass(error, is_remembered, sizes, monkeypatch):
