@@ -214,6 +214,7 @@ PROMPTS = Feature(
         "comfy_api.latest:ComfyAPI": "",
         "execution:PromptQueue.get": None,
         "execution:PromptQueue.task_done": None,
+        "execution:PromptQueue.get_tasks_remaining": "self",
         "folder_paths:supported_pt_extensions": None,
         "folder_paths:folder_names_and_paths": None,
     },
