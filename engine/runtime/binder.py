@@ -28,7 +28,6 @@ class Binder:
         self._resolver = Resolver(engine.graphs, engine.jobs, engine.stats, run.backend_for, run.host, options, saved)
         self.look_ahead = LookAhead(run.host, self._resolver, engine.blocks)
         self._planner = Planner(engine.prebuilds, self._resolver, self.look_ahead)
-        self.kind: Any = None
         self._may_wait = options.when != "background"
         self._policy = (options.sizes, options.autotune, run.backend_kind)
         self._failed: weakref.WeakKeyDictionary[Trace, tuple[type[CompileError], str]] = weakref.WeakKeyDictionary()
@@ -139,7 +138,7 @@ class Binder:
             for backend in backends:
                 self._run.engine.end_idle_workers(backend)
 
-    def finish(self, has_met_all_blocks: bool) -> None:
+    def finish(self) -> None:
         run, raised = self._run, sys.exc_info()[1]
         run.summary.loaded, run.summary.compile_seconds = self._resolver.loaded, self._resolver.waited
         # Hosts end a run in `finally`, and a Cancel may come between its steps.

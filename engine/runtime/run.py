@@ -57,15 +57,15 @@ class Run:
         self.is_endless = False
         # Whether it is replaced when an image has ended, though it cannot count on that.
         self.ends_with_image = False
-        self._has_stepped = self._is_aside = False
+        self._has_begun = self._is_aside = False
         self._blocks: list[Block] = []
         self._entry_points: list[weakref.ref[nn.Module]] = []
         # Of the last two steps. When they differ, a patch may have replaced a block, and the blocks are listed again.
         self._calls_in_steps: tuple[Any, Any] = (None, ())
 
     @contextmanager
-    def step(self, resolution: str, device: torch.device, kind: Any = None) -> Iterator[None]:
-        """Graphs serve the root's blocks inside this context. `kind` tells apart runs that need other graphs."""
+    def step(self, resolution: str, device: torch.device) -> Iterator[None]:
+        """Graphs serve the root's blocks inside this context."""
         root, state, binder = self._root(), self._state, self._binder
         if root is not None and not self._problems and not self._is_aside:
             if other_compilers.is_running() or other_compilers.is_in_use(root):
@@ -89,7 +89,7 @@ class Run:
             before = self.summary.graph_calls, self.summary.eager_calls, self.summary.call_outs
             try:
                 self._thread = threading.get_ident()
-                self._begin(root, resolution, kind)
+                self._begin(root)
                 # Between the calls of a module that is no pipeline's, anything may happen.
                 counts_gaps = not self.is_endless or self.ends_with_image
                 with (
@@ -97,7 +97,6 @@ class Run:
                     self._whole_steps.step(root, functools.partial(self._serving_blocks, root)),
                 ):
                     yield
-                self._has_stepped = True
                 if state.stopwatch and not binder.only_asks:
                     state.traces.share = state.stopwatch.share()
             except BaseException:
@@ -127,14 +126,14 @@ class Run:
         self._is_aside = True
         self.summary.note(other_compilers.STEPPED_ASIDE)
 
-    def _begin(self, root: nn.Module, resolution: str, kind: Any) -> None:
+    def _begin(self, root: nn.Module) -> None:
         state, options, blocks = self._state, self._state.options, self.engine.blocks
         if self._calls_in_steps[0] != self._calls_in_steps[1]:
             blocks.refresh(root)
             self._blocks = blocks.of_model(root)
             self._entry_points = list(map(weakref.ref, blocks.entry_points(root)))
         turns = state.model.turns
-        if self._binder.kind is None or (self.is_endless and turns.calls >= CALLS_PER_RUN):
+        if not self._has_begun or (self.is_endless and turns.calls >= CALLS_PER_RUN):
             turns.begin_run()
             self.measuring.begin_run()
             self._whole_steps.begin_run()
@@ -143,15 +142,15 @@ class Run:
         turns.calls += 1
         state.host.begin_step()
         state.audit = settings.audit()
-        if self._binder.kind is None:
-            self._binder.kind = (resolution, kind, options.sizes, options.autotune, state.backend_kind)
+        if not self._has_begun:
+            self._has_begun = True
             if options.mode == "reduce-overhead" and not state.backend.can_replay:
                 self.summary.note("reduce-overhead needs CUDA, so it acts as default here.")
         if state.traces.share is None and state.traces.recent:
             state.stopwatch = Stopwatch(state.backend)
 
     def finish(self) -> Summary:
-        self._binder.finish(has_met_all_blocks=self._has_stepped)
+        self._binder.finish()
         try:
             self.measuring.finish()
         except Exception:

@@ -73,6 +73,7 @@ def test_the_look_ahead_reaches_the_end_of_a_model_whose_weights_are_cast(family
         raise Stop(run(self, examples))
 
     asked = []
+    kiln.free_cache()
     monkeypatch.setattr(look_ahead.LookAhead, "run", look_and_stop)
     job = object.__new__(Job)
     monkeypatch.setattr(look_ahead.Resolver, "request", lambda self, block, *_: asked.append(block) or job)

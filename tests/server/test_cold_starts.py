@@ -136,8 +136,8 @@ def hurried(lab):
 
 
 def test_background_leaves_a_block_to_the_host_until_its_graph_is_ready(lab, tmp_path):
-    def paused_run():
-        return flux(prompts.node("InMidStep", action="pause", step=1), when="background")
+    def paused_run(step=1):
+        return flux(prompts.node("InMidStep", action="pause", step=step), when="background")
 
     with one_graph_short(lab, tmp_path) as compiler:
         compiler.hang()
@@ -163,7 +163,7 @@ def test_background_leaves_a_block_to_the_host_until_its_graph_is_ready(lab, tmp
         assert lab.status()["compiling"] == 1
 
         # The graph becomes ready in the middle of this run.
-        before, prompt_id = lab.counters(), lab.queue(paused_run())
+        before, prompt_id = lab.counters(), lab.queue(paused_run(step=2))
         lab.wait_for_pause()
         compiler.work()
         until(lambda: not lab.status()["compiling"])
@@ -201,6 +201,43 @@ def test_a_background_job_that_fails_never_makes_a_run_wait(lab, tmp_path):
         assert compiler.starts == starts
         with pytest.raises(PromptError, match="the compiler failed"):
             lab.run(flux(when="background", on_failure="stop"))
+
+
+@pytest.mark.parametrize("event", ["another workflow", "Free Cache", "Cancel in a run", "Cancel when idle", "the end"])
+def test_building_ahead_ends_with_nothing_left(event, lab, tmp_path):
+    def job(action="nothing"):
+        return flux(prompts.node("InMidStep", action=action, step=1), sizes="auto")
+
+    lab.flux_graphs()
+    compiler, cache = Compiler(tmp_path / "bin"), copy_of_cache(tmp_path / "cache")
+    for generic in cache.glob("*-*-*.kiln"):
+        generic.unlink()
+    variables = {"KILN_CACHE_DIR": str(cache), "KILN_PREBUILD": "1", **compiler.environment}
+    with Lab(tmp_path / "server", env=variables) if event == "the end" else lab.environment(**variables) as own:
+        server = own or lab
+        compiler.hang()
+        rose = server.sample(job()).rose
+        assert rose["graph_calls"] and not rose["compiles"] and server.status()["compiling"]
+        (worker,) = until(lambda: hurry(server.pid) or workers_of(server.pid))
+        hurry(server.pid)
+        processes, scratch = [worker, compiler.wait_until_it_hangs()], worker.environ()["TORCHINDUCTOR_CACHE_DIR"]
+        if event == "another workflow":
+            server.run(flux() | {"report": prompts.node("KilnReport")})
+        elif event == "Free Cache":
+            server.run({"free": prompts.node("KilnFreeCache"), "report": prompts.node("KilnReport")})
+        elif event == "Cancel in a run":
+            prompt_id = server.queue(job("pause"))
+            server.wait_for_pause()
+            assert server.status()["compiling"]
+            server.interrupt()
+            server.resume()
+            assert PromptError(server.wait(prompt_id)).interrupted
+        elif event == "Cancel when idle":
+            server.interrupt()
+        if event != "the end":
+            until(lambda: not server.status()["compiling"] and not workers_of(server.pid), 10)
+    until(lambda: all(map(has_ended, processes)) and not os.path.exists(scratch), 20)
+    assert not list(cache.glob(".*"))
 
 
 def test_a_killed_worker_costs_one_block_its_graph_for_one_run(lab, tmp_path):

@@ -47,7 +47,7 @@ class _GetControl:
 
         def forward(*args: Any, **kwargs: Any) -> Any:
             run = self.runs.get(model) or self.runs.setdefault(model, self.mark.start(model))
-            step = run.step(resolution_of(x_noisy.shape, scale), x_noisy.device, x_noisy.shape)
+            step = run.step(resolution_of(x_noisy.shape, scale), x_noisy.device)
             with _replaced(model, "forward", own), step:
                 return model.forward(*args, **kwargs)
 

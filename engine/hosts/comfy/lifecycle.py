@@ -44,6 +44,7 @@ def prompt_starts(prompt: workflow.Prompt, outputs: Iterable[str]) -> None:
         scopes.unwatch()
         methods.unwatch()
     elif current != _last:
+        DEFAULT.prebuilds.drop()
         DEFAULT.empty_pool()
     # The host may have kept such a node's result from an earlier workflow, and then does not run the node.
     if any(node.get("class_type") in _PART_NODES for node in running.values()):

@@ -47,24 +47,13 @@ class ModelWrapper:
     def apply_model(self, executor: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         model = executor.class_obj
         root, runs = model.diffusion_model, {} if self._runs is None else self._runs
-        kind = None
         if root not in runs:
-            # A run is told its kind once.
-            kind = _kind((x, *args, *kwargs.values()))
             runs.setdefault(root, start_run(root, self.setup, self.display))
             # The stock node swaps its compiled modules in for the length of each call.
             if any(getattr(each, "__name__", "") == "apply_torch_compile_wrapper" for each in executor.wrappers):
                 runs[root].step_aside()
-        with runs[root].step(resolution_of(x.shape, pixels_per_latent(model)), x.device, kind):
+        with runs[root].step(resolution_of(x.shape, pixels_per_latent(model)), x.device):
             return executor(x, *args, **kwargs)
-
-
-def _kind(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Calls with other shapes, options or patches are likely to need other graphs."""
-    shapes = [value.shape for value in arguments if isinstance(value, torch.Tensor)]
-    tables = [value for value in arguments if isinstance(value, dict)]
-    tables += [inner for table in tables for inner in table.values() if isinstance(inner, dict)]
-    return (*shapes, *map(frozenset, tables))
 
 
 def pixels_per_latent(model: Any) -> int:
