@@ -19,6 +19,7 @@ from ..capture.signature import Trace
 from ..diagnostics.stats import log
 from ..errors import RejectedError, first_line
 from ..ir.program import Program, digest
+from ..store.sources import engine_hash
 from .graphs import generic_name, generic_prefix
 from .jobs import Job, JobQueue, Urgency
 from .look_ahead import LookAhead
@@ -26,6 +27,7 @@ from .resolver import Resolver
 
 TraceGeneric = Callable[[], Program | None]
 _MAX_TRIES = 2
+_MAX_PER_PLAN = 6
 # The steps of a script follow each other sooner.
 _PAUSE_S = 2.0
 
@@ -86,6 +88,14 @@ class _Plan:
     programs: list[Program] = field(default_factory=list)
     # The prefixes of the plans that were made with it. Some are for blocks that only other sizes call this way.
     others: list[str] = field(default_factory=list)
+    # The keys of the exact programs for which no generic one was found, or needed.
+    passed_over: list[str] = field(default_factory=list)
+
+    def is_open_to(self, exact: Program) -> bool:
+        """Whether it may lack a program for this call."""
+        if len(self.programs) + len(self.passed_over) >= _MAX_PER_PLAN or exact.key() in self.passed_over:
+            return False
+        return all(each.sizes_for(exact) is None for each in self.programs)
 
 
 class Planner:
@@ -108,10 +118,11 @@ class Planner:
             return
         try:
             prefix, start = self._prefix(backend, trace.program), time.perf_counter()
-            if not self._take_up(backend, prefix) and backend.cache.is_writable():
-                self._make(backend, trace, trace_generic)
+            plan = _read(backend, prefix)
+            if (plan is None or plan.is_open_to(backend.keyed(trace.program))) and backend.cache.is_writable():
+                self._make(backend, trace, trace_generic, walks=plan is None and self._options.when != "background")
                 self._resolver.waited += time.perf_counter() - start
-                self._take_up(backend, prefix)
+            self._take_up(backend, prefix)
         except Exception as error:
             if self._host.is_cancel(error):
                 raise
@@ -120,37 +131,36 @@ class Planner:
     def _prefix(self, backend: Backend, recorded: Program) -> str:
         return generic_prefix(backend, backend.keyed(recorded), self._options.autotune)
 
-    def _make(self, backend: Backend, trace: Trace, trace_generic: TraceGeneric) -> None:
+    def _make(self, backend: Backend, trace: Trace, trace_generic: TraceGeneric, walks: bool) -> None:
         plans: dict[str, _Plan] = {}
 
         def cover(_: str, recorded: Program, trace_generic: TraceGeneric) -> None:
             prefix, exact = self._prefix(backend, recorded), backend.keyed(recorded)
-            programs = (plans.get(prefix) or plans.setdefault(prefix, _read(backend, prefix) or _Plan())).programs
-            if all(each.sizes_for(exact) is None for each in programs) and not self._resolver.has_generic(recorded):
+            plan = plans.get(prefix) or plans.setdefault(prefix, _read(backend, prefix) or _Plan())
+            if plan.is_open_to(exact):
                 self._host.check_cancel()
-                programs += [backend.keyed(generic)] if (generic := trace_generic()) else []
+                if generic := None if self._resolver.has_generic(recorded) else trace_generic():
+                    plan.programs.append(backend.keyed(generic))
+                else:
+                    plan.passed_over.append(exact.key())
 
-        if self._options.when != "background":
+        if walks:
             self._look_ahead.at_other_sizes(trace.call_outs, cover)
         cover("", trace.program, trace_generic)
         for prefix, plan in plans.items():
-            stored = list(map(tuple, plan.programs)), sorted({*plan.others, *plans})
+            stored = list(map(tuple, plan.programs)), sorted({*plan.others, *plans}), plan.passed_over
             backend.cache.write(_entry(prefix), pickle.dumps(stored))
             self._prebuilds.prefixes.discard(prefix)
 
-    def _take_up(self, backend: Backend, prefix: str) -> bool:
-        """Returns whether there is a plan."""
+    def _take_up(self, backend: Backend, prefix: str) -> None:
         known = self._prebuilds.prefixes
-        if prefix in known:
-            return True
-        if (plan := _read(backend, prefix)) is None:
-            return False
+        if prefix in known or (plan := _read(backend, prefix)) is None:
+            return
         known.add(prefix)
         for job in self._jobs(backend, plan):
             self._prebuilds.add(job, self._host)
         for other in plan.others:
             self._take_up(backend, other)
-        return True
 
     def _jobs(self, backend: Backend, plan: _Plan) -> Iterator[Job]:
         resolver, autotune = self._resolver, self._options.autotune
@@ -161,11 +171,11 @@ class Planner:
 
 
 def _entry(prefix: str) -> str:
-    return digest("plan", prefix)
+    return digest("plan", prefix, engine_hash())
 
 
 def _read(backend: Backend, prefix: str) -> _Plan | None:
     if (stored := backend.cache.read(_entry(prefix))) is None:
         return None
-    programs, others = pickle.loads(stored)
-    return _Plan([Program(*fields) for fields in programs], others)
+    programs, *rest = pickle.loads(stored)
+    return _Plan([Program(*fields) for fields in programs], *rest)

@@ -32,7 +32,7 @@ def variations(arguments: Arguments, varies_frames: bool) -> Iterator[Arguments]
     width += 2**_HALVINGS * (height == width)
     yield _resized(arguments, sample, [3 * batch, *middle, height, width])
     middle[1:] = (5 if frames == 1 and varies_frames else frames for frames in middle[1:])
-    yield _resized(arguments, sample, [2 * batch, *middle, height + 1, width + 1])
+    yield _resized(arguments, sample, [2 if batch == 1 else 1, *middle, height + 1, width + 1])
 
 
 def _resized(arguments: Arguments, sample: Tensor, shape: list[int]) -> Arguments:

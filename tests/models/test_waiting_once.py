@@ -47,8 +47,8 @@ def check_waits_once(run, later):
 
 def check_stays_flat(usage):
     # By the twentieth, each new resolution pushes an old one out.
-    graphs, memory = zip(*usage[20:], strict=True)
-    assert max(graphs) == graphs[0] and memory[-1] - memory[0] < 40 * 2**20, usage
+    graphs, memory = zip(*usage, strict=True)
+    assert max(graphs[20:]) <= max(graphs[:20]) and memory[-1] - memory[20] < 40 * 2**20, usage
 
 
 @pytest.mark.parametrize(("family", "sizes"), [("flux", 50), ("sdxl", 8), ("wan", 8)])
