@@ -1,7 +1,6 @@
 """A graph as it is stored, as it is loaded, and as it serves one trace."""
 
 import hashlib
-import math
 import pickle
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -17,7 +16,7 @@ from ..ir.program import Program
 Kernel = Callable[[list[Any]], Any]
 # The kind of artifact that holds a kind and a code for each piece of a program with call-outs.
 PIECES = "pieces"
-_WIDEST_VECTOR = 16
+_WIDTHS = (2, 16)
 
 
 class Update(NamedTuple):
@@ -89,14 +88,15 @@ class Artifact(NamedTuple):
     def traits(self, given: list[int]) -> list[Any]:
         """What can send a generic graph's code down another path at these sizes.
 
-        That is each size's magnitude, how it fills vectors and tiles, and which waived facts no longer hold.
+        That is each size's power of four, a rest beyond whole vectors or pairs, and which waived facts no longer hold.
+        A size with no rest runs only code that one with a rest runs too.
         """
         assert self.program
         values = {name: size for (name, _), size in zip(Program(*self.program).symbols, given, strict=True)}
         waived = (guard[1] for guard in self.guards if type(guard) is tuple and guard[0] == sizes.WAIVED)
         return [
-            *((name, "below", 2 ** size.bit_length()) for name, size in values.items()),
-            *((name, "multiple of", math.gcd(size, _WIDEST_VECTOR)) for name, size in values.items()),
+            *((name, "from", 4 ** ((size.bit_length() - 1) // 2)) for name, size in values.items()),
+            *((name, "rest", width) for name, size in values.items() for width in _WIDTHS if size % width),
             [bool(sizes.evaluate(fact, values)) for fact in waived] + [size == 1 for size in given],
         ]
 

@@ -91,12 +91,12 @@ def test_a_size_is_verified_only_if_something_about_it_is_new(tmp_path, monkeypa
         assert rose["graph_calls"] == 1
         return rose["verifications"]
 
-    assert [verifications(2, rows) for rows in (64, 96, 112, 65, 99, 128, 129, 1)] == [1, 0, 0, 1, 0, 1, 0, 1]
+    assert [verifications(2, rows) for rows in (64, 96, 72, 100, 65, 99, 256, 257, 1)] == [1, 0, 1, 0, 1, 0, 1, 0, 1]
     assert [verifications(1, 96), verifications(1, 65), verifications(1, 1)] == [1, 0, 1]
 
 
 @pytest.mark.interpreted
-@pytest.mark.parametrize("is_hit", [lambda n: n == 1, lambda n: n % 2, lambda n: n % 8 == 4, lambda n: n > 64])
+@pytest.mark.parametrize("is_hit", [lambda n: n == 1, lambda n: n % 2, lambda n: n % 16 > 0, lambda n: n > 64])
 def test_a_graph_that_is_wrong_at_some_kind_of_size_never_gives_a_result(is_hit, tmp_path, monkeypatch):
     monkeypatch.setenv("KILN_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("KILN_AUDIT", "off")

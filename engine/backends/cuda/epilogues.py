@@ -1,9 +1,6 @@
 """Makes a linear layer and its GELU one call, for which `choices.py` has two candidates."""
 
-import functools
 from typing import Any
-
-import torch
 
 from ...ir.program import Program
 from ...ir.values import Values
@@ -11,17 +8,9 @@ from ...passes.base import Pass
 from ...passes.joins import GELU, LINEAR
 from ...passes.rewrite import Rewriter
 from .choices import gelu_afterwards
+from .operators import operator
 
-
-@functools.cache
-def _operator() -> tuple[Any, Any]:
-    """It carries the call through Inductor, for as long as its library lives. A loaded graph does without it."""
-    library = torch.library.Library("kiln", "FRAGMENT")
-    if not hasattr(torch.ops.kiln, "linear_gelu"):
-        schema = "linear_gelu(Tensor x, Tensor weight, Tensor bias) -> Tensor"
-        library.define(schema, tags=torch.Tag.needs_fixed_stride_order)
-        library.impl("linear_gelu", gelu_afterwards, "CompositeExplicitAutograd")
-    return torch.ops.kiln.linear_gelu, library
+_SCHEMA = "linear_gelu(Tensor x, Tensor weight, Tensor bias) -> Tensor"
 
 
 class GeluEpilogue(Pass):
@@ -42,7 +31,8 @@ class GeluEpilogue(Pass):
             if program.ops[gelu][2] != (("approximate", "tanh"),) or not values.only_user(values.starts[gelu], LINEAR):
                 return None
             done.add(gelu)
-            return _operator()[0](x.reshape(-1, x.size(-1)), weight, bias).reshape(*x.shape[:-1], weight.size(0))
+            rows = operator(_SCHEMA, gelu_afterwards)(x.reshape(-1, x.size(-1)), weight, bias)
+            return rows.reshape(*x.shape[:-1], weight.size(0))
 
         if not any(name == GELU for name, *_ in program.ops):
             return program

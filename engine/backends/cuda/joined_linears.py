@@ -1,10 +1,8 @@
 """Has the linear layers of two streams write into one tensor, so that joining their values for attention is a view."""
 
-import functools
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._pytree import tree_map_only
@@ -15,22 +13,12 @@ from ...passes.base import Pass
 from ...passes.heads import ATTENTION
 from ...passes.joins import CAT, LINEAR
 from ...passes.rewrite import Rewriter
+from .operators import operator
 from .products import joined_linear
 
 # In elements. Attention's fast kernels need each row to start at such a multiple.
 _ALIGNMENT = 8
-
-
-@functools.cache
-def _operator() -> tuple[Any, Any]:
-    """It carries the call through Inductor, for as long as its library lives. A loaded graph does without it."""
-    library = torch.library.Library("kiln", "FRAGMENT")
-    if not hasattr(torch.ops.kiln, "joined_linear"):
-        schema = "joined_linear(Tensor[] inputs, Tensor[] weights, Tensor[] biases) -> Tensor"
-        library.define(schema, tags=torch.Tag.needs_fixed_stride_order)
-        library.impl("joined_linear", joined_linear, "CompositeExplicitAutograd")
-        library.impl("joined_linear", _result, "Meta")
-    return torch.ops.kiln.joined_linear, library
+_SCHEMA = "joined_linear(Tensor[] inputs, Tensor[] weights, Tensor[] biases) -> Tensor"
 
 
 def _result(inputs: list[Tensor], weights: list[Tensor], biases: list[Tensor]) -> Tensor:
@@ -108,7 +96,8 @@ def _rewritten(program: Program) -> Program:
             given[position], results[position] = [*args, None][:3], rewriter.predict(name, args, kwargs)
             if position == max(layers):
                 inputs, weights, biases = map(list, zip(*map(given.get, layers), strict=True))
-                results[at] = _operator()[0](inputs, weights, [each for each in biases if each is not None])
+                product = operator(_SCHEMA, joined_linear, _result)
+                results[at] = product(inputs, weights, [each for each in biases if each is not None])
                 parts = results[at].split([each.size(1) for each in inputs], 1)
                 rows.update((id(results[layer]), part) for layer, part in zip(layers, parts, strict=True))
             return results[position]
