@@ -28,6 +28,8 @@ from .resolver import Resolver
 TraceGeneric = Callable[[], Program | None]
 _MAX_TRIES = 2
 _MAX_PER_PLAN = 6
+# After this long a background run leaves the other blocks to later ones.
+_BACKGROUND_S = 1.0
 # The steps of a script follow each other sooner.
 _PAUSE_S = 2.0
 
@@ -107,7 +109,8 @@ class Planner:
         self._is_on = settings.builds_ahead() and self._options.sizes != "per-resolution"
 
     def is_due(self, trace: Trace) -> bool:
-        return self._is_on and trace not in self._prebuilds.traces
+        has_time = self._options.when != "background" or self._resolver.waited < _BACKGROUND_S
+        return self._is_on and has_time and trace not in self._prebuilds.traces
 
     def plan(self, trace: Trace, trace_generic: TraceGeneric) -> None:
         """For a real call of a block."""

@@ -12,7 +12,7 @@ from devkit.meter import relative_error
 from devkit.toys import DEVICE, Residual, Stack, counted, noise, seeded
 from kiln.engine.capture.host import Host
 from kiln.engine.options import Options
-from kiln.engine.runtime.engine import Setup
+from kiln.engine.runtime.engine import DEFAULT, Setup
 from kiln.engine.runtime.run import Run
 from kiln.engine.store.cache import Cache
 
@@ -40,9 +40,9 @@ class Unheard(Residual):
 
 
 @torch.no_grad()
-def sample(model, when):
+def sample(model, when, sizes="per-resolution"):
     """Returns the run's summary."""
-    run, x = Run(Host(), model, Setup(Options(when=when, sizes="per-resolution"))), noise(4, 64)
+    run, x = Run(Host(), model, Setup(Options(when=when, sizes=sizes))), noise(4, 64)
     for _ in range(3):
         with run.step("4", DEVICE):
             result = model(x)
@@ -70,6 +70,20 @@ def test_only_the_blocks_that_lack_a_graph_go_to_the_host_and_the_model_is_not_w
     jobs.pause()
     later = sample(model, "background")
     assert (later.graph_calls, later.eager_calls) == (9, 3)
+
+
+def test_tracing_for_building_ahead_is_spread_over_the_runs(monkeypatch, tmp_path):
+    monkeypatch.setenv("KILN_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("KILN_PREBUILD", "1")
+    monkeypatch.setattr("kiln.engine.build.ahead._BACKGROUND_S", 1e-9)
+    monkeypatch.setattr(DEFAULT.graphs, "_first_shapes", {})
+    kiln.free_cache()
+    model, built = seeded(Stack(Residual(), Unheard())), []
+    for _ in range(4):
+        with counted() as rose:
+            sample(model, "background", "auto")
+        built.append((rose["compiles"], rose["prebuilds"], rose["graph_calls"]))
+    assert built == [(2, 0, 0), (0, 1, 6), (0, 1, 6), (0, 0, 6)]
 
 
 @pytest.mark.interpreted(False)
