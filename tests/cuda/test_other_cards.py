@@ -59,7 +59,9 @@ def sample_scaled_fp8():
     ],
 )
 def test_each_generation_gets_its_cubins_and_the_hosts_types(sm, dtype, has_fp8):
-    assert in_new_process(sample_scaled_fp8, KILN_CARD_SM=sm) == [f"torch.{dtype}", has_fp8, [sm]]
+    # The host's repeats for the audit and the gain would count among the graphs' attention calls.
+    found = in_new_process(sample_scaled_fp8, KILN_CARD_SM=sm, KILN_AUDIT="off")
+    assert found == [f"torch.{dtype}", has_fp8, [sm]]
 
 
 class Attending(Residual):
