@@ -23,9 +23,8 @@ from ..store.sources import engine_hash
 from .graphs import generic_name, generic_prefix
 from .jobs import Job, JobQueue, Urgency
 from .look_ahead import LookAhead
-from .resolver import Resolver
+from .resolver import Resolver, TraceGeneric
 
-TraceGeneric = Callable[[], Program | None]
 _MAX_TRIES = 2
 _MAX_PER_PLAN = 6
 # After this long a background run leaves the other blocks to later ones.

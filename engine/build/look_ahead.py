@@ -24,10 +24,10 @@ from ..diagnostics.stats import log
 from ..errors import CompileError
 from ..ir.program import Program
 from . import other_sizes
-from .resolver import Resolver
+from .resolver import Resolver, TraceGeneric
 
 # Is told of each kind of block call: the block's path, its program, and a way to trace it for any size.
-Found = Callable[[str, Program, Callable[[], Program | None]], None]
+Found = Callable[[str, Program, TraceGeneric], None]
 
 
 class LookAhead:

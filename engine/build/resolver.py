@@ -19,6 +19,7 @@ from . import failures
 from .graphs import GraphTable, exact_name, generic_name, generic_prefix
 from .jobs import Job, JobQueue, Urgency
 
+TraceGeneric = Callable[[], Program | None]
 _MAX_GENERIC_VARIANTS = 8
 _MAX_VARIANTS_BY_VALUE = 2
 _MAX_LOST_WORKERS = 3
@@ -44,9 +45,7 @@ class Resolver:
     _reported: set[str] = field(default_factory=set)
     _lost_workers: int = 0
 
-    def request(
-        self, block: str, recorded: Program, trace_generic: Callable[[], Program | None]
-    ) -> tuple[Graph, list[int]] | Job:
+    def request(self, block: str, recorded: Program, trace_generic: TraceGeneric) -> tuple[Graph, list[int]] | Job:
         """A graph with its sizes, or the job that is building one."""
         backend, graphs = self.backend_for(recorded.device), self.graphs
         exact, policy, autotune = backend.keyed(recorded), self.options.sizes, self.options.autotune

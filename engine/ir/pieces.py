@@ -8,7 +8,7 @@ from collections import defaultdict
 from typing import Any, NamedTuple
 
 from .program import CALL_OUT, InputType, Operand, Program
-from .values import Values, operands_of
+from .values import Values, operands_of, renamed
 
 
 class Piece(NamedTuple):
@@ -95,7 +95,7 @@ class _Cutter:
         program = self._program._replace(
             inputs=tuple(map(self._type, inputs)),
             ops=tuple(
-                (name, _renamed(("list", *args), names)[1:], _renamed(kwargs, names)) for name, args, kwargs in ops
+                (name, renamed(("list", *args), names)[1:], renamed(kwargs, names)) for name, args, kwargs in ops
             ),
             outputs=tuple(names[operand] for operand in made),
             written=tuple(number for number, operand in enumerate(inputs) if operand in changed),
@@ -111,11 +111,3 @@ class _Cutter:
             tuple(map(self._values.inputs.operand, numbers)) for numbers in (tensor.shape, tensor.stride())
         )
         return shape, strides, tensor.dtype, tensor.device
-
-
-def _renamed(operand: Any, names: dict[Operand, Operand]) -> Any:
-    """Also for an op's keywords."""
-    if type(operand) is not tuple or operand[:1] == ("sym",):
-        return operand
-    is_tensor = len(operand) == 2 and operand[0] in ("in", "val") and type(operand[1]) is int
-    return names[operand] if is_tensor else tuple(_renamed(item, names) for item in operand)

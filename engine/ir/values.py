@@ -72,9 +72,15 @@ def hoisted(program: Program, values: Values, positions: list[int]) -> Program |
     moved = sorted(between, key=lambda position: (position not in needed, position in positions))
     order = [*range(between.start), *moved, *range(between.stop, len(program.ops))]
     numbers = (number for position in order for number in range(*values.starts[position : position + 2]))
-    renamed = {("val", old): ("val", new) for new, old in enumerate(numbers)}
+    names = {("val", old): ("val", new) for new, old in enumerate(numbers)}
+    names |= {("in", number): ("in", number) for number in range(len(program.inputs))}
+    ops = tuple(renamed(program.ops[position], names) for position in order)
+    return program._replace(ops=ops, outputs=renamed(program.outputs, names))
 
-    def rename(item: Any) -> Any:
-        return renamed.get(item) or tuple(map(rename, item)) if type(item) is tuple else item
 
-    return program._replace(ops=tuple(rename(program.ops[each]) for each in order), outputs=rename(program.outputs))
+def renamed(operand: Any, names: dict[Operand, Operand]) -> Any:
+    """Also for an op's keywords."""
+    if type(operand) is not tuple or operand[:1] == ("sym",):
+        return operand
+    is_tensor = len(operand) == 2 and operand[0] in ("in", "val") and type(operand[1]) is int
+    return names[operand] if is_tensor else tuple(renamed(item, names) for item in operand)

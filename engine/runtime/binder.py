@@ -11,7 +11,7 @@ from ..backends.graph import Binding, Graph
 from ..build.ahead import Planner
 from ..build.jobs import Job
 from ..build.look_ahead import LookAhead
-from ..build.resolver import Resolver
+from ..build.resolver import Resolver, TraceGeneric
 from ..capture.signature import Trace
 from ..capture.trace import trace_generic
 from ..diagnostics.reasons import LeftToHost
@@ -84,7 +84,7 @@ class Binder:
         graphs = [each[0] for each in found if isinstance(each, tuple) and not each[1]]
         return graphs if len(graphs) == len(programs) else None
 
-    def _generic_tracer(self, trace: Trace, values: list[Any]) -> Callable[[], Program | None]:
+    def _generic_tracer(self, trace: Trace, values: list[Any]) -> TraceGeneric:
         module, args, kwargs = values[:3]
         return functools.partial(trace_generic, self._run.host, module, args, kwargs, trace)
 

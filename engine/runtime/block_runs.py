@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from ..backends.graph import Artifact, Binding, Graph, Kernel, Pieces
+from ..backends.graph import Binding, Kernel, Pieces
 from ..capture import outcomes, redirect
 from ..capture import trace as capture
 from ..capture.call_outs import Known
@@ -24,7 +24,7 @@ from ..ir.program import Program
 from ..ir.values import Values
 from . import stages
 from .linked import Linked, LinkError, Member
-from .links import Link, NotInPlaceError
+from .links import Link, NotInPlaceError, linked_binding
 from .matching import Call
 from .run_state import RunState
 from .tape import Tape
@@ -89,14 +89,11 @@ class BlockRuns:
             members = members[linked.members :]
             kernels.append(kernel := functools.partial(_leaving_inputs, program, linked))
             own = dataclasses.replace(trace, program=program, input_slots=list(range(len(program.inputs))), bindings={})
-            runs.append((own, self._binding(program, kernel)))
+            runs.append((own, linked_binding(program, kernel, self._run.name)))
         if members:
             raise LinkError(f"a patch runs {members[0].binding.block}")
-        binding = self._binding(trace.program, Pieces(kernels, plan.boundaries))
+        binding = linked_binding(trace.program, Pieces(kernels, plan.boundaries), self._run.name)
         return dataclasses.replace(link, binding=binding, runs=runs)
-
-    def _binding(self, program: Program, kernel: Kernel) -> Binding:
-        return Binding(Graph(program.key(), b"", Artifact("linked", None, None, []), kernel), [], self._run.name)
 
     def check(self, link: Link, values: list[Any], tape: Tape) -> None:
         """Against the host's own model. It makes the call-outs, with arguments from torch's own operators."""

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..backends.graph import Artifact, Binding, Graph
+from ..backends.graph import Artifact, Binding, Graph, Kernel
 from ..capture import trace as capture
 from ..capture.host import Buffers
 from ..capture.signature import Signature, Trace
@@ -56,6 +56,11 @@ class NotInPlaceError(Exception):
     """Some weights would have to be sent or converted first."""
 
 
+def linked_binding(program: Program, kernel: Kernel, model: str) -> Binding:
+    """Its graph was never built, and is not stored."""
+    return Binding(Graph(program.key(), b"", Artifact("linked", None, None, []), kernel), [], model)
+
+
 class Linker:
     def __init__(self, run: RunState, graphs_for: Callable[[list[Program]], list[Graph] | None]) -> None:
         self._run, self._graphs_for = run, graphs_for
@@ -87,8 +92,7 @@ class Linker:
         return self._tuned(link, make, members, values) if self._run.options.autotune else link
 
     def _with_kernel(self, link: Link, kernel: Any) -> Link:
-        graph = Graph(link.trace.program.key(), b"", Artifact("linked", None, None, []), kernel)
-        return replace(link, binding=Binding(graph, [], self._run.name))
+        return replace(link, binding=linked_binding(link.trace.program, kernel, self._run.name))
 
     def compute(self, link: Link, values: list[Any]) -> list[torch.Tensor]:
         run, trace, binding = self._run, link.trace, link.binding
