@@ -78,6 +78,11 @@ class Lab(Server):
     def free(self) -> Json:
         return self.post("/kiln/free")
 
+    def host_free(self, request: Json) -> None:
+        """The host's worker sleeps through a request that comes while it collects garbage after a prompt."""
+        self.post("/free", request)
+        until(lambda: not self.post("/faults/wake"))
+
     def wait_for_pause(self) -> None:
         until(lambda: self.get("/faults/paused"))
 

@@ -115,6 +115,15 @@ async def need_room(request: web.Request) -> web.Response:
     return web.json_response({})
 
 
+@routes.post("/faults/wake")
+async def wake(request: web.Request) -> web.Response:
+    """Wakes the host's worker, and gives the requests to `/free` that it has not taken yet."""
+    queue = PromptServer.instance.prompt_queue
+    with queue.not_empty:
+        queue.not_empty.notify()
+        return web.json_response(queue.get_flags(reset=False))
+
+
 @routes.get("/faults/census")
 async def census(request: web.Request) -> web.Response:
     """How many objects of each named class are alive."""

@@ -78,7 +78,7 @@ def test_the_hosts_free_empties_the_pool_and_kiln_keeps_no_model(either_host):
     for request in ({"unload_models": True}, {"free_memory": True}):
         lab.sample(flux())
         assert pool(lab) and lab.get("/faults/census?DoubleStreamBlock")["DoubleStreamBlock"]
-        lab.post("/free", request)
+        lab.host_free(request)
         until(lambda: pool(lab) == 0, 60)
     until(lambda: lab.get("/faults/census?DoubleStreamBlock&Flux") == {"DoubleStreamBlock": 0, "Flux": 0}, 30)
     assert lab.status()["graphs"]
