@@ -3,6 +3,7 @@
 import dis
 import functools
 import hashlib
+import itertools
 import re
 import types
 from collections import defaultdict
@@ -66,6 +67,16 @@ class Line:
 @functools.lru_cache(maxsize=2048)
 def scan(code: types.CodeType) -> dict[int, Line]:
     return _Scanner(code).run()
+
+
+@functools.lru_cache(maxsize=64)
+def searched_variable(code: types.CodeType, offset: int) -> str | None:
+    """The local variable on the right of the `in` at this offset, if that is what stands there."""
+    for before, instruction in itertools.pairwise(dis.get_instructions(code)):
+        if instruction.offset == offset and instruction.opname == "CONTAINS_OP" and not instruction.is_jump_target:
+            if "LOAD_FAST" in before.opname:
+                return str(before.argval[-1] if isinstance(before.argval, tuple) else before.argval)
+    return None
 
 
 class _Scanner:
@@ -156,7 +167,8 @@ class _Scanner:
         elif operation == "LOAD_GLOBAL":
             stack += [Operand("global", argument, is_exact=True)] * effect
         elif operation in ("LOAD_CONST", "LOAD_SMALL_INT"):
-            stack.append(_CONSTANT)
+            # Unlike None, a number or a text may be what an `is` compares a stand-in with.
+            stack.append(_UNKNOWN if type(argument) in (int, str) else _CONSTANT)
         elif operation in _ATTRIBUTE_LOADS:
             top = stack.pop()
             stack += [top._replace(attributes=(*top.attributes, argument)) if top.is_exact else top] * (effect + 1)

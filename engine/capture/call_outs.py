@@ -33,6 +33,8 @@ class Known:
     outcomes: list[tuple[types.CodeType, Outcome]] = field(default_factory=list)
     # For a trace that only looks ahead: call-outs of other blocks, from which those of the same code are guessed.
     examples: Sequence["CallOut"] = ()
+    # The host's labels, until the block turns out to look at one.
+    labels: frozenset[str] = frozenset()
 
     def guess(self, code: types.CodeType, first: Any) -> Outcome | None:
         """Attention kernels give one tensor, shaped like their first argument."""

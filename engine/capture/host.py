@@ -44,6 +44,8 @@ Buffers = MutableMapping[Any, Any]
 class Host:
     # As `reasons.py` knows it.
     name = "torch"
+    # The keys, in any dict of options, whose values only say which block is being called.
+    labels: frozenset[str] = frozenset()
 
     def unsupported(self, root: torch.nn.Module, device: torch.device) -> str | None:
         """Why this model has to be left to the host altogether. Asked before a run touches anything."""

@@ -4,6 +4,7 @@ import sys
 import types
 import weakref
 from collections.abc import Callable, Iterator, MutableMapping
+from contextlib import AbstractContextManager
 from typing import Any, NoReturn, Protocol
 
 from .reads import MISSING
@@ -169,7 +170,7 @@ class _Unannounced:
 _proxy_classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
 
 
-def object_proxy(source: Source, kind: type) -> Any:
+def object_proxy(source: Source, kind: type, paused: Callable[[], AbstractContextManager[None]]) -> Any:
     """An instance of a subclass of `kind` that has no state: every attribute comes from `source`."""
     proxy_class = _proxy_classes.get(id(kind))
     if proxy_class is None:
@@ -184,7 +185,9 @@ def object_proxy(source: Source, kind: type) -> Any:
         members["__hash__"] = _hash if kind.__hash__ is object.__hash__ else kind.__hash__
         if kind.__eq__ is object.__eq__:
             members["__eq__"] = _equals
-        proxy_class = _proxy_classes[id(kind)] = type(kind)(kind.__name__, (_Unannounced, kind), members)
+        # This runs the metaclass, which is not the block's own code.
+        with paused():
+            proxy_class = _proxy_classes[id(kind)] = type(kind)(kind.__name__, (_Unannounced, kind), members)
         # A metaclass may have wrapped or added members, and the real class's are wanted.
         for name in vars(proxy_class).keys() - members.keys():
             if not name.startswith("_"):

@@ -4,7 +4,6 @@ The real module and arguments are never touched, so another thread can go on usi
 """
 
 import functools
-import inspect
 import types
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -15,6 +14,7 @@ import torch
 from ..errors import Code
 from .candidates import package_of
 from .functions import Functions
+from .labels import Label, Labels
 from .layers import HOOKS, ORDINARY, Layers
 from .packed import holds_its_data, raw_data
 from .plain import is_named_function, is_plain, is_python_class, is_stateless_function
@@ -31,7 +31,9 @@ class _Unbound(NamedTuple):
 
 
 class ProxyFactory:
-    def __init__(self, reads: Reads, recorder: Recorder, call_roots: tuple[int, ...] = ()) -> None:
+    def __init__(
+        self, reads: Reads, recorder: Recorder, call_roots: tuple[int, ...] = (), labels: frozenset[str] = frozenset()
+    ) -> None:
         self.reads = reads
         self.recorder = recorder
         self.dicts: dict[int, TrackedDict] = {}
@@ -39,7 +41,7 @@ class ProxyFactory:
         # Containers that the trace gets a copy of and must leave as they are: each read, its copy, and a copy of that.
         self.copies: list[tuple[int, Any, Any]] = []
         self.record_cast: Callable[[Any, dict[str, Any]], tuple[Any, ...]] | None = None
-        self.layers, self.functions = Layers(self), Functions(self)
+        self.layers, self.functions, self.labels = Layers(self), Functions(self), Labels(labels, recorder)
         self._call_roots = call_roots
         # The reads that gave callables. What those hold is their own, even if they came with the call.
         self._callables: set[int] = set()
@@ -92,6 +94,9 @@ class ProxyFactory:
 
     def _make(self, index: int, value: Any) -> Any:
         from_call = self.from_call(index)
+        if from_call and self.labels.covers(self.reads.steps[index], value) and self._is_option(index):
+            self.labels.given.add(index)
+            return self._standing_for(index, tuple(self._items(index)) if type(value) is tuple else Label(self.labels))
         if is_plain(value) or self._is_own_function(index, value, from_call):
             self.reads.expect(index, value)
             self._namespaces.hold(value)
@@ -104,7 +109,9 @@ class ProxyFactory:
             return self.proxy(first)
         if from_call and isinstance(value, torch.Tensor | list | dict):
             self.reads.expect_distinct("arguments", index)
-        proxy = self._make_compound(index, value, from_call)
+        return self._standing_for(index, self._make_compound(index, value, from_call))
+
+    def _standing_for(self, index: int, proxy: Any) -> Any:
         self._origins[id(proxy)] = index
         self.reads.wanted.add(index)
         return proxy
@@ -155,9 +162,7 @@ class ProxyFactory:
             return namespace
         if all(map(is_python_class, kind.__mro__[:-1])):
             try:
-                # Making the proxy's class runs its metaclass, which is not the block's own code.
-                with self.recorder.paused():
-                    proxy = object_proxy(self, kind)
+                proxy = object_proxy(self, kind, self.recorder.paused)
             except TypeError:
                 return self._foreign(index)
             self._namespaces.add_class(kind)
@@ -315,7 +320,7 @@ class ProxyFactory:
         own = getattr(real, "__dict__", {})
         if isinstance(real, torch.nn.Module) and (value := self.layers.attribute(index, name)) is not ORDINARY:
             return value
-        member = inspect.getattr_static(type(real), name, None)
+        member = class_member(type(real), name)
         if isinstance(member, property) or (isinstance(member, types.FunctionType) and name not in own):
             self.class_member(type(real), name)
             if hasattr(real, "__dict__"):

@@ -164,7 +164,8 @@ class Recorder(TorchDispatchMode):
     def placeholder(self, reads: Reads, index: int, is_weight: bool) -> FakeTensor:
         """A fake of a real tensor. It is guarded once it is looked at, and an input once an operator takes it."""
         real = reads.values[index]
-        with self.paused():
+        # A plain tensor's layout is read without the dispatcher, and `paused` would cost as much as all the rest.
+        with self.paused() if self.generic or type(real) is FakeTensor else torch._C.DisableTorchFunction():
             if real.layout is not torch.strided or real.is_nested or real.is_conj() or real.is_neg():
                 reads.expect_tensor(index)
                 self.refuse(f"{reads.path(index)} is not an ordinary dense tensor")

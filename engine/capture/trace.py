@@ -50,18 +50,27 @@ def trace(
     known, is_first = known or Known(), True
     while True:
         tracer = Tracer(host, module, args, kwargs, known)
+        labels = tracer.proxies.labels
         try:
             found = tracer.exact()
+            if labels.may_be_known:
+                known.labels = frozenset()
             # A process's first attention reorders torch's kernels on some cards. The graph is for the calls after it.
-            if not (is_first and tracer.recorder.reordered_attention):
+            elif is_first and tracer.recorder.reordered_attention:
+                is_first = False
+            else:
                 return found
-            is_first = False
         except Uncapturable as ending:
             reason = tracer.recorder.refusal or ending.reason
-            if not (cuts := tracer.further_cuts(reason)):
+            if cuts := {} if labels.may_be_known else tracer.further_cuts(reason):
+                log.debug(
+                    "Kiln calls out to %s: %s", ", ".join(each.code.co_name for each in cuts.values()), reason.text
+                )
+                known.cuts |= cuts
+            elif labels.given:
+                known.labels = frozenset()
+            else:
                 return Refusal(Guard(tracer.reads), flags.current(), reason)
-            log.debug("Kiln calls out to %s: %s", ", ".join(cut.code.co_name for cut in cuts.values()), reason.text)
-            known.cuts |= cuts
         finally:
             tracer.release()
 
@@ -123,7 +132,7 @@ class Tracer:
         self.casts: list[tuple[int, dict[str, Any]]] = []
         forbidden = [function.__code__ for function in host.untraceable()]
         self.recorder = recorder = Recorder(host, self.reads, forbidden, varies)
-        self.proxies = ProxyFactory(self.reads, recorder, call_roots=(ARGS, KWARGS))
+        self.proxies = ProxyFactory(self.reads, recorder, (ARGS, KWARGS), known.labels)
         self.call_outs = CallOuts(self.proxies, known)
         self.proxies.record_cast = self._record_cast
         self.proxies.functions.cuts, self.proxies.functions.call_out = known.cuts, self.call_outs.function

@@ -84,8 +84,9 @@ class Watcher:
         self.candidates = Candidates(self.namespaces)
         # Refuses the trace if state has changed that lives in copies.
         self.check_copies: Callable[[], None] = lambda: None
-        # `Tensor` if the code has asked whether two tensors are one, and `object` if it has of anything else.
+        # Of what the code has asked whether two are one: `Tensor`, `int` for numbers and texts, or else `object`.
         self.compared: set[type] = set()
+        self.met_type_error = False
         # All by the id of the code: what has run, its lines if it is followed, and the code that it defines.
         self._entered: dict[int, types.CodeType] = {}
         self._lines: dict[int, dict[int, Line]] = {}
@@ -257,6 +258,8 @@ class Watcher:
                 self._noting_errors(self.check_copies)
         elif event == "exception" and isinstance(arg[1], AttributeError) and arg[1].name:
             self._noting_errors(self.reflection.note_missing, arg[1].obj, arg[1].name)
+        elif event == "exception" and isinstance(arg[1], TypeError):
+            self.met_type_error = True
         return self._on_event
 
     def _before(self, frame: types.FrameType, line: Line) -> None:
@@ -281,10 +284,12 @@ class Watcher:
             if issubclass(type(value), Namespace):
                 self.namespaces.guard_all(value)
         for pair in line.compared:
-            # Plain values are never proxies.
             values = [self.writes.values(frame, operand)[-1] for operand in pair if operand.is_exact]
-            if not any(value is not UNKNOWN and is_plain(value) for value in values):
+            # Plain values are never proxies, but for labels.
+            if not (plain := [value for value in values if value is not UNKNOWN and is_plain(value)]):
                 self.compared.add(torch.Tensor if any(map(torch.is_tensor, values)) else object)
+            elif all(type(value) in (int, str, tuple) for value in plain):
+                self.compared.add(int)
 
     def _note_names(self, frame: types.FrameType, line: Line) -> None:
         if line.problem:

@@ -30,6 +30,8 @@ class Matcher:
         self._run = run
         self._traced: Counter[str] = Counter()
         self._cuts: dict[str, dict[int, Cut]] = {}
+        # By the block's class, so that few traces are made only to find that it looks at them.
+        self._labels: dict[type, frozenset[str]] = {}
 
     def match(self, path: str, call: Call, ruled_out: tuple[Trace, ...], tape: Tape) -> tuple[Trace, list[Any]]:
         """The trace, and the values that its guard has read. An unfinished one needs its last call-out made."""
@@ -72,8 +74,10 @@ class Matcher:
             if not self.cut_patches(path):
                 raise LeftToHost(CHANGING, try_children=True)
         tape.known.cuts |= self._cuts.get(path, {})
+        tape.known.labels = self._labels.get(type(call[0]), run.host.labels)
         with run.own_work():
             found = capture.trace(run.host, *call, tape.known)
+            self._labels[type(call[0])] = tape.known.labels
             is_final = isinstance(found, Refusal) or not found.is_unfinished
             self._traced[path] += is_final
             run.engine.stats.count("traces", is_final)

@@ -71,6 +71,9 @@ class Watch:
         values = self._trace.match(*self._values[:3])
         if values is None or not all(copy is None or _same_bits(each, copy) for each, _, copy in self._others):
             return None
+        # The guard lets a label have any value, but the block may have copied the old one.
+        if any(new != old for new, old in zip(values, self._values, strict=False) if type(new) in (int, str)):
+            return None
         inputs = (values[slot] for slot in self._trace.input_slots if slot < len(values))
         return values if list(map(torch.Tensor.data_ptr, inputs)) == self._addresses else None
 

@@ -27,6 +27,7 @@ def _nothing(*args: Any, **kwargs: Any) -> None:
 
 class ComfyHost(Host):
     name = "ComfyUI"
+    labels = frozenset({"block", "block_index", "transformer_index"})
 
     def unsupported(self, root: torch.nn.Module, device: torch.device) -> str | None:
         if problem := contract.problem(contract.BLOCKS):
