@@ -4,38 +4,47 @@ A host's block copies them for its patches, and guarding their values would give
 code gets stand-ins that can only be passed along. If it could have learnt anything from one, the trace is thrown away.
 """
 
+import operator
 import sys
 import types
 from typing import Any, NoReturn
 
 from .bytecode import searched_variable
-from .reads import Read
+from .reads import Read, Reads
 from .recorder import Recorder
 
+_KINDS = (int, str, tuple)
 _OBJECTS_OWN = {"__class__", "__doc__", "__new__", "__init__", "__init_subclass__", "__subclasshook__"}
 _METHODS = {name for name in (*dir(int), *dir(str)) if name.startswith("__")} - _OBJECTS_OWN
+# A later search for the same tuple would then ask none of its items.
+TUPLES_KEEP_THEIR_HASH = sys.version_info >= (3, 14)
 
 
 class Labels:
-    def __init__(self, names: frozenset[str], recorder: Recorder) -> None:
-        self._names, self._recorder = names, recorder
+    def __init__(self, names: frozenset[str], reads: Reads, recorder: Recorder) -> None:
+        self._names, self._reads, self._recorder = names, reads, recorder
         # The reads that have given labels, or tuples of them.
         self.given: set[int] = set()
-        self.is_touched = False
+        self.is_touched = self.is_over = False
 
     def covers(self, read: Read, value: Any) -> bool:
         is_named = read.key in self._names if read.kind == "key" else read.kind == "item" and read.parent in self.given
-        return is_named and (type(value) in (int, str) or (type(value) is tuple and bool(value)))
+        return is_named and type(value) in _KINDS and value != ()
 
-    @property
     def may_be_known(self) -> bool:
         """Also in the ways that reach no method of a stand-in: `is`, native code's errors, and `"a".__eq__(label)`."""
-        watcher = self._recorder.watcher
-        by_identity = not watcher.compared.isdisjoint((int, object))
-        by_name = not _METHODS.isdisjoint(watcher.namespaces.names)
-        return bool(self.given) and (self.is_touched or by_identity or by_name or watcher.met_type_error)
+        reads, watcher = self._reads, self._recorder.watcher
+        return bool(self.given) and (
+            self.is_touched
+            or watcher.met_type_error
+            or not watcher.compared.isdisjoint((int, object))
+            or not _METHODS.isdisjoint(watcher.namespaces.names | watcher.reflection.fetched)
+            or any(_tells(value) for read, value in zip(reads.steps, reads.values, strict=True) if read.kind != "fixed")
+        )
 
-    def end_trace(self) -> NoReturn:
+    def touch(self, error: type[Exception] = TypeError) -> NoReturn:
+        if self.is_over:
+            raise error("this stood for a block's label while Kiln traced it")
         self.is_touched = True
         self._recorder.refuse("it asks which block it is")
 
@@ -43,7 +52,14 @@ class Labels:
         """Whether the frame is at `key in table` with an empty table, as the host's is with no patch to look up."""
         name = self._recorder.unwatched(searched_variable, frame.f_code, frame.f_lasti)
         table = frame.f_locals.get(name) if name else None
-        return type(table) is dict and not table
+        return type(table) is dict and not table and not TUPLES_KEEP_THEIR_HASH
+
+
+def _tells(value: Any) -> bool:
+    """Whether this is a native function that would answer otherwise for a stand-in, without asking it."""
+    if type(value) in (types.MethodWrapperType, types.WrapperDescriptorType):
+        return value.__objclass__ in _KINDS
+    return value is type or value is operator.is_ or value is operator.is_not
 
 
 class _Opaque:
@@ -55,21 +71,24 @@ def _labels(label: Any) -> Labels:
 
 
 for _name in _METHODS:
-    setattr(_Opaque, _name, lambda label, *args, **kwargs: _labels(label).end_trace())
+    setattr(_Opaque, _name, lambda label, *args, **kwargs: _labels(label).touch())
 
 
 class Label(_Opaque):
+    """After the trace it is harmless, for a log's records and walks over the collector's objects may still meet it."""
+
     __slots__ = ()
 
     def __init__(self, labels: Labels) -> None:
         object.__setattr__(self, "labels", labels)
 
     def __getattribute__(self, name: str) -> Any:
-        if name != "__class__":
-            _labels(self).end_trace()
-        # No error, since code that walks the collector's objects may ask this after the trace.
-        _labels(self).is_touched = True
-        return Label
+        _labels(self).touch(AttributeError)
 
     def __hash__(self) -> int:
-        return 0 if _labels(self).is_searched_for_in_vain(sys._getframe(1)) else _labels(self).end_trace()
+        return 0 if _labels(self).is_searched_for_in_vain(sys._getframe(1)) else _labels(self).touch()
+
+    def __repr__(self) -> str:
+        return "<a block's label>" if _labels(self).is_over else _labels(self).touch()
+
+    __str__ = __repr__

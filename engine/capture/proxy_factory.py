@@ -41,7 +41,7 @@ class ProxyFactory:
         # Containers that the trace gets a copy of and must leave as they are: each read, its copy, and a copy of that.
         self.copies: list[tuple[int, Any, Any]] = []
         self.record_cast: Callable[[Any, dict[str, Any]], tuple[Any, ...]] | None = None
-        self.layers, self.functions, self.labels = Layers(self), Functions(self), Labels(labels, recorder)
+        self.layers, self.functions, self.labels = Layers(self), Functions(self), Labels(labels, reads, recorder)
         self._call_roots = call_roots
         # The reads that gave callables. What those hold is their own, even if they came with the call.
         self._callables: set[int] = set()

@@ -21,8 +21,9 @@ class Reflection:
         self._reads, self._namespaces, self._writes = reads, namespaces, writes
         self._stand_ins, self._type_of = stand_ins, type_of
         self.names = set(_NAMES)
-        # The attributes that were set on anything, and those that tensors turned out to lack.
+        # The attributes that were set on anything, those that `getattr` was asked for, and those that tensors lack.
         self.stored: set[str] = set()
+        self.fetched: set[str] = set()
         self.missed: list[tuple[torch.Tensor, str]] = []
 
     def install(self, namespace: dict[str, Any], name: str, builtin: Any) -> None:
@@ -50,6 +51,7 @@ class Reflection:
             self._namespaces.guard(type(holder), name)
 
     def _getattr(self, holder: Any, name: str, *default: Any) -> Any:
+        self.fetched.add(name)
         if name in ("__dict__", "__class__"):
             self._namespaces.add_names({name}, through_super=False)
         self._note(holder, name)

@@ -50,10 +50,9 @@ def trace(
     known, is_first = known or Known(), True
     while True:
         tracer = Tracer(host, module, args, kwargs, known)
-        labels = tracer.proxies.labels
         try:
             found = tracer.exact()
-            if labels.may_be_known:
+            if tracer.may_know_labels():
                 known.labels = frozenset()
             # A process's first attention reorders torch's kernels on some cards. The graph is for the calls after it.
             elif is_first and tracer.recorder.reordered_attention:
@@ -62,12 +61,12 @@ def trace(
                 return found
         except Uncapturable as ending:
             reason = tracer.recorder.refusal or ending.reason
-            if cuts := {} if labels.may_be_known else tracer.further_cuts(reason):
+            if cuts := {} if tracer.may_know_labels() else tracer.further_cuts(reason):
                 log.debug(
                     "Kiln calls out to %s: %s", ", ".join(each.code.co_name for each in cuts.values()), reason.text
                 )
                 known.cuts |= cuts
-            elif labels.given:
+            elif tracer.proxies.labels.given:
                 known.labels = frozenset()
             else:
                 return Refusal(Guard(tracer.reads), flags.current(), reason)
@@ -189,6 +188,15 @@ class Tracer:
                 yield guard.slots[parent], how, key, guard.slots[index], None
             elif parent is not None and (value is None or value is MISSING or index in reads.equal):
                 yield guard.slots[parent], how, key, None, reads.equal.get(index, value)
+
+    def may_know_labels(self) -> bool:
+        """A patch that is called out to may act otherwise in each block, and only a trace's first call is searched."""
+        labels = self.proxies.labels
+        return labels.may_be_known() or any(
+            not cut.is_native or not labels.given.isdisjoint(arguments.passed_on)
+            for arguments, cut, *_ in self.call_outs.made
+            if cut and labels.given
+        )
 
     def further_cuts(self, reason: Reason) -> dict[int, Cut]:
         """After a refusal: the functions to call out to, if that may help."""
@@ -313,6 +321,7 @@ class Tracer:
 
     def release(self) -> None:
         """Proxies form cycles, which would keep the call's tensors and cast weights until the collector runs."""
+        self.proxies.labels.is_over = True
         for _, proxies in self._gathered:
             proxies.reads.values[0].clear()
             proxies.reads.values.clear()

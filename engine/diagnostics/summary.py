@@ -56,4 +56,5 @@ class Summary:
                 f"{'Partly eager' if self.graph_calls else 'Eager'} ({subject}): {reason.text.rstrip('.')}."
             )
             sentences += [f"It comes from {reason.pack}."] if reason.pack else []
+        sentences += ["Graphs take over in a later run."] if self.in_background else []
         return " ".join(sentences + self.notes)

@@ -115,7 +115,6 @@ class Binder:
         self._left.add(trace)
         model.awaited[job.name], model.used[job.name] = job, job.backend
         summary.in_background, summary.background_ends = len(jobs), [each.done for each in jobs.values()]
-        summary.note("Graphs take over in a later run.")
 
     def _await_jobs(self) -> None:
         """All of them, before any block runs: sharing the cores with the compiler slows both many times over."""

@@ -55,7 +55,8 @@ def wait_for_background(engine: Engine, root: nn.Module) -> None:
         try:
             job.wait(lambda: None)
         except CompileError as error:
-            log.warning("Kiln saves %s without one of its graphs: %s", type(root).__name__, error)
+            # As text, because a log handler may keep its records, and the traceback holds the model.
+            log.warning("Kiln saves %s without one of its graphs: %s", type(root).__name__, str(error))
 
 
 def load(engine: Engine, path: Path, root: nn.Module, device: torch.device | None) -> dict[str, bytes]:

@@ -1,7 +1,9 @@
 """`when: background` never waits, and uses each graph that is on disk."""
 
 import copy
+import gc
 import random
+import weakref
 
 import pytest
 import torch
@@ -10,8 +12,10 @@ import kiln
 from devkit import jobs
 from devkit.meter import relative_error
 from devkit.toys import DEVICE, Residual, Stack, counted, noise, seeded
+from kiln.engine.backends.interpreter import Interpreter
 from kiln.engine.capture.host import Host
 from kiln.engine.options import Options
+from kiln.engine.runtime import saving
 from kiln.engine.runtime.engine import DEFAULT, Setup
 from kiln.engine.runtime.run import Run
 from kiln.engine.store.cache import Cache
@@ -84,6 +88,17 @@ def test_tracing_for_building_ahead_is_spread_over_the_runs(monkeypatch, tmp_pat
             sample(model, "background", "auto")
         built.append((rose["compiles"], rose["prebuilds"], rose["graph_calls"]))
     assert built == [(2, 0, 0), (0, 1, 6), (0, 1, 6), (0, 0, 6)]
+
+
+def test_a_failed_build_that_a_save_has_waited_for_does_not_keep_the_model(monkeypatch):
+    monkeypatch.setattr(Interpreter, "build", lambda *_: 1 / 0)
+    model = seeded(Stack(Unheard()))
+    assert sample(model, "background").in_background == 1
+    saving.wait_for_background(DEFAULT, model)
+    gone = weakref.ref(model)
+    del model
+    gc.collect()
+    assert gone() is None
 
 
 @pytest.mark.interpreted(False)

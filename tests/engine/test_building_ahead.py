@@ -150,6 +150,9 @@ def test_a_job_takes_over_a_build_that_is_under_way(compiler):
     rose = call(model, 2, 9)
     assert (rose["compiles"], rose["prebuilds"], rose["graph_calls"]) == (1, 0, 1)
     assert compiler.graphs == graphs and workers_of() == [worker]
+    # As when the host needs the memory.
+    DEFAULT.jobs.make_way()
+    assert has_ended(worker)
 
 
 @needs_posix

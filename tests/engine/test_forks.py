@@ -15,6 +15,7 @@ import torch
 from tqdm.std import TqdmDefaultWriteLock, tqdm
 
 import kiln
+from devkit import jobs
 from devkit.compiler import until, workers_of
 from devkit.meter import relative_error
 from devkit.toys import DEVICE, Residual, Stack, counted, noise, seeded
@@ -166,3 +167,21 @@ def test_a_child_builds_for_itself_while_the_parent_is_building():
         in_child(lambda: served(parents, 6))
     finally:
         torch.set_num_threads(threads)
+
+
+@pytest.mark.interpreted(False)
+def test_a_child_gets_the_graph_that_the_parent_is_building_in_the_background():
+    kiln.free_cache()
+    model = kiln.compile_module(seeded(Stack(Unheard())), options={"when": "background"})
+
+    def run_pause_and_run():
+        with counted():
+            model(noise(4, 64))
+        jobs.pause()
+        served(model)
+
+    with counted() as rose:
+        model(noise(4, 64))
+    assert rose["eager_calls"] == 1 and until(workers_of)
+    in_child(run_pause_and_run, seconds=600)
+    run_pause_and_run()

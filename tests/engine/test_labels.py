@@ -1,17 +1,22 @@
 """Blocks that only pass their labels along share a trace. Any that can tell one label from another has its own."""
 
+import logging.handlers
+
 import pytest
+import torch
 
 import kiln
 from devkit.meter import relative_error
 from devkit.scripted import scripted
 from devkit.toys import counted, last_reason, noise
+from kiln.engine.capture import labels
 from kiln.engine.capture.host import Host
 
 pytestmark = pytest.mark.interpreted
+not_where_tuples_keep_their_hash = pytest.mark.skipif(labels.TUPLES_KEEP_THEIR_HASH, reason="Python 3.14 or later")
 
 SOURCE = """
-import copy, numbers
+import builtins, copy, logging, numbers
 class Block(Base):
     def forward(self, x, options):
         extra = {{}}
@@ -23,8 +28,13 @@ class Block(Base):
         return self.layer(x) * scale
 
 ZERO, IN, TABLE, LOG = 0, 'in', {{('in', 0, 0): 3}}, []
-def noting(x, extra): LOG.append((extra['index'], extra['place'])); return x + len(LOG)
-def advancing(x): OPTIONS['index'] += 1; LOG.append(None); return x
+IS_IN, KIND, LOGGER = 'in'.__eq__, type, logging.getLogger('later')
+def kernel(x): return torch.from_numpy(np.sin(x.cpu().numpy())).to(x.device)
+def advancing(x):
+    x = kernel(x)
+    OPTIONS['index'] += 1
+    return x
+def doubling(x, extra): LOG.append(extra['place']); return x.mul_(2) if extra['index'] == 2 else x * 1
 def attempt(work):
     try:
         return work()
@@ -36,8 +46,8 @@ def cached(index): return index + 2
 PLACES = [(0, ("in", 0)), (1, ("in", 0)), (0, ("out", 1)), (2, ("out", 2))]
 CARRYING = [
     "pass",
-    "scale = 2 if key in empty else 3",
-    "scale = 2 if key not in empty and extra['place'] not in empty else 3",
+    pytest.param("scale = 2 if key in empty else 3", marks=not_where_tuples_keep_their_hash),
+    pytest.param("scale = 2 + (key not in empty and extra['place'] in empty)", marks=not_where_tuples_keep_their_hash),
     "scale = 2 if index is None else 3",
     "scale = 2 if type(index) is int and type(side) is str and len(extra['place']) == 2 else 3",
     "options['last'] = [index, extra['place']]",
@@ -58,7 +68,13 @@ TELLING = [
     "scale = 2 if isinstance(index, int) and index > 0 else 3",
     "scale = 2 if isinstance(index, numbers.Integral) and index > 0 else 3",
     "scale = 2 if 'in'.__eq__(side) is True else 3",
+    "scale = 2 if IS_IN(side) else 3",
+    "scale = 2 if getattr('in', '__eq__')(side) else 3",
+    "scale = 2 if KIND(index) is int and index else 3",
+    "scale = 2 if builtins.type(index) is int and index else 3",
+    "scale = 2 + any(map(operator.is_, [index], [0]))",
     "scale = 2 if key in TABLE else 3",
+    "scale = (key in empty) + TABLE.get(key, 2)",
     "table = {('in', 0, 0): 1}; scale = 2 if key in table else 3",
     "table = {('in', 0, 0): 1}; scale = 2 if key in (table if scale else empty) else 3",
     "scale = 2 if index in (0, 5) else 3",
@@ -93,7 +109,9 @@ def at_each_place(statements, monkeypatch):
 
     def outcome(script, run, index, place):
         options = vars(script.module)["OPTIONS"] = {"index": index, "place": place}
-        options |= {name: vars(script.module)[name] for name in ("noting", "advancing") if name in statements}
+        options |= {
+            name: vars(script.module)[name] for name in ("kernel", "advancing", "doubling") if name in statements
+        }
         result = run(noise(2, 8), options)
         return result, options["index"], options.get("last"), list(script.module.LOG)
 
@@ -111,18 +129,39 @@ def test_blocks_that_only_carry_their_labels_share_a_trace(statements, monkeypat
     assert (rose["traces"], rose["graph_calls"]) == (1, 2 * len(PLACES))
 
 
-@pytest.mark.filterwarnings("ignore::SyntaxWarning")
+@pytest.mark.filterwarnings("ignore::SyntaxWarning", "ignore:NotImplemented")
 @pytest.mark.parametrize("statements", TELLING)
 def test_a_block_that_can_tell_its_labels_gets_the_real_ones(statements, monkeypatch):
     rose = at_each_place(statements, monkeypatch)
     assert rose["traces"] >= len(PLACES) and rose["graph_calls"] >= 4, last_reason()
 
 
-def test_foreign_code_gets_each_blocks_own_labels_from_a_shared_trace(monkeypatch):
-    rose = at_each_place("x = options['noting'](x, extra)", monkeypatch)
+def test_a_kernel_is_called_from_a_shared_trace(monkeypatch):
+    rose = at_each_place("x = options['kernel'](x)", monkeypatch)
     assert (rose["traces"], rose["graph_calls"], rose["call_outs"]) == (1, 8, 8), last_reason()
 
 
+@pytest.mark.parametrize("given", ["extra", "options"])
+def test_a_patch_that_writes_into_the_input_of_one_block_alone(given, monkeypatch):
+    rose = at_each_place(f"h = self.layer(x); x = options['doubling'](x, {given}) + h", monkeypatch)
+    assert (rose["graph_calls"], rose["call_outs"]) == (8, 8), last_reason()
+
+
 def test_a_label_that_foreign_code_changes_is_not_changed_in_the_blocks_copy(monkeypatch):
-    rose = at_each_place("x = options['noting'](options['advancing'](self.layer(x)), extra)", monkeypatch)
-    assert rose["traces"] and "changes" in last_reason()
+    rose = at_each_place("x = options['advancing'](self.layer(x)); options['last'] = index", monkeypatch)
+    assert rose["traces"] and "changes what the rest of the block reads" in last_reason()
+
+
+def test_a_stand_in_that_outlives_its_trace_is_harmless(monkeypatch):
+    logger, handler = logging.Logger("later"), logging.handlers.BufferingHandler(100)
+    logger.addHandler(handler)
+    monkeypatch.setitem(logging.root.manager.loggerDict, "later", logger)
+    assert at_each_place("LOGGER.error('%s %s', index, side)", monkeypatch)["traces"] == 1
+    (record,) = (each for each in handler.buffer if type(each.args[0]) is labels.Label)
+    assert "label" in record.getMessage()
+    assert not any(torch.is_tensor(each) or hasattr(each, "data") for each in record.args)
+
+
+def test_a_search_in_an_empty_table_counts_where_tuples_keep_their_hash(monkeypatch):
+    monkeypatch.setattr(labels, "TUPLES_KEEP_THEIR_HASH", True)
+    assert at_each_place("scale = 2 if key in empty else 3", monkeypatch)["traces"] == len(PLACES)

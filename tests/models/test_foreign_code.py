@@ -1,5 +1,6 @@
 """Other packs' code inside blocks, values that never settle, Cancel, and the user's choice of attention."""
 
+import sys
 from pathlib import Path
 
 import pytest
@@ -30,6 +31,26 @@ def test_an_attention_patch_with_state_is_called_from_its_blocks_graph(host):
     model = compiled(case.model)
     assert assert_matches(lambda: sample(model), expected).call_outs == 4
     assert flops_outside_graphs(lambda: sample(model)) < 0.05 * flops_outside_graphs(lambda: sample(case.model))
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 14), reason="tuples keep their hash there")
+def test_a_unets_transformers_share_a_trace_unless_a_patch_asks_which_one_it_is_in(host):
+    from kiln import free_cache
+
+    case = load_case("sdxl")
+    blocks = sum(type(each).__name__ == "BasicTransformerBlock" for each in case.model.model.modules())
+
+    def traces(patch):
+        model = case.model.clone()
+        model.set_model_attn2_output_patch(patch)
+        assert_differs(expected := case.sample(model), case.sample())
+        free_cache()
+        return assert_matches(lambda: case.sample(compiled(model)), expected).traces
+
+    def by_place(out, options):
+        return out * (1 + options["block"][1] + options["block_index"] / 2 + options["transformer_index"] / 4)
+
+    assert traces(by_place) - traces(lambda out, options: out * 3) == blocks - 1 > 5
 
 
 @pytest.mark.slow

@@ -16,7 +16,6 @@ from .lifecycle import boards
 if TYPE_CHECKING:
     from ...runtime.run import Run
 
-_LATER = "Graphs take over in a later run."
 _BUILT = "The compiler has ended since, and the next run uses the graphs that it has built."
 
 
@@ -87,5 +86,5 @@ class Display:
 def _follow(entry: Entry, summary: Summary, remarks: tuple[str, ...]) -> None:
     for end in summary.background_ends:
         end.wait()
-    past = dataclasses.replace(summary, in_background=0, notes=[note for note in summary.notes if note != _LATER])
+    past = dataclasses.replace(summary, in_background=0)
     boards.reword(entry, " ".join((str(past), _BUILT, *remarks)))
