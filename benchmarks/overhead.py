@@ -1,5 +1,6 @@
 """Stand-ins for a GPU, where Python and not arithmetic sets the pace."""
 
+import os
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -80,6 +81,37 @@ def _own_python(case: Case, model: Any, steps: int) -> float:
 
 def narrow_models(rounds: int) -> dict[str, Any]:
     rows = {family: _against_eager(family, rounds) for family in ("sdxl", "flux")}
+    in_process.require_graphs()
+    return rows
+
+
+def _audit_share(case: Case, model: Any) -> float:
+    """Of a run of 20 steps. The graph's own call is left out, since the audit hands its result on."""
+    from kiln.engine.runtime.audit import Auditor
+
+    audit, spent = Auditor._audit, []
+
+    def timed(auditor: Any, comparison: Any, path: str) -> Any:
+        start = time.perf_counter()
+        outputs = audit(auditor, comparison, path)
+        spent.append(time.perf_counter() - start - (0 if outputs is None else comparison.seconds[0]))
+        return outputs
+
+    with patch.object(Auditor, "_audit", timed), patch.dict(os.environ, KILN_AUDIT=""):
+        start = time.perf_counter()
+        case.sample(model, size=128, steps=20)
+        (seconds,) = spent
+        return float(seconds / (time.perf_counter() - start))
+
+
+def audit_cost(rounds: int) -> dict[str, Any]:
+    rows = {}
+    for family in ("sdxl", "flux"):
+        case = in_process.narrow(family)
+        case.sample(model := in_process.compiled(case.model), size=128, steps=1)
+        # Each run audits another graph.
+        shares = [100 * _audit_share(case, model) for _ in range(3 * rounds)]
+        rows[family] = {"least %": min(shares), "median %": statistics.median(shares), "most %": max(shares)}
     in_process.require_graphs()
     return rows
 

@@ -30,6 +30,7 @@ def suites(peers: bool, only: Sequence[str] = ()) -> dict[str, Suite]:
         "step-vae": partial(isolated, steps.decoding, peers),
         "waiting": waiting.measure,
         "narrow": partial(isolated, overhead.narrow_models),
+        "audit": partial(isolated, overhead.audit_cost),
         "own-python": partial(isolated, overhead.own_python),
         **{f"card-{name}": partial(card.measure, name, only) for name in card.MODELS},
         "tokens": lambda rounds: tokens.growth(),
