@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager
 import psutil
 import pytest
 import torch
+from tqdm import TMonitor
 from tqdm.std import TqdmDefaultWriteLock, tqdm
 
 import kiln
@@ -72,6 +73,10 @@ def test_locks_that_another_thread_holds_are_free_in_the_child(monkeypatch):
     monkeypatch.setattr(forks, "_PATIENCE_S", 0.01)
     model = kiln.compile_module(seeded(Stack(Residual(), Residual())))
     served(model)
+    # One that woke would wait for the lock below, with tqdm's other lock in hand, which all processes share.
+    for thread in threading.enumerate():
+        if isinstance(thread, TMonitor):
+            thread.exit()
 
     def hold(pause):
         with ExitStack() as held:
