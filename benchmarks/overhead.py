@@ -72,7 +72,7 @@ def _own_python(case: Case, model: Any, steps: int) -> float:
         stack.enter_context(timed(comfy.model_base.BaseModel, "apply_model", 1))
         stack.enter_context(timed(comfy.model_base.BaseModel, "_apply_model", -1))
         stack.enter_context(timed(Dispatcher, "call", 1))
-        stack.enter_context(timed(weights._Gathering, "cast", -1))
+        stack.enter_context(timed(weights._Gathering, "_cast", -1))
         for graph in loaded_graphs():
             stack.enter_context(timed(graph, "kernel", -1))
         case.sample(model, size=512, steps=_OPENING_STEPS + steps, callback=lambda *_: spent.append(0.0))
