@@ -34,6 +34,9 @@ class Summary:
         if text not in self.notes:
             self.notes.append(text)
 
+    def remarks(self) -> list[str]:
+        return (["Graphs take over in a later run."] if self.in_background else []) + self.notes
+
     def __str__(self) -> str:
         parts = []
         if self.compiled:
@@ -56,5 +59,4 @@ class Summary:
                 f"{'Partly eager' if self.graph_calls else 'Eager'} ({subject}): {reason.text.rstrip('.')}."
             )
             sentences += [f"It comes from {reason.pack}."] if reason.pack else []
-        sentences += ["Graphs take over in a later run."] if self.in_background else []
-        return " ".join(sentences + self.notes)
+        return " ".join(sentences + self.remarks())

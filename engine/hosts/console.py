@@ -54,7 +54,7 @@ class Console:
             log.warning("%s", text)
 
     def tell(self, name: str, summary: Summary) -> None:
-        for note in summary.notes:
+        for note in summary.remarks():
             self.say(f"Kiln: {note}")
         if reasons := [reason for reason in list(summary.fallbacks) if self._is_news((name, reason))]:
             others = len(set().union(*(summary.fallbacks[reason] for reason in reasons))) - 1

@@ -103,13 +103,14 @@ def test_a_failed_build_that_a_save_has_waited_for_does_not_keep_the_model(monke
 
 @pytest.mark.interpreted(False)
 @pytest.mark.parametrize("cache_works", [True, False])
-def test_a_module_runs_at_once_and_its_graph_takes_over(cache_works, monkeypatch):
+def test_a_module_runs_at_once_and_its_graph_takes_over(cache_works, monkeypatch, caplog):
     if not cache_works:
         monkeypatch.setattr(Cache, "write", lambda *_: None)
     eager, x = seeded(Stack(Unheard())), noise(4, 64)
     model = kiln.compile_module(copy.deepcopy(eager), options={"when": "background"})
     with counted() as first:
         assert torch.equal(model(x), eager(x))
+    assert "Graphs take over in a later run." in caplog.text
     jobs.pause()
     with counted() as later:
         assert relative_error(model(x), eager(x)) < 1e-5
