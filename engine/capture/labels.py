@@ -62,22 +62,14 @@ def _tells(value: Any) -> bool:
     return value is type or value is operator.is_ or value is operator.is_not
 
 
-class _Opaque:
-    __slots__ = ("labels",)
-
-
 def _labels(label: Any) -> Labels:
     return object.__getattribute__(label, "labels")  # type: ignore[no-any-return]
 
 
-for _name in _METHODS:
-    setattr(_Opaque, _name, lambda label, *args, **kwargs: _labels(label).touch())
-
-
-class Label(_Opaque):
+class Label:
     """After the trace it is harmless, for a log's records and walks over the collector's objects may still meet it."""
 
-    __slots__ = ()
+    __slots__ = ("labels",)
 
     def __init__(self, labels: Labels) -> None:
         object.__setattr__(self, "labels", labels)
@@ -92,3 +84,7 @@ class Label(_Opaque):
         return "<a block's label>" if _labels(self).is_over else _labels(self).touch()
 
     __str__ = __repr__
+
+
+for _name in _METHODS - vars(Label).keys():
+    setattr(Label, _name, lambda label, *args, **kwargs: _labels(label).touch())

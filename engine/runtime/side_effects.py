@@ -72,7 +72,8 @@ class Watch:
         if values is None or not all(copy is None or _same_bits(each, copy) for each, _, copy in self._others):
             return None
         # The guard lets a label have any value, but the block may have copied the old one.
-        if any(new != old for new, old in zip(values, self._values, strict=False) if type(new) in (int, str)):
+        pairs = zip(values, self._values, strict=False)
+        if not all(_is_same(new, old) for new, old in pairs if type(new) in (int, str)):
             return None
         inputs = (values[slot] for slot in self._trace.input_slots if slot < len(values))
         return values if list(map(torch.Tensor.data_ptr, inputs)) == self._addresses else None

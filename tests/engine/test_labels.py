@@ -156,7 +156,8 @@ def test_a_stand_in_that_outlives_its_trace_is_harmless(monkeypatch):
     logger, handler = logging.Logger("later"), logging.handlers.BufferingHandler(100)
     logger.addHandler(handler)
     monkeypatch.setitem(logging.root.manager.loggerDict, "later", logger)
-    assert at_each_place("LOGGER.error('%s %s', index, side)", monkeypatch)["traces"] == 1
+    rose = at_each_place("LOGGER.error('%s %s', index, side)", monkeypatch)
+    assert (rose["traces"], rose["graph_calls"]) == (1, 8)
     (record,) = (each for each in handler.buffer if type(each.args[0]) is labels.Label)
     assert "label" in record.getMessage()
     assert not any(torch.is_tensor(each) or hasattr(each, "data") for each in record.args)
@@ -164,4 +165,5 @@ def test_a_stand_in_that_outlives_its_trace_is_harmless(monkeypatch):
 
 def test_a_search_in_an_empty_table_counts_where_tuples_keep_their_hash(monkeypatch):
     monkeypatch.setattr(labels, "TUPLES_KEEP_THEIR_HASH", True)
-    assert at_each_place("scale = 2 if key in empty else 3", monkeypatch)["traces"] == len(PLACES)
+    rose = at_each_place("scale = 2 if key in empty else 3", monkeypatch)
+    assert (rose["traces"], rose["graph_calls"]) == (len(PLACES), 8)
