@@ -4,7 +4,9 @@ import ast
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
+from unittest import mock
 
+from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.graph import GraphLowering
 from torch._inductor.virtualized import V
 
@@ -47,13 +49,15 @@ def generate(run: Callable[[], Any]) -> tuple[str, dict[str, Any]]:
     def stop(source: str) -> None:
         raise _Generated(source, dict(V.graph.constants))
 
-    GraphLowering.save_output_code = stop
-    try:
-        run()
-    except _Generated as generated:
-        return generated.args  # type: ignore[return-value]
-    finally:
-        GraphLowering.save_output_code = None
+    with (
+        mock.patch.object(GraphLowering, "save_output_code", stop),
+        # From torch 2.16 on a kernel would be a function of the wrapper, and be compiled again at each load.
+        mock.patch.object(PythonWrapperCodegen, "defines_triton_kernels_as_code", lambda _: False, create=True),
+    ):
+        try:
+            run()
+        except _Generated as generated:
+            return generated.args  # type: ignore[return-value]
     raise RuntimeError("Inductor generated no code")
 
 
