@@ -46,4 +46,5 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     importlib.import_module(".engine.diagnostics.prerequisites", __name__).check_torch()
-    return getattr(importlib.import_module(".engine.api", __name__), name)
+    is_off = importlib.import_module(".engine.self_test", __name__).problem()
+    return getattr(importlib.import_module(".engine.idle_api" if is_off else ".engine.api", __name__), name)

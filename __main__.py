@@ -34,7 +34,8 @@ def main(arguments: list[str]) -> int:
     places = (Path(place).absolute() for place in (os.environ.get("COMFYUI_DIR"), base, ".") if place)
     host = next((place for place in places if (place / "comfy" / "cli_args.py").is_file()), None)
     examine_host = functools.partial(importlib.import_module(f"{package}.engine.hosts.comfy.doctor").examine, host)
-    return int(importlib.import_module(f"{package}.engine.diagnostics.doctor").main(*[examine_host] if host else []))
+    further = [importlib.import_module(f"{package}.engine.self_test").examine, *[examine_host] * bool(host)]
+    return int(importlib.import_module(f"{package}.engine.diagnostics.doctor").main(*further))
 
 
 if __name__ == "__main__":

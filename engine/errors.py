@@ -1,6 +1,9 @@
 """What can go wrong, by who has to deal with it."""
 
 import enum
+import errno
+import os
+import signal
 import subprocess
 
 
@@ -22,6 +25,7 @@ class Code(enum.Enum):
     WRONG_RESULT = enum.auto()
     AUDIT = enum.auto()
     SLOWER = enum.auto()
+    INTERNAL = enum.auto()
 
 
 class KilnError(RuntimeError):
@@ -36,6 +40,10 @@ class CompileError(KilnError):
 
 class RejectedError(CompileError):
     """The compiler failed on a program, and would again."""
+
+
+class PassingError(CompileError):
+    """The compiler failed for the state of the machine, such as a full disk."""
 
 
 class ToolchainError(CompileError):
@@ -62,6 +70,12 @@ class AuditError(CompileError):
     code = Code.AUDIT
 
 
+class InternalError(CompileError):
+    """Kiln's own code has raised, as it may on a torch that has moved something."""
+
+    code = Code.INTERNAL
+
+
 class WorkerLostError(CompileError):
     """The compiler's process died or hung, which may not happen a second time."""
 
@@ -84,12 +98,16 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and any(words in str(error) for words in _NO_MEMORY)
 
 
+# Beside what the system itself says of any error or signal.
 _PASSING = (
-    *_NO_MEMORY, "No space left", "not enough space", "quota exceeded", "Too many open files", "Permission denied",
-    "temporarily unavailable", "Cannot allocate memory", "memory exhausted", "out of heap space", "Killed",
-    "Terminated", "No such file or directory", "Read-only file system", "Input/output error",
+    *_NO_MEMORY, "memory exhausted", "out of heap space", "not enough space", "internal compiler error", "fatal error",
     "CUDA error", "CUDA driver", "CUDA-capable", "HIP error",
 )  # fmt: skip
+
+
+def _systems_words() -> list[str]:
+    signals = (signal.strsignal(number) for number in signal.valid_signals())
+    return [*map(os.strerror, errno.errorcode), *filter(None, signals)]
 
 
 def is_passing(error: BaseException) -> bool:
@@ -100,7 +118,7 @@ def is_passing(error: BaseException) -> bool:
         is_unexplained = isinstance(cause, subprocess.SubprocessError) and not getattr(cause, "output", None)
         if isinstance(cause, OSError | ImportError) or is_unexplained or is_out_of_memory(cause):
             return True
-        if any(words in str(cause) for words in _PASSING):
+        if any(words in str(cause) for words in (*_PASSING, *_systems_words())):
             return True
         cause = cause.__cause__ or cause.__context__
     return False

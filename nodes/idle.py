@@ -6,6 +6,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
+from ..engine import self_test
 from ..engine.diagnostics.stats import log
 from ..engine.errors import KilnError
 from ..engine.hosts.comfy import contract
@@ -29,12 +30,12 @@ def idle(node: type[io.ComfyNode], reason: str) -> type[io.ComfyNode]:
 
 
 def needs(*features: contract.Feature) -> Callable[[Execute], Execute]:
-    """For a node's `execute`, which then runs only if the host keeps these parts of the contract."""
+    """The node's `execute` then runs only if the engine can, and the host keeps these parts of the contract."""
 
     def decorate(execute: Execute) -> Execute:
         @functools.wraps(execute)
         def checked(cls: type[io.ComfyNode], **inputs: Any) -> io.NodeOutput:
-            problem = contract.problem(contract.BLOCKS, *features)
+            problem = (features and contract.problem(contract.BLOCKS, *features)) or self_test.problem()
             if problem is None:
                 return execute(cls, **inputs)
             if inputs.get("on_failure") == "stop":

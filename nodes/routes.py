@@ -17,16 +17,15 @@ _freeing = ThreadPoolExecutor(1, "kiln-free")
 
 
 def _status() -> dict[str, Any]:
-    from ..engine.runtime.engine import DEFAULT
-    from ..engine.runtime.status import status
+    from .. import status
 
-    return status(DEFAULT)
+    return status()
 
 
 def _free(scope: str) -> dict[str, int]:
-    from ..engine.runtime.engine import DEFAULT
+    from .. import free_cache
 
-    freed = DEFAULT.free(disk=scope == SCOPES[1])
+    freed = free_cache(disk=scope == SCOPES[1])
     boards.freed()
     return freed
 

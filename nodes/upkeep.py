@@ -42,6 +42,7 @@ class FreeCache(io.ComfyNode):
         return 0.0 if cls.hidden.unique_id in sources else float("nan")
 
     @classmethod
+    @needs()
     def execute(cls, value: Any = None, scope: str = SCOPES[0]) -> io.NodeOutput:
         from ..engine.diagnostics.summary import plural
         from ..engine.runtime.engine import DEFAULT
@@ -73,6 +74,7 @@ class Report(io.ComfyNode):
         return float("nan")
 
     @classmethod
+    @needs()
     def execute(cls, after: Any = None) -> io.NodeOutput:
         from ..engine.hosts.comfy import prompt_report
         from ..engine.hosts.comfy.display import Display

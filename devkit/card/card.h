@@ -15,6 +15,8 @@ enum Status { OK = 0, INVALID = 1, NO_MEMORY = 2, NO_FILE = 301, FAULT = 719, UN
 using Handle = void*;
 
 struct Graph {
+  // The one that it was captured on.
+  Handle stream;
   long id;
   std::vector<std::function<int()>> work;
   std::vector<char*> memory;

@@ -81,8 +81,11 @@ def _launch(name: str, function: Callable[..., Any], args: Any, kwargs: Any, tar
     """Has the card compute `function`, and put its results into `targets` if there are any."""
     operands = _Operands()
     args, kwargs, targets = _mapped(operands, (args, kwargs, targets))
+    own, workspace = _stream(), control.workspace(_stream())
 
     def work(stream: int) -> None:
+        if name in _PRODUCTS and control.workspace(own) != workspace:
+            raise RuntimeError(f"a replayed {name} uses a cuBLAS workspace that has been freed")
         operands.use(stream)
         with on_the_cpu():
             _fill(targets, function(*args, **kwargs))
@@ -141,10 +144,26 @@ def _summing_in_float32(operator: Any) -> Callable[..., Any]:
     return product
 
 
+def _with_unrounded_numbers(operator: Any) -> Callable[..., Any]:
+    """A GPU adds a number to half precision in float32, where a CPU rounds it first."""
+
+    def add(first: Any, second: Any, *rest: Any, **named: Any) -> Any:
+        kinds = [each.dtype if isinstance(each, Tensor) else float for each in (first, second)]
+        if float not in kinds or not (half := set(kinds) & set(_HALF)):
+            return operator(first, second, *rest, **named)
+        wide = (each.float() if isinstance(each, Tensor) else each for each in (first, second))
+        result = operator(*wide, *rest, **named)
+        return first.copy_(result) if operator._schema.is_mutable else result.to(*half)
+
+    return add
+
+
 def _replacement(name: str, operator: Any) -> Callable[..., Any]:
     schema, packet = operator._schema, name.partition(".")[0]
     function = _summing_in_float32(getattr(aten, packet).default) if packet in _PRODUCTS else operator
-    if "bitwise" in packet or "shift" in packet:
+    if packet.rstrip("_") in ("add", "sub") and not operator._schema.arguments[-1].is_write:
+        function = _with_unrounded_numbers(operator)
+    if "bitwise" in packet or "shift" in packet or packet.rstrip("_") in ("remainder", "fmod", "pow", "xlogy"):
         # These get a number where they declare a tensor, which only the whole packet takes from Python.
         function = operator.overloadpacket
     compute = _writing(packet, function, schema) if schema.is_mutable else _pure(packet, function)

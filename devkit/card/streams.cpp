@@ -35,6 +35,8 @@ struct Upload : Use {
 struct Stream {
   Progress waited;
   std::shared_ptr<Graph> capture;
+  // How often its cuBLAS workspace has been freed.
+  long workspace = 0;
 };
 
 struct Event {
@@ -234,6 +236,7 @@ API int cuCtxSynchronize() { return cudaDeviceSynchronize(); }
 API int cudaStreamBeginCapture(Handle stream) {
   LOCKED;
   auto& capture = queues().streams[stream].capture = std::make_shared<Graph>();
+  capture->stream = stream;
   return capture->id = card_count("captures", 1), OK;
 }
 
@@ -265,7 +268,19 @@ API int cudaGraphDestroy(Handle graph) {
   LOCKED;
   return queues().graphs.erase(graph), OK;
 }
-API int cudaGraphExecDestroy(Handle graph) { return cudaGraphDestroy(graph); }
+
+// Some releases of torch free the workspace of a graph's stream with that graph, whichever others use it.
+API int cudaGraphExecDestroy(Handle graph) {
+  LOCKED;
+  if (auto found = queues().graphs.find(graph); found != queues().graphs.end() && found->second)
+    queues().streams[found->second->stream].workspace++;
+  return cudaGraphDestroy(graph);
+}
+
+API long card_workspace(Handle stream) {
+  LOCKED;
+  return queues().streams[stream].workspace;
+}
 
 API int cudaGraphLaunch(Handle handle, Handle stream) {
   std::shared_ptr<Graph> graph;

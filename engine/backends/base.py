@@ -150,8 +150,10 @@ class Backend:
         """Around the host's own block while a graph is verified, to keep that from setting the peak of memory."""
         return _AS_USUAL
 
-    def replayed(self, host: Host, module: torch.nn.Module, trace: Trace, binding: Binding) -> Kernel:
-        """The binding's kernel for `reduce-overhead`."""
+    def replayed(
+        self, host: Host, module: torch.nn.Module, trace: Trace, binding: Binding, captures: bool = True
+    ) -> Kernel:
+        """The binding's kernel for `reduce-overhead`. Without `captures` it only replays what is there."""
         return binding.graph.kernel
 
     def is_capturing(self) -> bool:

@@ -10,6 +10,7 @@ import torch
 
 from ..errors import CompileError
 from ..ir import pieces, sizes
+from ..ir.distance import Tolerance
 from ..ir.program import Program
 
 # Takes the values of the program's symbols and then its tensors, in a list that it may empty.
@@ -131,7 +132,7 @@ class Binding:
     calls: int = 0
     verified: set[str] = field(default_factory=set)
     # For each result, how far rounding alone moved the host's at the last comparison that measured it.
-    tolerances: list[float] = field(default_factory=list)
+    tolerances: list[Tolerance] = field(default_factory=list)
 
     @property
     def key(self) -> tuple[Any, ...]:

@@ -7,7 +7,6 @@ from torch._inductor import standalone_compile
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from ..ir import execute, fakes
-from ..ir.distance import half_precisions
 from ..ir.program import Program
 from . import wrapper
 
@@ -18,15 +17,11 @@ _CONFIG = {
     # Tuning while compiling would allocate full-size tensors on a card that the host has filled.
     "triton.autotune_at_compile_time": False,
     "shape_padding": False,
+    # Otherwise a fused kernel skips the roundings between its operators, on which a timestep or a threshold depends.
+    "emulate_precision_casts": True,
     # Any more would start a pool of processes that outlives the work.
     "compile_threads": 1,
 }
-
-
-def _has_visible_rounding(program: Program) -> bool:
-    """Inductor skips roundings to half precision, which shows where such weights are unpacked for float32."""
-    activations = {kind[2] for number, kind in enumerate(program.inputs) if number not in program.weights}
-    return bool(half_precisions(program)) and activations.isdisjoint(half_precisions(program))
 
 
 class FxGraph(execute.FakeInputs):
@@ -34,14 +29,13 @@ class FxGraph(execute.FakeInputs):
 
     def __init__(self, program: Program) -> None:
         super().__init__(program)
-        self._config = _CONFIG | {"emulate_precision_casts": _has_visible_rounding(program)}
         self.inputs = [*self.symbols.values(), *self.tensors]
         with self.mode, fakes.computing(bool(self.symbols)):
             self.graph: torch.fx.GraphModule = make_fx(lambda *inputs: execute.run(program, inputs))(*self.inputs)
 
     def lower(self, config: dict[str, Any]) -> tuple[str, dict[str, Any]]:
         """Inductor's code and its constants. `assumptions` then has Inductor's own too."""
-        options = {"config_patches": self._config | config}
+        options = {"config_patches": _CONFIG | config}
         with torch._guards.tracing(torch._guards.TracingContext(self.mode)):
             return wrapper.generate(
                 lambda: standalone_compile(

@@ -105,7 +105,7 @@ class Planner:
     def __init__(self, prebuilds: Prebuilds, resolver: Resolver, look_ahead: LookAhead) -> None:
         self._prebuilds, self._resolver, self._look_ahead = prebuilds, resolver, look_ahead
         self._options, self._host = resolver.options, resolver.host
-        self._is_on = settings.builds_ahead() and self._options.sizes != "per-resolution"
+        self._is_on = self._options.sizes != "per-resolution" and settings.builds_ahead()
 
     def is_due(self, trace: Trace) -> bool:
         has_time = self._options.when != "background" or self._resolver.waited < _BACKGROUND_S

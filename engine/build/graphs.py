@@ -8,7 +8,7 @@ from .. import forks
 from ..backends.base import Backend
 from ..backends.graph import Artifact, Graph
 from ..diagnostics.stats import log
-from ..errors import CompileError, WorkerLostError, first_line
+from ..errors import CompileError, PassingError, WorkerLostError, first_line, is_out_of_memory
 from ..ir.program import Program, digest
 
 _MAX_FAILURES = 1024
@@ -52,6 +52,8 @@ class GraphTable:
                     artifact = artifact or Artifact.unpack(payload)
                     graph = self._loaded[name] = Graph(name, payload, artifact, backend.kernel(artifact))
                 except Exception as error:
+                    if is_out_of_memory(error):
+                        raise
                     raise CompileError(f"its graph could not be loaded ({first_line(error)})") from error
             return graph
 
@@ -77,6 +79,8 @@ class GraphTable:
                 sizes = artifact.sizes_for(exact)
                 return None if sizes is None else (self.load(backend, name, stored, artifact), sizes)
             except Exception as error:
+                if is_out_of_memory(error):
+                    raise
                 log.warning("Kiln cannot use a stored graph, and builds it again: %s", first_line(error))
                 self._unloadable.setdefault(name, set()).add(hash(stored))
         return None
@@ -97,9 +101,9 @@ class GraphTable:
         return sorted({name for name in known if name.startswith(prefix)}.union(backend.cache.names(prefix)))
 
     def failure(self, name: str) -> CompileError | None:
-        """A lost worker earns a graph one more try. Any other failure stands until the cache is freed."""
+        """One that is due to the machine earns one more try. Any other stands until the cache is freed."""
         error, times = self._failures.get(name, (None, 0))
-        return None if isinstance(error, WorkerLostError) and times < 2 else error
+        return None if isinstance(error, WorkerLostError | PassingError) and times < 2 else error
 
     def record_failure(self, name: str, error: CompileError) -> None:
         with self._lock:

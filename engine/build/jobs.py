@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from .. import forks, settings
 from ..backends.base import Backend
 from ..diagnostics.stats import Stats
-from ..errors import CompileError, RejectedError, WorkerLostError, first_line, is_passing
+from ..errors import CompileError, PassingError, RejectedError, WorkerLostError, first_line, is_passing
 from ..ir.program import Program
 from ..store import cache
 from . import failures
@@ -47,6 +47,8 @@ class Job:
     replaces: bool = False
     done: threading.Event = field(default_factory=threading.Event)
     cancelled: bool = False
+    # The runs that count on it.
+    wanted_by: set[object] = field(default_factory=set)
     # Its build is being stopped, to start again later.
     is_put_off: bool = False
     payload: bytes | None = None
@@ -75,7 +77,7 @@ class Job:
             self.finish(self.backend.compile(self.program, self.autotune, settings.dump_dir()))
         except Exception as error:
             self.fail(
-                (CompileError if is_passing(error) else RejectedError)(f"the compiler failed ({first_line(error)})")
+                (PassingError if is_passing(error) else RejectedError)(f"the compiler failed ({first_line(error)})")
             )
 
     def fail(self, error: CompileError) -> None:
@@ -114,7 +116,7 @@ class _BuildThread(threading.Thread):
                 except CompileError as error:
                     job.fail(error)
                 except Exception as error:
-                    job.fail(CompileError(f"the compiler did not start ({first_line(error)})"))
+                    job.fail(PassingError(f"the compiler did not start ({first_line(error)})"))
                 finally:
                     is_last = job.is_ahead and self._queue.pending() <= 1
                     if self.worker and (job.cancelled or job.is_put_off or is_last or not self.worker.alive):
@@ -160,7 +162,8 @@ class JobQueue:
         self._waiting: deque[Job] = deque()
         self._unfinished: dict[str, Job] = {}
         self._threads: list[_BuildThread] = []
-        self.workers_ended = 0
+        # Builds that a run has asked for, and that may fare better at a second try.
+        self.setbacks = 0
         forks.reset_in_child(self, JobQueue._after_fork)
 
     def _after_fork(self) -> None:
@@ -178,6 +181,7 @@ class JobQueue:
             return wanted
         with self._lock:
             job = self._unfinished.setdefault(wanted.name, wanted)
+            job.wanted_by = job.wanted_by | wanted.wanted_by
             # So written that it completes a submission which was interrupted.
             self._threads = [thread for thread in self._threads if thread.is_alive()]
             if job not in (*self._waiting, *(thread.job for thread in self._threads)):
@@ -235,8 +239,17 @@ class JobQueue:
                 return
             if self._unfinished.get(job.name) is job:
                 del self._unfinished[job.name]
-            self.workers_ended += isinstance(job.error, WorkerEndedError) and not (job.cancelled or job.is_ahead)
+            may_pass = isinstance(job.error, WorkerEndedError | PassingError)
+            self.setbacks += may_pass and not (job.cancelled or job.is_ahead)
             job.done.set()
+
+    def release(self, jobs: Iterable[Job], run: object) -> None:
+        """Cancels those that no other run counts on."""
+        with self._lock:
+            for job in (jobs := list(jobs)):
+                job.wanted_by = job.wanted_by - {run}
+            self._abort(unwanted := [job for job in jobs if not job.wanted_by])
+        self.cancel(unwanted)
 
     def cancel(self, jobs: Iterable[Job]) -> None:
         """A graph that is finished at this very moment is still kept, and is counted before this returns."""

@@ -44,6 +44,8 @@ class Resolver:
     _variants: dict[object, set[str]] = field(default_factory=dict)
     _reported: set[str] = field(default_factory=set)
     _lost_workers: int = 0
+    # Stands for the run in its jobs, which must not hold it.
+    _token: object = field(default_factory=object)
 
     def request(self, block: str, recorded: Program, trace_generic: TraceGeneric) -> tuple[Graph, list[int]] | Job:
         """A graph with its sizes, or the job that is building one."""
@@ -140,7 +142,7 @@ class Resolver:
             if self._lost_workers >= _MAX_LOST_WORKERS:
                 raise WorkerLostError("the compiler's process keeps ending, so the rest waits for the next run.")
             urgency = Urgency.BACKGROUND if self.options.when == "background" else Urgency.WAITED_FOR
-            job = Job(name, program, backend, self.stats, self.options.autotune, urgency)
+            job = Job(name, program, backend, self.stats, self.options.autotune, urgency, wanted_by={self._token})
             job.replaces = self.graphs.needs_rebuilding(name)
             self.jobs[name] = self.queue.submit(job)
         return self.jobs[name]
@@ -158,7 +160,7 @@ class Resolver:
                 self._lost_workers += isinstance(error, WorkerLostError)
                 self.graphs.record_failure(job.name, error)
             if self._lost_workers >= _MAX_LOST_WORKERS:
-                self.queue.cancel(self.jobs.values())
+                self.queue.release(self.jobs.values(), self._token)
             raise type(error)(str(error)) from None
         finally:
             self.waited += time.perf_counter() - start
@@ -183,7 +185,7 @@ class Resolver:
 
     def settle(self) -> int:
         """Stops the jobs that nothing waits for, lets go of all graphs, and returns how many were built."""
-        self.queue.cancel(self.jobs.values())
+        self.queue.release(self.jobs.values(), self._token)
         built = sum(job.built for name, job in self.jobs.items() if name not in self._reported)
         self.jobs = {name: job for name, job in self.jobs.items() if name in self._reported}
         self.found.clear()

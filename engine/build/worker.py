@@ -20,7 +20,7 @@ import psutil
 from .. import forks, settings
 from ..backends.base import Backend
 from ..diagnostics.stats import log
-from ..errors import CompileError, RejectedError, WorkerLostError
+from ..errors import PassingError, RejectedError, WorkerLostError
 from ..ir import operators
 from ..ir.program import Program
 
@@ -30,7 +30,7 @@ _END_S = 2
 _starting = forks.new_lock(delays_fork=True)
 
 
-class WorkerMemoryError(CompileError):
+class WorkerMemoryError(PassingError):
     """The worker lived, but could not get the memory to compile."""
 
 
@@ -147,7 +147,7 @@ class Worker:
         if outcome == "built":
             return bytes(result)
         log.debug("Kiln could not compile a graph:\n%s", details)
-        kind = {"no memory": WorkerMemoryError, "rejected": RejectedError}.get(outcome, CompileError)
+        kind = {"no memory": WorkerMemoryError, "rejected": RejectedError}.get(outcome, PassingError)
         raise kind(f"the compiler failed ({result})")
 
     def _cause_of_end(self) -> str:

@@ -3,7 +3,7 @@
 import weakref
 from collections import Counter
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -50,49 +50,53 @@ def _multiplies(layer: nn.Module) -> bool:
     return getattr(weight, "ndim", 0) > 1 and not isinstance(layer, nn.Embedding)
 
 
-def _find(parent: nn.Module, prefix: str) -> Iterator[Block]:
+def _find(parent: nn.Module, prefix: str, containers: list[nn.Module]) -> Iterator[Block]:
+    containers.append(parent)
     for name, child in parent.named_children():
-        if not _has_weights(child):
-            continue
         if _is_container(child):
-            yield from _find(child, f"{prefix}{name}.")
-        elif _is_composite(child) or _multiplies(child):
+            yield from _find(child, f"{prefix}{name}.", containers)
+        elif _has_weights(child) and (_is_composite(child) or _multiplies(child)):
             yield Block(prefix + name, weakref.ref(child), is_single_layer=not _is_composite(child))
 
 
+class _Found:
+    """It stands for as long as these modules have the same children."""
+
+    def __init__(self, blocks: list[Block], containers: list[nn.Module]) -> None:
+        self.blocks, self._containers = blocks, list(map(weakref.ref, containers))
+        self._children = self._list_children()
+
+    def _list_children(self) -> list[Any]:
+        alive = (reference() for reference in self._containers)
+        return [each if each is None else list(map(id, each._modules.values())) for each in alive]
+
+    def stands(self) -> bool:
+        return self._list_children() == self._children and all(each.module() is not None for each in self.blocks)
+
+
 class BlockFinder:
-    """Remembers what it has found, for as long as each module lives."""
+    """Remembers what it has found, until a module is added, removed or replaced."""
 
     def __init__(self) -> None:
-        self._found: weakref.WeakKeyDictionary[nn.Module, list[Block]] = weakref.WeakKeyDictionary()
-        self._is_one_block: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
+        self._inside: weakref.WeakKeyDictionary[nn.Module, _Found] = weakref.WeakKeyDictionary()
+        self._whole: weakref.WeakKeyDictionary[nn.Module, list[Block]] = weakref.WeakKeyDictionary()
 
     def inside(self, parent: nn.Module) -> list[Block]:
         """The outermost blocks below a module, with paths relative to it."""
-        blocks = self._found.get(parent)
-        if blocks is None or any(block.module() is None for block in blocks):
-            blocks = self._found[parent] = list(_find(parent, ""))
-        return blocks
+        if (found := self._inside.get(parent)) is None or not found.stands():
+            containers: list[nn.Module] = []
+            found = self._inside[parent] = _Found(list(_find(parent, "", containers)), containers)
+        return found.blocks
 
     def of_model(self, root: nn.Module) -> list[Block]:
-        """A module that has no list of blocks is one block itself."""
-        if root not in self._is_one_block:
-            self._is_one_block[root] = not _is_container(root) and not any(_lists_of_blocks(root))
-        return [Block("", weakref.ref(root), False)] if self._is_one_block[root] else self.inside(root)
+        """A module that has no list of blocks is one block itself, and stays one."""
+        if root not in self._whole:
+            is_one_block = not _is_container(root) and not any(_lists_of_blocks(root))
+            self._whole[root] = [Block("", weakref.ref(root), False)] * is_one_block
+        return self._whole[root] or self.inside(root)
 
     def entry_points(self, root: nn.Module) -> list[nn.Module]:
         """The modules through which a host calls a model that has blocks: the root, or a part such as its decoder."""
         parts = {block.path.partition(".")[0] for block in self.of_model(root) if "." in block.path}
         modules = [root, *(module for name, module in root.named_children() if name in parts)]
         return [module for module in modules if type(module).forward is not nn.Module.forward]
-
-    def refresh(self, root: nn.Module) -> None:
-        """Patches can replace or wrap modules between runs. A stale list costs speed, never the result."""
-        if any(_lookup(root, block.path) is not block.module() for block in self._found.get(root, ())):
-            del self._found[root]
-
-
-def _lookup(module: nn.Module | None, path: str) -> nn.Module | None:
-    for name in path.split("."):
-        module = module._modules.get(name) if module is not None else None
-    return module

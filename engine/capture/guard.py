@@ -16,6 +16,7 @@ from types import CodeType
 from typing import Any
 
 from torch._C._dynamo.guards import TensorGuards
+from torch.nn import Parameter
 
 from .. import settings
 from .listing import Listing
@@ -50,6 +51,7 @@ class Guard:
         self.slots = {index: slot for slot, index in enumerate(sorted(kept))}
         self.reads = [reads.steps[i]._replace(parent=self.slots.get(reads.steps[i].parent)) for i in self.slots]  # type: ignore[arg-type]
         self.dtypes = {dtype for _, _, dtype, *_ in reads.tensors.values()}
+        self.parameters = {slot for index, slot in self.slots.items() if reads.types[index] is Parameter}
         writer = _Writer(reads, self.slots, SharedReads(reads, stable, kept))
         self.match = _function(writer.source(), writer.constants)
         # Only for a dump, since it holds every read.

@@ -80,7 +80,6 @@ class Recorder(TorchDispatchMode):
         # The tracer sets this. It takes an operator's call, the tensors that it writes into and its result.
         self.call_operator: Callable[..., None] = lambda *call: None
         self.reshapes_in_place = False
-        self._unwritable: set[int] = set()
         self.inputs: list[Input] = []
         self.ops: list[Op] = []
         # The number of each op's first result.
@@ -186,10 +185,6 @@ class Recorder(TorchDispatchMode):
         owners = [self.owner(self.packed.fake(tensor)) for tensor in written]
         self._add_op((CALL_OUT, tuple(map(self.operand, (given, owners, types))), ()), results)
         return results
-
-    def forbid_writes(self, tensors: list[Any]) -> None:
-        """For those that may share memory in a way that the trace cannot see."""
-        self._unwritable.update(map(fakes.storage_id, tensors))
 
     def is_in_patch(self) -> bool:
         return self.watcher.candidates.is_in_patch(stack())
@@ -305,6 +300,10 @@ class Recorder(TorchDispatchMode):
         if torch.Tag.nondeterministic_seeded in func.tags and _draws(func, named):
             self.refuse("it draws random numbers")
         name, written = f"{func.namespace}.{func.__name__}", execute.written_by(func, args, kwargs)
+        if operators.has_effects(func, named) or (
+            operators.may_communicate(func) and self.watcher.ask(operators.has_other_ranks)
+        ):
+            self.refuse(f"it calls {func.overloadpacket}, which has effects that must not be repeated")
         if not operators.is_portable(name):
             self._note_writes(func, written)
             self.call_operator(func, args, kwargs, written, result := func(*args, **kwargs))
@@ -354,8 +353,6 @@ class Recorder(TorchDispatchMode):
 
     def note_write(self, tensor: Any) -> None:
         tensor = self.packed.fake(tensor)
-        if fakes.storage_id(tensor) in self._unwritable:
-            self.refuse("it writes into memory that foreign code has made a view of", Code.FOREIGN_CODE)
         if target := self.source(self.owner(tensor)):
             if target.is_weight:
                 self.refuse("it writes into its own weights or buffers")

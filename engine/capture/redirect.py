@@ -2,10 +2,11 @@
 
 import functools
 import inspect
+import sys
 import threading
 import types
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
@@ -90,6 +91,20 @@ def own_code(code: types.CodeType) -> types.CodeType:
     if code.co_filename != FILE:
         return code
     return next(each.code for each in code.co_consts if isinstance(each, _Redirection))
+
+
+def is_out_of_sight(hidden: Container[types.CodeType] = ()) -> bool:
+    """For a handler: whether the call comes from inside a custom operator or one of `hidden`, where no trace looks."""
+    frame = sys._getframe().f_back
+    while frame and frame.f_code.co_name != "call_block":
+        home = frame.f_globals.get("__name__")
+        if frame.f_code in hidden or home == "torch._library.custom_ops":
+            return True
+        is_operator = home == "torch._ops" and frame.f_code.co_name == "__call__"
+        if is_operator and not str(frame.f_locals.get("self")).startswith("aten."):
+            return True
+        frame = frame.f_back
+    return False
 
 
 @contextmanager

@@ -10,6 +10,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
 from ..errors import Code
+from .outcomes import put
 from .plain import is_plain, unwrapped
 from .proxy_factory import ProxyFactory
 from .reads import MISSING
@@ -31,11 +32,21 @@ class Results:
     settings: list[Builder]
 
     def deliver(self, value_of: Callable[[int], Any], computed: Sequence[torch.Tensor]) -> Any:
+        return self.prepare(value_of, computed)()
+
+    def prepare(self, value_of: Callable[[int], Any], computed: Sequence[torch.Tensor]) -> Callable[[], Any]:
+        """Builds all, and changes nothing. What it gives makes the changes, and returns the result."""
         outputs = dict(enumerate(computed))
-        _set(self.settings, value_of)
-        for index, build in self.changes:
-            _write(value_of(index), build(value_of, outputs))
-        return self.returned(value_of, outputs)
+        changes = [(value_of(index), build(value_of, outputs)) for index, build in self.changes]
+        returned = self.returned(value_of, outputs)
+
+        def finish() -> Any:
+            _set(self.settings, value_of)
+            for each in changes:
+                _write(*each)
+            return returned
+
+        return finish
 
 
 @dataclasses.dataclass
@@ -48,8 +59,11 @@ class Arguments:
     settings: list[Builder]
 
     @contextmanager
-    def made(self, value_of: Callable[[int], Any], tensors: Sequence[torch.Tensor]) -> Iterator[tuple[Any, list[Any]]]:
-        """Also gives the containers that are as they are only for this call, after which the writes are taken back."""
+    def made(self, value_of: Callable[[int], Any], tensors: Sequence[torch.Tensor]) -> Iterator[tuple[Any, ...]]:
+        """Also gives the containers that were made for this call, and the caller's that have the block's writes.
+
+        Those are taken back afterwards.
+        """
         outputs: dict[int, Any] = dict(enumerate(tensors))
         undo = []
         _set(self.settings, value_of)
@@ -59,8 +73,9 @@ class Arguments:
                 undo.append((target, target.copy()))
                 _write(target, new)
             call = self.call(value_of, outputs)
-            made = [each for each in outputs.values() if type(each) in (dict, list) and each is not call[2]]
-            yield call, [*made, *(target for target, _ in undo)]
+            made = (vars(each) if dataclasses.is_dataclass(each) else each for each in outputs.values())
+            containers = [each for each in made if type(each) in (dict, list) and each is not call[2]]
+            yield call, containers, [target for target, _ in undo]
         finally:
             for target, old in undo:
                 _write(target, old if isinstance(old, list) else dict.fromkeys(target, MISSING) | old)
@@ -79,10 +94,7 @@ def _write(target: Any, new: Any) -> None:
         target[:] = new
         return
     for key, value in new.items():
-        if value is MISSING:
-            target.pop(key, None)
-        else:
-            target[key] = value
+        put(target, key, value)
 
 
 def describe(proxies: ProxyFactory, returned: Any) -> tuple[Results, list[FakeTensor]]:
@@ -233,11 +245,20 @@ class _ArgumentDescriber(_Describer):
                 self._proxies.refuse(f"it writes into a part of {self._proxies.reads.path(read)}, and passes that on")
         return index
 
+    def _is_made(self, value: Any) -> bool:
+        return self._origin(value) is None and not is_plain(value) and id(value) not in self._outside
+
     def _output(self, tensor: FakeTensor) -> Builder:
         return self._operand(tensor)
 
+    def _compound(self, value: Any) -> Builder:
+        """Only those whose edits can be seen afterwards."""
+        if dataclasses.is_dataclass(type(value)) and (isinstance(value, dict) or not hasattr(value, "__dict__")):
+            return self._other(value, type(value))
+        return super()._compound(value)
+
     def _other(self, value: Any, kind: type) -> Builder:
-        if type(value) is types.MethodType:
+        if type(value) is types.MethodType and not self._is_made(value.__self__):
             function, owner = self.builder(value.__func__), self.builder(value.__self__)
             return lambda *given: types.MethodType(function(*given), owner(*given))
         if hasattr(type(value), "__tensor_flatten__"):

@@ -93,7 +93,9 @@ class Trace(Signature):
         self.device: torch.device = self.program.device
         self.autocasts = flags.autocasting()
         self.activations = sorted(set(range(len(self.input_slots))) - set(self.program.weights))
-        self.pick_activations = picker([self.input_slots[index] for index in self.activations])
+        # All but the block's parameters: a buffer or a patch's tensor may be a view of an argument too.
+        held = (slot for slot in self.input_slots if slot < len(self.guard.reads))
+        self.pick_shareable = picker([slot for slot in held if slot not in self.guard.parameters])
         self.written = [self.input_slots[index] for index in self.program.written]
         self.returns_only_output = self.results.is_first_output and not self.written
         self.is_on_one_device = all(kind[3] == self.device and 0 not in kind[0] for kind in self.program.inputs)

@@ -4,6 +4,8 @@ from typing import Any, Protocol
 
 import torch
 
+from ..ir import numbers
+
 aten = torch.ops.aten
 Call = tuple[Any, tuple[Any, ...], dict[str, Any]]
 # Each has an overload `Tensor`, which takes tensors in place of the numbers after the first argument.
@@ -36,6 +38,10 @@ def as_inputs(call: Call, recorder: Recording) -> Call:
         dtype = first.dtype
     else:
         dtype = torch.promote_types(first.dtype, torch.float32) if is_float else torch.get_default_dtype()
+
+    if dtype.itemsize == 2 and numbers.stays_wide(name, first.device) and any(map(numbers.needs_rounding, args)):
+        # A tensor with no dimensions has to keep its type, in which this number would be rounded.
+        return call
 
     def lifted(value: Any) -> Any:
         return recorder.number(value, dtype, first.device) if type(value) in kinds else value

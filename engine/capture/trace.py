@@ -285,6 +285,7 @@ class Tracer:
         if any(not watcher.reflection.stored.isdisjoint(vars(tensor)) for tensor in self.recorder.tensors()):
             self.recorder.refuse("it sets an attribute of a tensor")
         watcher.guard_switches()
+        self.call_outs.check_shared()
         if self.call_outs.made and self.recorder.reshapes_in_place:
             self.recorder.refuse("it reshapes a tensor in place, and calls foreign code")
         for proxies in self._all_proxies():

@@ -341,6 +341,11 @@ class Watcher:
                 self._refuse(f"it calls {value.__module__}.{value.__name__}, which a graph cannot repeat")
         return self.namespaces.outside.guard(index)
 
+    def ask(self, question: Callable[[], Any]) -> Any:
+        """The guard asks again at each call."""
+        self._switches[question, ()] = None
+        return question()
+
     def guard_switches(self) -> None:
         """After the trace, when torch's switches are the caller's again."""
         for function, args in self._switches:

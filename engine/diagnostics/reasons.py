@@ -23,6 +23,7 @@ _REMEDIES = {
     Code.WRONG_RESULT: "The image is right, because the host ran the block.",
     Code.AUDIT: "Free the cache, make the earlier images again, and please report this with the packs in use.",
     Code.SLOWER: "Nothing needs doing. After a restart it is measured again.",
+    Code.INTERNAL: "The image is right, because the host made it. Update Kiln, or else please report it.",
     Code.TOOLCHAIN: "",
     Code.UNSUPPORTED: "",
 }

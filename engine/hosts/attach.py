@@ -1,9 +1,11 @@
 """Keeps Kiln on a torch module for good, for hosts that have no wrapper of their own to hang it on."""
 
+import functools
 import threading
 import time
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any, Protocol
 
 import torch
@@ -11,11 +13,13 @@ from torch import nn
 
 from .. import forks
 from ..capture.host import Host
+from ..errors import CompileError
 from ..options import Options
-from ..runtime import other_compilers
+from ..runtime import boundary, other_compilers
 from ..runtime.engine import DEFAULT, Engine, Setup
 from ..runtime.interrupts import Checkpoint
 from ..runtime.run import Run
+from ..runtime.run_state import record_failure
 from ..runtime.traces import TraceCache
 from .console import Console
 
@@ -51,18 +55,26 @@ class Attachment:
         self._runs, self._may_retry = weakref.WeakKeyDictionary(), True
 
     def call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        root, tensors = self._root(), _tensors((*args, *kwargs.values()))
+        own = functools.partial(module._call_impl, *args, **kwargs)
+        kilns = functools.partial(self._call, (*args, *kwargs.values()))
+        return boundary.around(self._host, kilns, own, self.report)
+
+    def report(self, failure: CompileError) -> None:
+        self._console.say(f"Kiln: {record_failure(self.setup, self._host, type(self._root()).__name__, failure)}")
+
+    def _call(self, arguments: tuple[Any, ...], own: Callable[[], Any]) -> Any:
+        root, tensors = self._root(), _tensors(arguments)
         if root is None or not tensors or threading.get_ident() in self._engine.steps.threads(self._state):
-            return module._call_impl(*args, **kwargs)
+            return own()
         before = Checkpoint()
         try:
             with self._engine.step(self._state) as has_turn:
                 if not has_turn:
                     self._console.say(f"Kiln runs the calls that helper threads of {type(root).__name__} make eagerly.")
-                    return module._call_impl(*args, **kwargs)
+                    return own()
                 for observer in list(self.observers):
                     observer.before_call(self)
-                return self._step(root, tensors, module, args, kwargs)
+                return self._step(root, tensors, own)
         except BaseException as error:
             # A run raises each failure once, and `on_failure: stop` has to hold for the next call too.
             self.end_runs()
@@ -72,7 +84,7 @@ class Attachment:
                 self._engine.unpatch_idle_models()
             raise
 
-    def _step(self, root: nn.Module, tensors: list[torch.Tensor], module: nn.Module, args: Any, kwargs: Any) -> Any:
+    def _step(self, root: nn.Module, tensors: list[torch.Tensor], own: Callable[[], Any]) -> Any:
         name, sample = type(root).__name__, max(tensors, key=torch.Tensor.dim)
         resolution = "x".join(map(str, sample.shape[1:] or sample.shape))
         runs = self._runs.setdefault(self._engine.traces.get(name, resolution), {})
@@ -82,16 +94,18 @@ class Attachment:
         if kind not in runs:
             if len(runs) >= _MAX_RUNS_PER_RESOLUTION:
                 del runs[next(iter(runs))]
-            runs[kind] = Run(self._host, root, self.setup, self._console.progress)
+            runs[kind] = Run(
+                self._host, root, self.setup, functools.partial(boundary.harmlessly, self._console.progress)
+            )
             runs[kind].is_endless, runs[kind].ends_with_image = True, bool(self.observers)
-        run, console, ended = runs[kind], self._console, self._engine.jobs.workers_ended
+        run, console, ended = runs[kind], self._console, self._engine.jobs.setbacks
         with console.compiling(name), run.step(resolution, sample.device):
-            result = module._call_impl(*args, **kwargs)
+            result = own()
         console.tell(name, run.summary)
         self._engine.prebuilds.start()
         self._last_end = time.monotonic()
-        if self._may_retry and self._engine.jobs.workers_ended != ended:
-            # What a killed worker was building waits for the next run, and this one may never end.
+        if self._may_retry and self._engine.jobs.setbacks != ended:
+            # A build that has failed for the machine's state waits for the next run, and this one may never end.
             self._may_retry = False
             del runs[kind]
         return result
@@ -111,17 +125,20 @@ class _Entry:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module: Any = self._module()
-        if (
-            torch.compiler.is_compiling()
-            or other_compilers.is_running()
-            or torch.is_grad_enabled()
-            or torch.jit.is_tracing()
-        ):
+        if torch.compiler.is_compiling() or torch.is_grad_enabled() or torch.jit.is_tracing() or _is_in_dynamo():
             return module._call_impl(*args, **kwargs)
         return self.attachment.call(module, args, kwargs)
 
     def __bool__(self) -> bool:
         # PEFT takes a true value for torch.compile's, and then refuses to prepare adapters for swapping.
+        return False
+
+
+def _is_in_dynamo() -> bool:
+    """If torch cannot be asked, a run will meet the same error and report it."""
+    try:
+        return other_compilers.is_running()
+    except Exception:
         return False
 
 
@@ -153,8 +170,10 @@ def attach(
     elif options is not None:
         attachment.configure(options, console)
     # Methods such as a VAE's `decode` pass by the root's `__call__`, and reach its parts directly.
-    for part in engine.blocks.entry_points(root):
-        vars(part).setdefault(_SLOT, _Entry(part, attachment))
+    # If they cannot be found, a run will meet the same error and report it.
+    with suppress(Exception):
+        for part in engine.blocks.entry_points(root):
+            vars(part).setdefault(_SLOT, _Entry(part, attachment))
     return attachment
 
 

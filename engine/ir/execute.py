@@ -8,7 +8,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves
 
-from . import fakes, ones, sizes
+from . import fakes, numbers, ones, sizes
 from .program import ATTENTION_BACKENDS, CALL_OUT, Operand, Program
 
 # Takes an op's position, name, arguments and keywords.
@@ -46,6 +46,12 @@ def call(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     return result
 
 
+def compute(program: Program, position: int, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """As `call`, for the op's values and not only its types."""
+    result = numbers.as_eager(program, op := program.ops[position], args, kwargs)
+    return call(op[0], args, kwargs) if result is None else result
+
+
 def as_values(result: Any) -> list[Any]:
     """What an op adds to the program's values."""
     return [] if result is None else list(result) if isinstance(result, list | tuple) else [result]
@@ -67,7 +73,7 @@ def run(program: Program, arguments: Sequence[Any]) -> list[torch.Tensor]:
     inputs = list(arguments[len(symbols) :])
     for index in program.written:
         inputs[index] = restrided(inputs[index], inputs[index])
-    outputs = walk(program, symbols, inputs, lambda _, *op: call(*op))
+    outputs = walk(program, symbols, inputs, lambda position, _, *given: compute(program, position, *given))
     return outputs + [inputs[index] for index in program.written]
 
 
@@ -97,12 +103,18 @@ def with_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor
     return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
 
 
+def copy_into(target: torch.Tensor, content: torch.Tensor) -> torch.Tensor:
+    """As `copy_`, also for a target that is broadcast."""
+    if 0 not in target.stride():
+        return target.copy_(content)
+    first = tuple(slice(0, 1) if stride == 0 else slice(None) for stride in target.stride())
+    target[first] = content[first]
+    return target
+
+
 def copy_like(tensor: torch.Tensor, content: torch.Tensor) -> torch.Tensor:
     """A new tensor with `tensor`'s strides, broadcast ones included."""
-    result = tensor.new_empty_strided(tensor.shape, tensor.stride())
-    first = tuple(slice(0, 1) if stride == 0 else slice(None) for stride in tensor.stride())
-    result[first] = content[first]
-    return result
+    return copy_into(tensor.new_empty_strided(tensor.shape, tensor.stride()), content)
 
 
 class FakeInputs:
@@ -115,7 +127,7 @@ class FakeInputs:
         self.symbols = {name: fakes.new_symbol(self.mode, value) for name, value in program.symbols}
         self._names = {symbol.node.expr: name for name, symbol in self.symbols.items()}
         self.tensors = [
-            fakes.fake(self.mode, *(resolve(("list", *numbers), self.symbols) for numbers in (shape, strides)), *rest)
+            fakes.fake(self.mode, *(resolve(("list", *each), self.symbols) for each in (shape, strides)), *rest)
             for shape, strides, *rest in program.inputs
         ]
 

@@ -18,6 +18,7 @@ _CUDA_MATMUL = (
     "allow_fp16_accumulation",
 )
 _AUTOCAST_DEVICES = ("cpu", "cuda", "xpu")
+_LAST_BITS = {"tf32": 2.0**-10, "bf16": 2.0**-7}
 
 
 def autocasting() -> bool:
@@ -72,6 +73,12 @@ def function_modes() -> list[Any]:
 
 def global_hooks() -> bool:
     return bool(torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)
+
+
+def float32_last_bit(device: torch.device, convolves: bool) -> float:
+    """Of the operands of float32 products, where torch may round them. cuDNN's convolutions do by default."""
+    library, kinds = "mkldnn" if device.type == "cpu" else "cuda", ("matmul", "conv")[: 1 + convolves]
+    return max(_LAST_BITS.get(_C._get_fp32_precision_getter(library, kind), 0.0) for kind in kinds)
 
 
 def for_compiler(device: torch.device) -> tuple[tuple[str, Any], ...]:

@@ -1,13 +1,42 @@
-"""Which operators a worker can have, and what it has to import for them."""
+"""Which operators a graph may repeat, which a worker can have, and what it has to import for them."""
 
 import functools
 import importlib.metadata
+import re
 import sys
 from importlib.machinery import PathFinder
+from typing import Any
+
+import torch
 
 from .program import CALL_OUT, Program
 
 _TORCHS = frozenset("aten prim prims quantized _quantized mkldnn onednn mkl inductor sparse".split())
+_COLLECTIVE = re.compile(r"c10d|_dtensor|symm_mem|fsdp|nccl")
+# Their operators compute within one process.
+_LOCAL = _TORCHS | {"comfy_kitchen", "bitsandbytes", "torchao", "torchvision", "sageattention", "flash_attn"}
+
+
+def has_other_ranks() -> bool:
+    distributed = torch.distributed
+    return bool(distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1)
+
+
+def may_communicate(operator: Any) -> bool:
+    """Whether it might reach other processes, if there are any."""
+    return operator.namespace not in _LOCAL
+
+
+def has_effects(operator: Any, named: dict[str, Any]) -> bool:
+    """Beyond its results and the writes that it declares. A check would repeat those, and a compiler drop them."""
+    if operator.namespace == "aten":
+        has_statistics = any(named.get(name) is not None for name in ("running_mean", "running_var", "running_min"))
+        updates = named.get("training", named.get("use_input_stats", "_no_" not in operator.__name__))
+        return bool(has_statistics and updates) or operator.overloadpacket is torch.ops.aten._print
+    from torch._higher_order_ops.effects import _get_effect
+
+    gives_nothing = not (operator._schema.returns or operator._schema.is_mutable)
+    return bool(gives_nothing or _COLLECTIVE.search(operator.namespace) or _get_effect(operator))
 
 
 @functools.cache

@@ -34,16 +34,23 @@ class Auditor:
 
     def check(self, trace: Trace, binding: Binding, path: str, values: list[Any], tape: Tape) -> Outputs | None:
         """Before each launch. Returns the call's outputs if an audit has left them. Raises AuditError."""
-        if _count_modes():
-            self._check_under_modes(trace, binding, values, tape)
         run, measuring = self._run, self._turns.measuring
         assert measuring
+        if _count_modes():
+            self._check_under_modes(trace, binding, values, tape)
         times_host = measuring.meet(trace, binding, values)
         is_due = run.audit != "off" and (self._turns.takes(binding.graph.name, path) or run.audit == "all")
         if not (is_due or times_host) or run.backend.is_capturing():
             return None
-        # The tape is freed inside the host's scope, so its copies are made there.
-        tape.preserve()
+        # The journal is freed inside the host's scope, so its copies are made there.
+        with tape.journal.undone():
+            return self._compare(trace, binding, path, values, tape, times_host, is_due)
+
+    def _compare(
+        self, trace: Trace, binding: Binding, path: str, values: list[Any], tape: Tape, times_host: bool, is_due: bool
+    ) -> Outputs | None:
+        run, measuring = self._run, self._turns.measuring
+        assert measuring
         if times_host and not _count_modes():
             with measuring.meter.paused(is_audit=False), self._aside():
                 measuring.note(binding, self._time_host(trace, binding, values, tape))
@@ -51,6 +58,8 @@ class Auditor:
             return None
         with measuring.meter.paused(is_audit=True), self._aside() as is_outside:
             comparison = run.comparison(trace, binding, values, tape)
+            if run.replays_blocks and not trace.call_outs:
+                comparison.kernel = comparison.backend.replayed(run.host, values[0], trace, binding, captures=False)
             outputs = self._audit(comparison, path)
         if outputs is None or is_outside or run.stopwatch or _count_modes() or run.replays_blocks:
             return None
@@ -73,6 +82,8 @@ class Auditor:
     def _time_host(self, trace: Trace, binding: Binding, values: list[Any], tape: Tape) -> Timing:
         try:
             return Timing(*self._run.comparison(trace, binding, values, tape).time_host())
+        except LeftToHost:
+            raise
         except Exception as error:
             self._raise_if_cancel(error)
             log.debug("Kiln could not time the host on %s", binding.block, exc_info=True)
@@ -120,7 +131,7 @@ class Auditor:
         modes, name = _get_current_dispatch_mode_stack(), binding.graph.name
         known = self._modes.setdefault(modes[-1], {})
         if name not in known:
-            with self._run.own_work(), _disable_current_modes(), ExitStack() as copies:
+            with tape.journal.undone(), self._run.own_work(), _disable_current_modes(), ExitStack() as copies:
                 try:
                     # Copies, so that the modes do not count this.
                     for mode in modes:

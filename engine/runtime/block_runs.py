@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from ..backends.graph import Binding, Kernel, Pieces
-from ..capture import outcomes, redirect
+from ..capture import redirect
 from ..capture import trace as capture
 from ..capture.call_outs import Known
 from ..capture.host import Cast, Host, Weights
@@ -22,12 +22,12 @@ from ..capture.signature import Trace
 from ..ir import execute
 from ..ir.program import Program
 from ..ir.values import Values
-from . import stages
+from . import calling, stages
 from .linked import Linked, LinkError, Member
 from .links import Link, NotInPlaceError, linked_binding
 from .matching import Call
 from .run_state import RunState
-from .tape import Tape
+from .tape import Entry, Tape
 
 
 class BlockRuns:
@@ -51,19 +51,17 @@ class BlockRuns:
         seen, inside = [], list[Any]()
 
         def note(function: types.FunctionType, *call: Any) -> Any:
-            if inside:
+            if inside or redirect.is_out_of_sight():
                 return redirect.PASS
-            before = {path: each.clone() for path, each in outcomes.tensors_in(call).items()}
+            entry, tape = Entry(function, is_kernel=False), Tape()
             inside.append(function)
             try:
-                entry = Tape().record(function, call, [], is_kernel=False)
+                calling.make(tape, entry, call, calling.Reach(), frozenset(), is_thorough=True)
             finally:
                 inside.clear()
             if entry.error:
                 raise entry.error
-            after = outcomes.tensors_in(call)
-            writes = (path for path, old in before.items() if path in after and not torch.equal(old, after[path]))
-            seen.append((redirect.own_code(function.__code__), entry.outcome._replace(writes=frozenset(writes))))
+            seen.append((redirect.own_code(function.__code__), entry.outcome))
             return entry.result
 
         functions, self._functions = self._functions, set()
@@ -100,7 +98,7 @@ class BlockRuns:
         run, trace = self._run, link.trace
         assert link.binding
         stages.fill_tape(run.host, run.backend, trace, values, tape)
-        tape.preserve()
+        tape.rewind()
         with run.own_work():
             run.comparison(trace, link.binding, values, tape).run(tolerances=link.binding.tolerances)
 

@@ -6,7 +6,6 @@ holds for half precision, TF32 and quantised activations alike, and needs no sec
 
 import copy
 import math
-import operator
 from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -15,18 +14,26 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from ..backends.base import Backend
-from ..backends.graph import Binding
+from ..backends.graph import Binding, Kernel
 from ..capture.host import Host
 from ..capture.signature import ARGS, KWARGS, MODULE, Trace, call_block
 from ..capture.trace import lock, substituted
-from ..diagnostics.reasons import LeftToHost
-from ..errors import WrongResultError
-from ..ir.distance import FLOAT32_NOISE, half_precisions, is_finite, noise_floor, relative_error
+from ..diagnostics.reasons import LeftToHost, Reason
+from ..errors import Code, WrongResultError
+from ..ir.distance import Distance, Tolerance, between, is_finite, last_bit, last_rounding
 from ..ir.execute import copy_like
+from ..ir.fakes import storage_id
 from . import launch, stages
-from .tape import Change, Tape
+from .tape import Change, Tape, as_it_is
 
-_NOISE_MULTIPLE = 2.0
+# The worst of many parts varies more than the whole does.
+_NOISE_MULTIPLES = 2.0, 3.0
+# A part that is off is looked at again this many times, each with the inputs moved by this many last bits.
+_SECOND_LOOKS, _MOVE = 3, 8
+_OTHER_CALLS = Reason(
+    Code.FOREIGN_CODE,
+    "it calls foreign code by a way that a trace does not see. That code was called once more than without Kiln",
+)
 _SMALL_BYTES = 2**21
 
 Outputs = list[torch.Tensor]
@@ -43,10 +50,6 @@ class NothingToCompareError(LeftToHost):
         super().__init__(None)
 
 
-def _as_it_is(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor
-
-
 class Comparison:
     def __init__(
         self, host: Host, backend: Backend, trace: Trace, binding: Binding, values: list[Any], tape: Tape
@@ -56,13 +59,17 @@ class Comparison:
         # The copies would hide it.
         launch.check_separate(trace, values)
         self._tape = tape
+        # What serves the calls, which may be a replay.
+        self.kernel: Kernel = binding.graph.deferring
         self.inputs = {slot: values[slot] for slot in (trace.input_slots[index] for index in trace.activations)}
         # What the last call of each gave besides tensors.
         self._plain: dict[str, list[str]] = {}
+        # For each of its tensors, the first that has the same memory.
+        self._sharing: dict[str, list[int]] = {}
         # What the graph and the host took.
         self.seconds = 0.0, 0.0
 
-    def run(self, change: Change = _as_it_is, tolerances: Sequence[float] = ()) -> Outputs | None:
+    def run(self, change: Change = as_it_is, tolerances: Sequence[Tolerance] = ()) -> Outputs | None:
         """Raises WrongResultError. Gives the graph's outputs, unless their room was needed or the inputs changed.
 
         An error within `tolerances`, which an earlier comparison has measured, spares measuring them again.
@@ -78,30 +85,66 @@ class Comparison:
             raise WrongResultError("other tensors than the block's")
         if self._plain["graph"] != self._plain["host"]:
             raise WrongResultError("other numbers or texts than the block's")
-        errors = list(map(relative_error, actual, expected))
-        floors = [noise_floor(tensor.dtype) for tensor in expected]
-        if all(map(operator.le, errors, tolerances if len(tolerances) == len(errors) else floors)):
-            return outputs if change is _as_it_is else None
+        if self._sharing["graph"] != self._sharing["host"]:
+            raise WrongResultError("tensors that share memory otherwise than the block's")
+        errors = list(map(between, actual, expected))
+        floors = [last_rounding(tensor.dtype) for tensor in expected]
+        if all(map(Distance.is_within, errors, tolerances if len(tolerances) == len(errors) else floors)):
+            return outputs if change is as_it_is else None
         del outputs, actual
-        generator = torch.Generator().manual_seed(0)
-        step = max([FLOAT32_NOISE, *(torch.finfo(kind).eps for kind in half_precisions(self.trace.program))])
-        jittered = self._eager(lambda tensor: _jittered(change(tensor), step, generator), [])
-        noises = (noise if math.isfinite(noise) else 0 for noise in map(relative_error, jittered, expected))
-        allowed = [max(floor, _NOISE_MULTIPLE * noise) for floor, noise in zip(floors, noises, strict=True)]
+        allowed = self._noise(change, expected, floors, seed=0)
         for error, limit, tensor in zip(errors, allowed, expected, strict=True):
-            if math.isinf(error) and not is_finite(tensor):
+            if math.isinf(error.whole) and not is_finite(tensor):
                 # An overflow of the host's, which a graph's wider sums need not share.
                 raise NothingToCompareError
-            if not error <= limit:
-                raise WrongResultError(f"off by {error:.2g} where rounding explains {limit:.2g}")
-        if change is _as_it_is:
+            if not error.whole <= limit.whole:
+                raise WrongResultError(f"off by {error.whole:.2g} where rounding explains {limit.whole:.2g}")
+        del expected
+        self._check_parts(change, errors, allowed)
+        if change is as_it_is:
             self.binding.tolerances = allowed
         return None
 
+    def _jitter(self, change: Change, bits: int, seed: int) -> Change:
+        step = bits * last_bit(self.trace.program)
+        # Equal tensors get equal signs on both sides, in whatever order they come.
+        return lambda tensor: _jittered(change(tensor), step, seed)
+
+    def _noise(self, change: Change, expected: Outputs, floors: list[Tolerance], seed: int) -> list[Tolerance]:
+        noises = map(between, self._eager(self._jitter(change, 1, seed), []), expected)
+        found = ([multiple * noise for multiple, noise in zip(_NOISE_MULTIPLES, each, strict=False)] for each in noises)
+        finite = (Tolerance(*(noise if math.isfinite(noise) else 0 for noise in each)) for each in found)
+        return list(map(Tolerance.at_least, floors, finite))
+
+    def _check_parts(self, change: Change, errors: list[Distance], allowed: list[Tolerance]) -> None:
+        """Rounding may send one token past a threshold, or to another expert. Unlike a fault, that does not last."""
+
+        def are_off(errors: list[Distance]) -> list[torch.Tensor]:
+            return [error.parts > limit.part for error, limit in zip(errors, allowed, strict=True)]
+
+        if not any(each.any() for each in are_off(errors)):
+            return
+        for seed in range(1, 1 + _SECOND_LOOKS):
+            moved = self._jitter(change, _MOVE, seed)
+            expected = self._eager(moved, [])
+            again = list(map(between, self._compiled(moved, [])[1], expected))
+            if any((first & second).any() for first, second in zip(are_off(errors), are_off(again), strict=True)):
+                break
+            if any(each.any() for each in are_off(again)):
+                allowed = self._noise(moved, expected, allowed, seed=-seed)
+            if not any(each.any() for each in are_off(again)):
+                return
+        worst, limit = max(zip(errors, allowed, strict=True), key=lambda pair: pair[0].worst - pair[1].part)
+        raise WrongResultError(f"a part of it is off by {worst.worst:.2g} where rounding explains {limit.part:.2g}")
+
+    def launch(self) -> None:
+        """The graph alone, with no effect."""
+        self._compiled(as_it_is, [])
+
     def time_again(self) -> tuple[float, float]:
         stamps: list[Any] = []
-        self._eager(_as_it_is, stamps)
-        self._compiled(_as_it_is, stamps)
+        self._eager(as_it_is, stamps)
+        self._compiled(as_it_is, stamps)
         return self._seconds(stamps)
 
     @property
@@ -113,10 +156,10 @@ class Comparison:
         """Compares nothing. The graph is timed too if it has call-outs, which neither side makes again."""
         self._host.allow_repeats(self.trace.casts_for(self._values))
         stamps: list[Any] = []
-        self._eager(_as_it_is, stamps, limits_peak=not self.is_small)
+        self._eager(as_it_is, stamps, limits_peak=not self.is_small)
         if not self.trace.call_outs:
             return self.backend.elapsed(stamps)[1], None
-        self._compiled(_as_it_is, stamps)
+        self._compiled(as_it_is, stamps)
         graph, host = self._seconds(stamps)
         return host, graph
 
@@ -156,17 +199,23 @@ class Comparison:
                 stamps.append(self.backend.timestamp())
         except Exception as error:
             self._host.recover(module)
-            raise HostError from error
+            if not self._tape.is_incomplete:
+                raise HostError from error
+        if self._tape.is_incomplete:
+            # The tape's results would go to the wrong calls.
+            self._tape.forget()
+            self.trace.withdrawn = _OTHER_CALLS
+            raise LeftToHost(_OTHER_CALLS)
         return [tensor.cpu() for tensor in self._effects("host", returned, values)] + passed
 
     def _compiled(self, change: Change, stamps: list[Any]) -> tuple[Outputs, list[torch.Tensor]]:
         values = self._copied(change)
         stamps.append(self.backend.timestamp())
         with self._tape.comparing(change) as passed:
-            graph = self.binding.graph.deferring, self.binding.sizes
+            graph = self.kernel, self.binding.sizes
             outputs = stages.compute(self._host, self.backend, self.trace, values, *graph, self._tape)
-        stamps.append(self.backend.timestamp())
-        return outputs, self._effects("graph", launch.deliver(self.trace, values, outputs), values) + passed
+            stamps.append(self.backend.timestamp())
+            return outputs, self._effects("graph", launch.deliver(self.trace, values, outputs), values) + passed
 
     def _effects(self, side: str, returned: Any, values: list[Any]) -> list[torch.Tensor]:
         """Every tensor that the call returned, wrote into or stored in an argument."""
@@ -176,7 +225,10 @@ class Comparison:
         found = tensors_in([returned, [values[slot] for slot in self._written], stored])
         written = {id(values[slot]) for slot in self._written}
         untouched = set(map(id, [*self._values, *values])) - written
-        return list({id(tensor): tensor for tensor in found if id(tensor) not in untouched}.values())
+        found = list({id(tensor): tensor for tensor in found if id(tensor) not in untouched}.values())
+        storages = [storage_id(each) for each in (*self.trace.pick_shareable(values), *found)]
+        self._sharing[side] = [storages.index(each) for each in storages]
+        return found
 
     def _copied(self, change: Change) -> list[Any]:
         """The guard's values, with copies of all that the call writes to, and of the containers above those."""
@@ -218,8 +270,9 @@ def _replaced(holder: Any, kind: str, key: Any, value: Any) -> Any:
     return holder
 
 
-def _jittered(tensor: torch.Tensor, step: float, generator: torch.Generator) -> torch.Tensor:
+def _jittered(tensor: torch.Tensor, step: float, seed: int) -> torch.Tensor:
     if tensor.dim() == 0 or tensor.element_size() < 2:
         return tensor
+    generator = torch.Generator().manual_seed(seed)
     signs = torch.randint(-1, 2, tensor.shape[-2:], generator=generator, device="cpu", dtype=torch.int8)
     return tensor * (1 + step * signs.to(tensor.device, tensor.dtype))

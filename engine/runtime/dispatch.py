@@ -1,10 +1,12 @@
 """The path of one block call, in `Dispatcher.call`."""
 
+import functools
 import threading
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,8 +18,9 @@ from ..capture.signature import Replacement, Trace, call_block
 from ..diagnostics.peak_memory import trim_heap
 from ..diagnostics.reasons import CHANGING, LeftToHost, Reason
 from ..diagnostics.stats import log
-from ..errors import AuditError, Code, CompileError, GatherError, first_line, is_out_of_memory
-from . import launch, stages, verify
+from ..errors import AuditError, Code, CompileError, GatherError, InternalError, first_line, is_out_of_memory
+from ..ir import operators
+from . import boundary, launch, stages, verify
 from .audit import Auditor
 from .binder import Binder
 from .compare import HostError
@@ -28,6 +31,7 @@ from .speeds import SLOWER
 from .steady import SteadyCalls
 from .tape import Tape
 from .traces import TraceCache
+from .turns import CALLS_PER_RUN
 
 # When memory runs out a call gets this many tries, and after this many such calls a graph waits for the next run.
 _TRIES = _MAX_SHORTAGES = 2
@@ -37,6 +41,17 @@ _MAX_CALL_OUTS = 64
 _TOO_MANY = Reason(Code.FOREIGN_CODE, f"it calls code that cannot be traced more than {_MAX_CALL_OUTS} times")
 # For calls that have no call-outs. It stays empty.
 _NO_TAPE = Tape()
+
+
+@dataclass(slots=True)
+class _Attempt:
+    """One block call, through all its tries."""
+
+    path: str
+    call: Call
+    tape: Tape = _NO_TAPE
+    ruled_out: tuple[Trace, ...] = ()
+    tries: int = 0
 
 
 class Dispatcher:
@@ -50,6 +65,8 @@ class Dispatcher:
         # They go with their traces.
         self._all_steady: weakref.WeakKeyDictionary[TraceCache, dict[str, SteadyCalls]] = weakref.WeakKeyDictionary()
         self._shortages: Counter[str] = Counter()
+        self._broken: dict[str, InternalError] = {}
+        self._waited, self._pause = 0, 1
         self._has_verified = False
         self._forwards = Forwards(run)
         # The blocks whose replaced `forward` cannot be traced, and does not call their own.
@@ -59,95 +76,122 @@ class Dispatcher:
         run = self._run
         if self.thread != threading.get_ident() or torch.is_grad_enabled():
             return call_block(module, args, kwargs)
-        steady, tries, tape, call = self._steady[path], 0, _NO_TAPE, (module, args, kwargs)
-        ruled_out: tuple[Trace, ...] = ()
         run.host.check_cancel()
-        self._matcher.calls[path] += 1
+        attempt = _Attempt(path, (module, args, kwargs))
         try:
-            while True:
-                # A call that is like an earlier one of this run goes straight to its graph.
-                is_steady = None if run.stopwatch else steady.match(*call)
-                if is_steady:
-                    trace, binding, values = is_steady
-                else:
-                    tape = Tape() if tape is _NO_TAPE else tape
-                    trace, values = self._matcher.match(path, call, ruled_out, tape)
-                    if trace.is_unfinished:
-                        self._learn(trace, path, values, tape)
-                        continue
-                    try:
-                        binding = self._binder.bind(trace, path, values)
-                    except LeftToHost as cause:
-                        if cause.reason is not CHANGING or not self._matcher.cut_patches(path):
-                            raise
-                        trace.is_superseded = True
-                        continue
-                if run.set_aside and binding.key in run.set_aside:
-                    if not (is_steady or trace.call_outs):
-                        steady.note(trace, binding, values)
-                    if run.served is not None:
-                        run.served.append(Served(trace, None, trace.casts_for(values)))
-                    raise LeftToHost(SLOWER)
-                try:
-                    outputs = None if is_steady else self._verify(trace, binding, values, tape)
-                    if trace.call_outs:
-                        # The audit's two sides then take the results of the call-outs from the tape.
-                        outputs = self._launch(module, trace, binding, values, tape)
-                        self._auditor.check(trace, binding, path, values, tape)
-                    if outputs is None:
-                        outputs = self._auditor.check(trace, binding, path, values, tape)
-                    if outputs is None:
-                        outputs = self._launch(module, trace, binding, values, tape)
-                    break
-                except LeftToHost:
-                    raise
-                except Exception as error:
-                    # Nothing that the caller can see has changed yet.
-                    run.stopwatch = None
-                    steady.confirmed.clear()
-                    if isinstance(error, launch.WeightsChangedError | stages.OtherOutcomeError):
-                        ruled_out += (trace,)
-                        continue
-                    if is_steady and not (run.host.is_cancel(error) or isinstance(error, AuditError)):
-                        continue
-                    if isinstance(error, AuditError) and tape.entries:
-                        tape.forget_kernels()
-                    self._raise_unless_out_of_memory(error, trace, binding)
-                # Outside the handler, whose traceback holds the tensors of the failed try.
-                run.engine.empty_pool()
-                run.engine.end_idle_workers(run.backend)
-                if (tries := tries + 1) == _TRIES:
-                    self._shortages[binding.graph.name] += 1
-                    raise LeftToHost(_NO_MEMORY)
-        except (LeftToHost, CompileError) as error:
-            # Its traceback would keep the tensors of the failed try while the host runs.
-            failure = error.with_traceback(None)
-            failure.__context__ = failure.__cause__ = None
-        else:
-            if not is_steady:
-                if not trace.call_outs:
-                    steady.note(trace, binding, values)
-                run.model.used[binding.graph.name] = run.backend_for(trace.device)
-                run.summary.call_outs += len(tape.entries)
-                tape.close()
-            if run.served is not None:
-                run.served.append(Served(trace, binding, trace.casts_for(values)))
-            binding.calls += 1
-            run.summary.graph_calls += 1
-            return launch.deliver(trace, values, outputs)
-        try:
-            return self._leave_to_host(path, call, failure, tape)
+            try:
+                return self._serve(attempt)
+            except LeftToHost as error:
+                # Its traceback would keep the tensors of the failed try while the host runs.
+                cause: LeftToHost | CompileError = LeftToHost(error.reason, error.try_children)
+            except Exception as error:
+                cause = self._note_failure(path, error)
+            return self._leave_to_host(attempt, cause)
         finally:
-            tape.close()
+            attempt.tape.close()
 
-    def _leave_to_host(self, path: str, call: Call, cause: LeftToHost | CompileError, tape: Tape) -> Any:
-        run, forwards, (module, args, _) = self._run, self._forwards, call
+    def _note_failure(self, path: str, error: Exception) -> LeftToHost | CompileError:
+        failure = boundary.as_failure(self._run.host, error)
+        if isinstance(failure, InternalError):
+            if is_out_of_memory(error):
+                return LeftToHost(_NO_MEMORY)
+            self._broken[path] = failure
+        return failure
+
+    def _serve(self, attempt: _Attempt) -> Any:
+        run, path = self._run, attempt.path
+        if path in self._broken:
+            raise InternalError(str(self._broken[path]))
+        steady, outputs = self._steady[path], None
+        self._matcher.calls[path] += 1
+        while outputs is None:
+            # A call that is like an earlier one of this run goes straight to its graph.
+            is_steady = None if run.stopwatch else steady.match(*attempt.call)
+            trace, binding, values = is_steady or self._look_up(attempt)
+            if run.set_aside and binding.key in run.set_aside:
+                if not (is_steady or trace.call_outs):
+                    steady.note(trace, binding, values)
+                if run.served is not None:
+                    run.served.append(Served(trace, None, trace.casts_for(values)))
+                raise LeftToHost(SLOWER)
+            outputs = self._execute(attempt, trace, binding, values, bool(is_steady))
+        if not is_steady:
+            if not trace.call_outs:
+                steady.note(trace, binding, values)
+            run.model.used[binding.graph.name] = run.backend_for(trace.device)
+        served = run.served is not None and Served(trace, binding, trace.casts_for(values))
+        result = launch.deliver(trace, values, outputs)
+        if served and run.served is not None:
+            run.served.append(served)
+        binding.calls += 1
+        run.summary.graph_calls += 1
+        run.summary.call_outs += len(attempt.tape.entries)
+        return result
+
+    def _look_up(self, attempt: _Attempt) -> tuple[Trace, Binding, list[Any]]:
+        if attempt.tape is _NO_TAPE:
+            attempt.tape = Tape(self._run.host.untraceable)
+        while True:
+            attempt.tape.rewind()
+            trace, values = self._matcher.match(attempt.path, attempt.call, attempt.ruled_out, attempt.tape)
+            if trace.is_unfinished:
+                self._learn(trace, attempt.path, values, attempt.tape)
+                continue
+            try:
+                return trace, self._binder.bind(trace, attempt.path, values), values
+            except LeftToHost as cause:
+                if cause.reason is not CHANGING or not self._matcher.cut_patches(attempt.path):
+                    raise
+                trace.is_superseded = True
+
+    def _execute(
+        self, attempt: _Attempt, trace: Trace, binding: Binding, values: list[Any], is_steady: bool
+    ) -> list[Any] | None:
+        """The graph's outputs, or None for another try."""
+        run, tape = self._run, attempt.tape
+        try:
+            outputs = None if is_steady else self._verify(trace, binding, values, tape)
+            if trace.call_outs:
+                # The audit's two sides then take the results of the call-outs from the tape.
+                outputs = self._launch(values[0], trace, binding, values, tape)
+                self._auditor.check(trace, binding, attempt.path, values, tape)
+            if outputs is None:
+                outputs = self._auditor.check(trace, binding, attempt.path, values, tape)
+            return self._launch(attempt.call[0], trace, binding, values, tape) if outputs is None else outputs
+        except LeftToHost:
+            raise
+        except Exception as error:
+            # Nothing that the caller can see has changed yet, or else the tape takes it back.
+            run.stopwatch = outputs = None
+            self._steady[attempt.path].confirmed.clear()
+            if isinstance(error, launch.WeightsChangedError | stages.OtherOutcomeError):
+                attempt.ruled_out += (trace,)
+                return None
+            if is_steady and not (run.host.is_cancel(error) or isinstance(error, AuditError)):
+                return None
+            # Kernels have had their arguments from a wrong graph, and they alone may be called again.
+            if isinstance(error, AuditError) and tape.has_only_kernels and not operators.has_other_ranks():
+                tape.forget()
+            self._raise_unless_out_of_memory(error, trace, binding)
+        # Outside the handler, whose traceback holds the tensors of the failed try.
+        run.engine.empty_pool()
+        run.engine.end_idle_workers(run.backend)
+        attempt.tries += 1
+        if attempt.tries == _TRIES:
+            self._shortages[binding.graph.name] += 1
+            raise LeftToHost(_NO_MEMORY)
+        return None
+
+    def _leave_to_host(self, attempt: _Attempt, cause: LeftToHost | CompileError) -> Any:
+        run, forwards, path, tape = self._run, self._forwards, attempt.path, attempt.tape
+        module, args, _ = attempt.call
+        tape.rewind()
         # A child's own call-outs would not be on this tape.
         tries_children = isinstance(cause, LeftToHost) and cause.try_children and not tape.entries
         if tries_children and args and type(args[0]) is Replacement and path not in self._rewritten:
             # Most such code wraps the block's own, whose call is then caught and served.
             with forwards.catching(module, path, self.call):
-                result = call_block(*call)
+                result = call_block(*attempt.call)
             if path not in forwards.caught:
                 self._rewritten.add(path)
                 run.fall_back(path, cause)
@@ -155,13 +199,26 @@ class Dispatcher:
             return result
         run.fall_back(path, cause)
         run.summary.eager_calls += 1
-        inside = run.engine.blocks.inside(module) if tries_children else []
-        with (
-            forwards.serving(inside, f"{path}.".lstrip("."), self.call),
-            forwards.catching(module, path, self._note_wrapper) if path in self._rewritten else nullcontext(),
-            tape.replaying(),
-        ):
-            return call_block(*call)
+
+        def with_children(call: Callable[[], Any]) -> Any:
+            inside = run.engine.blocks.inside(module) if tries_children else []
+            with (
+                forwards.serving(inside, f"{path}.".lstrip("."), self.call),
+                forwards.catching(module, path, self._note_wrapper) if path in self._rewritten else nullcontext(),
+            ):
+                return call()
+
+        with tape.replaying():
+            report = functools.partial(run.fall_back, path)
+            return boundary.around(run.host, with_children, functools.partial(call_block, *attempt.call), report)
+
+    def forget_setbacks(self) -> None:
+        """At each step of a run that may never end. A lack of memory gets another try, ever more seldom."""
+        self._waited += bool(self._shortages or self._broken)
+        if self._waited >= self._pause:
+            self._waited, self._pause = 0, min(2 * self._pause, CALLS_PER_RUN)
+            self._shortages.clear()
+            self._broken.clear()
 
     def _note_wrapper(self, module: nn.Module, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """For a replaced `forward` that calls the block's own after all, though it did not the first time."""
@@ -199,12 +256,12 @@ class Dispatcher:
         backend, tunes = run.backend_for(trace.device), graph.needs_tuning
         run.interrupt_step()
         stages.fill_tape(run.host, backend, trace, values, tape)
-        tape.preserve()
+        tape.rewind()
         with run.own_work() as is_outside, backend.tuner.allowed():
-            outputs = verify.verify(run.comparison(trace, binding, values, tape), run.engine.stats, weight_mode)
+            comparison = run.comparison(trace, binding, values, tape)
+            outputs = verify.verify(comparison, run.engine.stats, weight_mode)
             if graph.needs_tuning:
-                with tape.comparing():
-                    stages.compute(run.host, backend, trace, values, graph.kernel, binding.sizes, tape)
+                comparison.launch()
         run.engine.stats.count("tunings", tunes)
         binding.verified.add(weight_mode)
         self._has_verified = True

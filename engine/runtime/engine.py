@@ -149,6 +149,9 @@ class Setup:
     # Graphs from a saved file, by name. Their signature has been checked.
     saved: Mapping[str, bytes] = field(default_factory=dict)
     engine: Engine = DEFAULT
+    # For the self-test, which has the interpreter and no audit, whatever the variables say.
+    is_trial: bool = False
 
     def __post_init__(self) -> None:
-        settings.check()
+        if not self.is_trial:
+            settings.check()

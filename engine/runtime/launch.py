@@ -11,7 +11,7 @@ from ..backends.index_check import IndexCheck
 from ..capture.host import Host
 from ..capture.signature import Trace
 from ..diagnostics.reasons import LeftToHost, Reason
-from ..errors import Code, CompileError, first_line, is_out_of_memory
+from ..errors import Code, CompileError, KilnError, first_line, is_out_of_memory
 from ..ir.execute import with_strides
 from ..ir.program import InputType
 from ..ir.sizes import span
@@ -85,14 +85,14 @@ def check_separate(trace: Trace, values: list[Any]) -> None:
     """A pure graph would not notice that an input which the block writes into overlaps another."""
     for slot in trace.written:
         target = values[slot]
-        storage = target.untyped_storage().data_ptr()
-        for other in trace.pick_activations(values):
-            if other is not target and other.untyped_storage().data_ptr() == storage and _overlap(target, other):
+        for other in trace.pick_shareable(values):
+            if other is not target and overlap(target, other):
                 raise LeftToHost(_SHARED)
 
 
-def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """For two views of one storage."""
+def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    if a.untyped_storage().data_ptr() != b.untyped_storage().data_ptr():
+        return False
     if not a.numel() or not b.numel():
         return False
     if a.dtype != b.dtype:
@@ -117,7 +117,14 @@ def deliver(trace: Trace, values: list[Any], outputs: list[torch.Tensor]) -> Any
     """Writes back what the block would have written, and returns what it would have returned."""
     if trace.returns_only_output:
         return outputs[0]
-    for position, slot in enumerate(trace.written, len(trace.output_types)):
-        write_into(values[slot], outputs[position])
     slots = trace.guard.slots
-    return trace.results.deliver(lambda index: values[slots[index]], outputs)
+    finish = trace.results.prepare(lambda index: values[slots[index]], outputs)
+    for number, (slot, new) in enumerate(zip(trace.written, outputs[len(trace.output_types) :], strict=True)):
+        try:
+            write_into(values[slot], new)
+        except Exception as error:
+            if number:
+                # The host cannot start over either.
+                raise KilnError(f"Kiln could not write all of a block's results ({first_line(error)}).") from error
+            raise
+    return finish()

@@ -11,7 +11,7 @@ import torch
 
 from ..backends.graph import Binding, write_into
 from ..ir import execute
-from ..ir.distance import noise_floor, relative_error
+from ..ir.distance import Tolerance, between, last_rounding
 from ..ir.program import InputType, Operand, Program
 from ..ir.values import operands_of
 from . import launch
@@ -159,7 +159,9 @@ class Linked:
             if needs_layouts:
                 self._as_recorded(tensors, operands)
             keywords = {key: _resolved(operand, tensors) for key, operand in kwargs}
-            result = execute.call(name, [_resolved(operand, tensors) for operand in args], keywords)
+            result = execute.compute(
+                self._program, position, [_resolved(operand, tensors) for operand in args], keywords
+            )
             tensors.update(zip(results, execute.as_values(result), strict=True))
 
         def take_copies(tensors: dict[Operand, Any], checks: bool) -> None:
@@ -213,6 +215,7 @@ def _outputs(member: Member, inputs: list[torch.Tensor]) -> list[Any]:
 
 def _check(outputs: list[torch.Tensor], original: Member, inputs: list[torch.Tensor]) -> None:
     for output, expected in zip(outputs, _outputs(original, _laid_out(original, inputs)), strict=True):
+        allowed = functools.reduce(Tolerance.at_least, original.binding.tolerances, last_rounding(expected.dtype))
         # Each of the two has its own rounding.
-        if not relative_error(output, expected) <= 2 * max([noise_floor(expected.dtype), *original.binding.tolerances]):
+        if not between(output, expected).is_within(allowed.times(2)):
             raise LinkError(f"{original.binding.block} gives another result in another layout")

@@ -1,6 +1,7 @@
 """Makes and runs the link of one kind of model call: its trace, and a kernel that goes through all its blocks."""
 
 import functools
+import operator
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,7 +16,7 @@ from ..capture.host import Buffers
 from ..capture.signature import Signature, Trace
 from ..diagnostics.stats import log
 from ..errors import first_line
-from ..ir.distance import noise_floor, relative_error
+from ..ir.distance import Tolerance, between, last_rounding
 from ..ir.program import Program
 from ..options import Options
 from ..passes.layouts import channels_last
@@ -28,6 +29,7 @@ from .run_state import RunState
 _BY_BLOCKS, _REPLAY, _CHANNELS_LAST, _BOTH = "block by block", "replay", "channels-last", "channels-last with replay"
 # How many times the last rounding those of a whole model may add up to.
 _MOST_ROUNDINGS = 16
+_NONE = Tolerance(0.0, 0.0)
 
 
 @dataclass(eq=False)
@@ -43,7 +45,7 @@ class Link:
     # If its trace has call-outs: what is replayed for each piece.
     runs: list[tuple[Trace, Binding] | None] = field(default_factory=list)
     # How far rounding alone moves its result from that of the blocks, beyond the last rounding.
-    slack: float = 0.0
+    slack: Tolerance = _NONE
     buffers: Buffers = field(default_factory=weakref.WeakKeyDictionary)
 
     @property
@@ -113,10 +115,16 @@ class Linker:
         expected = tensors_in(result)
         if not expected or [(t.shape, t.dtype) for t in actual] != [(t.shape, t.dtype) for t in expected]:
             return False
-        excess = max(relative_error(*pair) - noise_floor(pair[1].dtype) for pair in zip(actual, expected, strict=True))
+        errors = [(between(*pair), last_rounding(pair[1].dtype)) for pair in zip(actual, expected, strict=True)]
+
+        def are_within(slack: Tolerance) -> bool:
+            return all(error.is_within(Tolerance(*map(operator.add, last, slack))) for error, last in errors)
+
         # Some kernels sum in another order each time.
         try:
-            return excess <= link.slack or excess <= 2 * _rounding(*(self.compute(link, values) for _ in range(2)))
+            return are_within(link.slack) or are_within(
+                _rounding(*(self.compute(link, values) for _ in range(2))).times(2)
+            )
         except LinkError:
             return False
 
@@ -155,7 +163,7 @@ class Linker:
         kernel = make([others.get(each.binding, each) for each in members])
         with self._run.backend.tuner.allowed():
             checked = self.compute(self._with_kernel(link, functools.partial(kernel, checks=True)), values)
-        link = replace(self._with_kernel(link, kernel), slack=4 * _rounding(checked, self.compute(link, values)))
+        link = replace(self._with_kernel(link, kernel), slack=_rounding(checked, self.compute(link, values)).times(4))
         if not self._run.options.tries_replay:
             return {_CHANNELS_LAST: link}
         replayed = replace(link, replays=True)
@@ -164,11 +172,10 @@ class Linker:
         return {_CHANNELS_LAST: link, _BOTH: replayed}
 
 
-def _rounding(outputs: list[torch.Tensor], expected: list[torch.Tensor]) -> float:
+def _rounding(outputs: list[torch.Tensor], expected: list[torch.Tensor]) -> Tolerance:
     """The distance between two results that should differ by rounding alone."""
-    errors = list(map(relative_error, outputs, expected))
-    if not all(
-        error <= _MOST_ROUNDINGS * noise_floor(each.dtype) for error, each in zip(errors, expected, strict=True)
-    ):
+    errors = list(map(between, outputs, expected))
+    limits = (last_rounding(each.dtype).times(_MOST_ROUNDINGS) for each in expected)
+    if not all(error.is_within(limit) for error, limit in zip(errors, limits, strict=True)):
         raise LinkError("it gives results that rounding does not explain")
-    return max(errors)
+    return Tolerance(max(error.whole for error in errors), max(error.worst for error in errors))

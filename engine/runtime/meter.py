@@ -94,14 +94,14 @@ class Meter:
         if len(self._unread) >= _KEPT_STEPS or (self._taken and self._taken[-1][2] == self.steps):
             self.read()
 
-    def timed(self, call: Callable[..., Any], *args: Any) -> Any:
+    def timed(self, call: Callable[[], Any]) -> Any:
         """Makes a block call. One that the host runs has no kind, and counts as time outside graphs."""
         points, outer = self._points, self._call
         if points is None or points.calls is None or points.backend.is_capturing():
-            return call(*args)
+            return call()
         record = self._call = _Call(points.take())
         try:
-            result = call(*args)
+            result = call()
         finally:
             self._call = outer
         if record.kind is not None:

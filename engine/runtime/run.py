@@ -13,10 +13,9 @@ from torch import nn
 from .. import settings
 from ..capture.blocks import Block
 from ..capture.host import Host
-from ..diagnostics.stats import log
 from ..diagnostics.summary import Summary
 from ..errors import UnsupportedError
-from . import other_compilers
+from . import boundary, other_compilers
 from .binder import Binder
 from .dispatch import Dispatcher
 from .engine import Setup
@@ -33,7 +32,8 @@ class _TimedDispatcher(Dispatcher):
 
     def call(self, module: nn.Module, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.meter.times_calls and self.thread == threading.get_ident():
-            return self.meter.timed(super().call, module, path, args, kwargs)
+            run, call = self._run, functools.partial(super().call, module, path, args, kwargs)
+            return boundary.around(run.host, self.meter.timed, call, functools.partial(run.fall_back, path))
         return super().call(module, path, args, kwargs)
 
 
@@ -60,8 +60,6 @@ class Run:
         self._has_begun = self._is_aside = False
         self._blocks: list[Block] = []
         self._entry_points: list[weakref.ref[nn.Module]] = []
-        # Of the last two steps. When they differ, a patch may have replaced a block, and the blocks are listed again.
-        self._calls_in_steps: tuple[Any, Any] = (None, ())
 
     @contextmanager
     def step(self, resolution: str, device: torch.device) -> Iterator[None]:
@@ -106,7 +104,6 @@ class Run:
                 state.stopwatch = self._thread = None
                 del state.traces
                 calls = self.summary.graph_calls - before[0], self.summary.eager_calls - before[1]
-                self._calls_in_steps = self._calls_in_steps[1], calls
                 self.engine.stats.count("graph_calls", calls[0])
                 self.engine.stats.count("eager_calls", calls[1])
                 self.engine.stats.count("call_outs", self.summary.call_outs - before[2])
@@ -128,9 +125,8 @@ class Run:
 
     def _begin(self, root: nn.Module) -> None:
         state, options, blocks = self._state, self._state.options, self.engine.blocks
-        if self._calls_in_steps[0] != self._calls_in_steps[1]:
-            blocks.refresh(root)
-            self._blocks = blocks.of_model(root)
+        if (found := blocks.of_model(root)) is not self._blocks:
+            self._blocks = found
             self._entry_points = list(map(weakref.ref, blocks.entry_points(root)))
         turns = state.model.turns
         if not self._has_begun or (self.is_endless and turns.calls >= CALLS_PER_RUN):
@@ -141,7 +137,9 @@ class Run:
                 state.begin_image()
         turns.calls += 1
         state.host.begin_step()
-        state.audit = settings.audit()
+        state.audit = state.audit if state.setup.is_trial else settings.audit()
+        if self.is_endless:
+            self._dispatcher.forget_setbacks()
         if not self._has_begun:
             self._has_begun = True
             if options.mode == "reduce-overhead" and not state.backend.can_replay:
@@ -150,9 +148,6 @@ class Run:
             state.stopwatch = Stopwatch(state.backend)
 
     def finish(self) -> Summary:
-        self._binder.finish()
-        try:
-            self.measuring.finish()
-        except Exception:
-            log.exception("Kiln could not estimate its gain")
+        for part in (self._binder, self.measuring):
+            boundary.harmlessly(part.finish)
         return self.summary

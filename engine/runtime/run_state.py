@@ -14,6 +14,7 @@ from ..capture.signature import Trace
 from ..diagnostics.reasons import LeftToHost, Reason
 from ..diagnostics.summary import Summary
 from ..errors import Code, CompileError, KilnError
+from . import boundary
 from .compare import Comparison
 from .engine import Setup
 from .stopwatch import Stopwatch
@@ -38,10 +39,11 @@ class RunState:
 
     def __init__(self, host: Host, root: nn.Module, setup: Setup) -> None:
         self.host, self.options, self.engine = host, setup.options, setup.engine
+        self.setup = setup
         self.name, self.model = type(root).__name__, setup.engine.state_of(root)
-        self.backend_kind = settings.backend()
-        self.disabled = settings.disabled()
-        self.audit = settings.audit()
+        self.backend_kind = "interpreter" if setup.is_trial else settings.backend()
+        self.disabled = frozenset() if setup.is_trial else settings.disabled()
+        self.audit = "off" if setup.is_trial else settings.audit()
         self.replays_blocks = self.options.mode == "reduce-overhead"
         # While it is a list, each block call is added.
         self.served: list[Served] | None = None
@@ -78,10 +80,21 @@ class RunState:
         if reason is None or block in self.summary.fallbacks.get(reason, ()):
             return
         self.summary.fallbacks.setdefault(reason, set()).add(block)
-        self.engine.stats.record_fallback(block, reason, self.host.name)
-        if isinstance(cause, CompileError) and self.options.on_failure == "stop":
-            what = "stopped at" if cause.code is Code.AUDIT else "could not compile"
-            raise KilnError(
-                f"Kiln {what} {block}: {reason.text.rstrip('.')}. "
-                "Set on_failure to 'fall back' to run such blocks without Kiln."
-            ) from cause
+        record_fallback(self.setup, self.host, block, reason, cause)
+
+
+def record_fallback(setup: Setup, host: Host, block: str, reason: Reason, cause: Exception) -> None:
+    boundary.harmlessly(setup.engine.stats.record_fallback, block, reason, host.name)
+    if isinstance(cause, CompileError) and setup.options.on_failure == "stop":
+        what = "stopped at" if cause.code is Code.AUDIT else "could not compile"
+        raise KilnError(
+            f"Kiln {what} {block}: {reason.text.rstrip('.')}. "
+            "Set on_failure to 'fall back' to run such blocks without Kiln."
+        ) from cause
+
+
+def record_failure(setup: Setup, host: Host, model: str, failure: CompileError) -> str:
+    """For one that has cost a whole model call its graphs, or has come after it. Gives words for the user."""
+    record_fallback(setup, host, model, Reason(failure.code, str(failure)), failure)
+    setup.engine.unpatch_idle_models()
+    return f"{model} runs without Kiln: {str(failure).rstrip('.')}."

@@ -11,17 +11,17 @@ from ..backends.base import Backend
 from ..backends.graph import Kernel, Pieces
 from ..backends.index_check import IndexCheck
 from ..capture import outcomes
-from ..capture.call_outs import CallOut
 from ..capture.host import Host
-from ..capture.outcomes import Path
+from ..capture.outcomes import Outcome
 from ..capture.reads import layout
 from ..capture.signature import Trace
 from ..diagnostics.reasons import LeftToHost, Reason, pack_of
 from ..diagnostics.stats import log
 from ..errors import Code, CompileError
-from ..ir import execute, fakes, flags, pieces
+from ..ir import execute, flags, pieces
+from ..ir.fakes import storage_id
 from ..ir.program import Operand
-from . import launch
+from . import calling, launch, side_effects
 from .side_effects import Watch
 from .tape import Entry, Tape
 
@@ -48,6 +48,8 @@ class Plan:
         ]
         # Foreign code may hold on to these, and has to see later writes.
         self.shared = {each for piece in self.pieces for each in (*piece.given, *piece.results) if each[0] == "val"}
+        # For each call-out: the guard's slots of the inputs that are read before it, and that it might write into.
+        self.at_risk: dict[int, list[int]] = {}
         # Weights are held no longer than needed: a call-out may cast others, into the same buffers.
         self.gathers: dict[int, tuple[int, list[int]]] = {}
         for number, (_, _, slots) in enumerate(trace.cast_groups):
@@ -92,8 +94,9 @@ class _Stages:
         self._host, self._backend, self._trace, self._tape = host, backend, trace, tape
         self._values, self._is_thorough, self._plan = values, is_thorough, plan_of(trace)
         self._tensors: dict[Operand, Any] = {}
-        # For the calls that were replayed on copies: the tensors that they have really had.
-        self._originals: dict[Operand, torch.Tensor] = {}
+        # What foreign code has had so far: the graph's tensors, and the lists and dicts that were made for it or by it.
+        self._exposed: dict[Operand, torch.Tensor] = {}
+        self._containers: list[Any] = []
 
     def run(self, graph: Pieces, sizes: list[int]) -> list[torch.Tensor]:
         trace, plan, tensors = self._trace, self._plan, self._tensors
@@ -109,7 +112,7 @@ class _Stages:
                     release_after, groups = plan.gathers[step]
                     self._gather(gathered, groups)
                 if is_call:
-                    self._call(plan.pieces[number], trace.call_outs[number])
+                    self._call(number)
                     if self._is_thorough and not any(each.cut for each in trace.call_outs[number + 1 :]):
                         return []
                 elif kernel := graph.kernels[number]:
@@ -138,41 +141,64 @@ class _Stages:
     def _launch(self, number: int, kernel: Kernel, sizes: list[int]) -> None:
         piece, tensors = self._plan.pieces[number], self._tensors
         inputs = [tensors[operand] for operand in piece.inputs]
+        written = [inputs[at] for at in piece.program.written] if piece.program else []
+        if any(launch.overlap(target, each) for target in written for each in inputs if each is not target) or any(
+            sum(each is target for each in inputs) > 1 for target in written
+        ):
+            self._withdraw("it writes into memory that foreign code has returned a view of")
         if check := self._plan.checks[number]:
             check(inputs)
         with self._backend.launch_scope(frozenset()):
             outputs = launch.run_kernel(kernel, [*sizes, *inputs], piece.types, self._trace.autocasts)
+        # Foreign code may get at the block's inputs too. After the last call-out they can wait for the call's success.
+        is_last = number == len(self._trace.call_outs)
         for operand, output in zip(piece.outputs, outputs, strict=True):
-            if operand in tensors and operand in self._plan.shared:
-                self._tape.overwrite(tensors[operand], output)
+            if operand in tensors and (operand in self._plan.shared or (operand[0] == "in" and not is_last)):
+                self._write(tensors[operand], output)
             else:
                 tensors[operand] = output
 
-    def _call(self, piece: pieces.Piece, call_out: CallOut) -> None:
-        tensors, slots = self._tensors, self._trace.guard.slots
-        for operand in piece.written:
-            if operand[0] == "in":
-                tensors[operand] = execute.copy_like(tensors[operand], tensors[operand])
-            elif operand in self._plan.shared:
-                self._tape.preserve()
+    def _write(self, tensor: torch.Tensor, content: torch.Tensor) -> None:
+        # A comparison has copies, which are not to be put back.
+        execute.copy_into(tensor, content) if self._tape.is_comparing else self._tape.journal.write(tensor, content)
+
+    def _call(self, number: int) -> None:
+        tensors, slots, tape = self._tensors, self._trace.guard.slots, self._tape
+        piece, call_out = self._plan.pieces[number], self._trace.call_outs[number]
+        computed = [operand for operand in piece.given if operand[0] == "val"]
+        entry = tape.next_entry(call_out.cut.code) if call_out.cut else None
+        if entry and not tape.is_comparing:
+            # The rest of the block goes on with the very tensors that the call had, for it may have kept them.
+            for operand, original in zip(computed, entry.owners, strict=False):
+                if original is not None and operand not in self._exposed:
+                    tensors[operand] = original if layout(original) == layout(tensors[operand]) else tensors[operand]
         given = [tensors[operand] for operand in piece.given]
-        if not call_out.cut:
-            with call_out.arguments.made(lambda index: self._values[slots[index]], given) as ((operator, *call), _):
-                tensors.update(zip(piece.results, self._call_operator(operator, call, piece), strict=True))
-            return
-        entry, results = self._call_function(call_out, piece, given)
+        with call_out.arguments.made(lambda index: self._values[slots[index]], given) as (made, containers, lent):
+            if not call_out.cut:
+                for operand in () if tape.is_comparing else piece.written:
+                    tape.journal.note(tensors[operand])
+                tensors.update(zip(piece.results, self._call_operator(made[0], made[1:], piece), strict=True))
+                return
+            if entry:
+                watch, is_allowed = Watch(self._trace, self._values) if entry.redo else None, True
+                results = tape.replay(entry, made[1:])
+            else:
+                entry, watch, is_allowed = self._record(number, made, containers, lent)
+                results = entry.made
+        if watch:
+            values = watch.current_values() if is_allowed and not self._has_changed_inputs(entry) else None
+            self._values = values or self._start_over(watch, entry, is_allowed)
+        is_expected, dead = bool(call_out.outcome and call_out.outcome.covers(entry.outcome)), self._plan.dead
+        if entry.is_kernel and (is_expected or self._is_thorough) and not tape.is_comparing:
+            computed = [operand for operand in computed if operand not in dead[2 * number + 1]]
+            calling.let_go(entry, (each for operand, each in tensors.items() if operand not in dead[2 * number + 1]))
+        if not is_expected:
+            raise OtherOutcomeError
         tensors.update(zip(piece.results, results, strict=True))
-        if results is not entry.made:
-            computed = [operand for operand in piece.given if operand[0] == "val"]
-            self._originals |= zip(computed, entry.given, strict=False)
-            self._originals |= zip(piece.results, entry.made, strict=True)
-        if self._originals and self._tape.is_at_end:
-            # The rest of the block goes on with those, for foreign code may have kept them.
-            self._tape.restore()
-            for operand, original in self._originals.items():
-                if operand in tensors and layout(tensors[operand]) == layout(original):
-                    tensors[operand] = original
-            self._originals = {}
+        if tape.is_comparing:
+            return
+        self._exposed |= {operand: tensors[operand] for operand in (*computed, *piece.results)}
+        self._containers += [*containers, *entry.containers()]
 
     def _call_operator(self, operator: Any, call: Any, piece: pieces.Piece) -> list[torch.Tensor]:
         try:
@@ -183,61 +209,52 @@ class _Stages:
             raise LeftToHost(None) from None
         return launch.as_types([each for each in results if each is not None], piece.result_types)
 
-    def _call_function(self, call_out: CallOut, piece: pieces.Piece, given: list[Any]) -> tuple[Entry, list[Any]]:
-        tape, trace, values, expected = self._tape, self._trace, self._values, call_out.outcome
-        with call_out.arguments.made(lambda index: values[trace.guard.slots[index]], given) as (made, containers):
-            function, call = made[0], made[1:]
-            if entry := tape.next_entry(function):
-                watch = Watch(trace, values, [], {}, None) if entry.redo else None
-                results = tape.replay(entry, call)[1]
-            else:
-                computed = [each for operand, each in zip(piece.given, given, strict=True) if operand[0] == "val"]
-                entry, watch = self._record(call_out, made, containers, computed)
-                results = entry.made
-        if watch:
-            self._values = (not entry.list_edits and watch.current_values()) or self._start_over(watch, entry)
-        if expected is None or not expected.covers(entry.outcome):
-            raise OtherOutcomeError
-        return entry, results
-
     def _record(
-        self, call_out: CallOut, made: Any, containers: list[Any], computed: list[torch.Tensor]
-    ) -> tuple[Entry, Watch | None]:
-        function, call, tape = made[0], made[1:], self._tape
-        is_kernel = bool(call_out.cut and call_out.cut.is_native) and _has_only_tensors(call)
-        declared = call_out.outcome.writes if call_out.outcome else frozenset()
-        watch, own, dicts = None, {}, []
-        if self._is_thorough or declared or not is_kernel:
-            passed, own = outcomes.objects_in(call), _own_tensors(call, containers)
-            dicts = [each for each in containers if type(each) is dict and id(each) in passed]
-            others = [each for each in containers if not any(each is one for one in dicts)]
-            thorough = (own, made) if self._is_thorough else ({}, None)
-            watch = Watch(self._trace, self._values, others, *thorough)
+        self, number: int, made: Any, containers: list[Any], lent: list[Any]
+    ) -> tuple[Entry, Watch | None, bool]:
+        """Also gives whether all that it did to the block's objects is allowed."""
+        function, call, call_out = made[0], made[1:], self._trace.call_outs[number]
+        known = call_out.outcome or Outcome(())
+        entry = Entry(function, bool(call_out.cut and call_out.cut.is_native) and calling.has_only_tensors(call))
+        owners = [self._tensors[operand] for operand in self._plan.pieces[number].given if operand[0] == "val"]
+        entry.owners += owners
+        sees_all = self._is_thorough or known.writes_elsewhere
+        exposed = [each for operand, each in self._exposed.items() if sees_all or operand in self._tensors]
+        older, objects = [*self._inputs_at_risk(number, made), *exposed], [*containers, *self._containers, *exposed]
+        # A kernel is taken to keep to its arguments, once it has been seen to.
+        if is_trusted := entry.is_kernel and not sees_all:
+            storages = set(map(storage_id, outcomes.tensors_in(call).values()))
+            older, objects = [each for each in older if storage_id(each) in storages], []
+        watch = None if is_trusted and not older else Watch(self._trace, self._values)
+        reach = calling.Reach(owners, older, objects, lent)
         with flags.entered(call_out.contexts):
-            entry = tape.record(function, call, dicts, is_kernel)
-        if watch:
-            entry.list_edits, writes = watch.edits(call), declared | watch.writes()
-            if not (is_kernel or self._is_thorough):
-                # It may have begun to write at this step, which only matters if the block has to start over.
-                storages = set(map(fakes.storage_id, computed))
-                entry.written = {
-                    path: each
-                    for path, each in own.items()
-                    if fakes.storage_id(each) in storages and 0 not in each.stride()
-                }
-            entry.given = [] if is_kernel else computed
-            entry.written |= {path: own[path] for path in writes}
-            outcome = entry.outcome._replace(writes=writes)
-            tape.note_outcome(entry, outcome._replace(form=("other", "reshaped")) if watch.has_reshaped() else outcome)
-        if watch and self._is_thorough:
-            tape.preserve()
-            watch.undo_writes()
-        return entry, watch
+            return entry, watch, calling.make(self._tape, entry, call, reach, known.writes, self._is_thorough)
 
-    def _start_over(self, watch: Watch, entry: Entry) -> NoReturn:
-        trace = self._trace
+    def _inputs_at_risk(self, number: int, made: Any) -> list[torch.Tensor]:
+        """A new start reads again what was read before the call, and has to find it as it was."""
+        plan, values, slots = self._plan, self._values, self._trace.input_slots
+        if self._is_thorough or number not in plan.at_risk:
+            # Copies of all the block's weights could take more memory than there is.
+            safe = side_effects.weights_out_of_reach(values[0], made)
+            found = [slot for slot in slots if slot < len(values) and values[slot].data_ptr() not in safe]
+            read = {slots[at] for piece in plan.pieces[: number + 1] for kind, at in piece.inputs if kind == "in"}
+            read |= {slots[at] for piece in plan.pieces[: number + 1] for kind, at in piece.given if kind == "in"}
+            plan.at_risk[number] = [slot for slot in found if slot in read]
+            if self._is_thorough:
+                return [values[slot] for slot in found]
+        return [values[slot] for slot in plan.at_risk[number]]
+
+    def _has_changed_inputs(self, entry: Entry) -> bool:
+        """Other than its arguments. A trace takes them to be constant, and so may another patch that it has traced."""
+        if not self._is_thorough or not entry.outcome.writes_elsewhere or entry.was_taken_back:
+            return False
+        changed = {storage_id(memory) for memory, _ in entry.changes} - entry.touched
+        return not changed.issubset(map(storage_id, self._exposed.values()))
+
+    def _start_over(self, watch: Watch, entry: Entry, is_allowed: bool) -> NoReturn:
+        trace, entry.was_taken_back = self._trace, True
         entry.redo, is_undone = watch.take_back()
-        if is_undone and trace.patches and not entry.list_edits:
+        if is_undone and trace.patches and is_allowed:
             # A patch that was traced through may be what shares state with this one.
             self._tape.known.cuts |= trace.patches
             trace.is_superseded = True
@@ -246,20 +263,8 @@ class _Stages:
         if not is_undone:
             text += ". Kiln noticed that in the middle of a call, whose result may differ from the host's"
             log.error("Kiln: %s", text)
-        trace.withdrawn = Reason(Code.FOREIGN_CODE, text, pack_of(entry.function))
-        raise LeftToHost(trace.withdrawn)
+        self._withdraw(text, entry.function)
 
-
-def _own_tensors(call: Any, containers: list[Any]) -> dict[Path, torch.Tensor]:
-    """The arguments, and what the containers hold that were made for the call. Others hold the caller's tensors."""
-    made = {id(call[1]), *map(id, containers)}
-
-    def is_own(path: Path) -> bool:
-        holders = (outcomes.follow(call, path[:end]) for end in range(1, len(path)))
-        return all(not isinstance(holder, dict) or id(holder) in made for holder in holders)
-
-    return {path: tensor for path, tensor in outcomes.tensors_in(call).items() if is_own(path)}
-
-
-def _has_only_tensors(call: Any) -> bool:
-    return all(type(value) in (torch.Tensor, tuple) or path == (1,) for path, value in outcomes.walk(call))
+    def _withdraw(self, text: str, culprit: Any = None) -> NoReturn:
+        self._trace.withdrawn = Reason(Code.FOREIGN_CODE, text, pack_of(culprit))
+        raise LeftToHost(self._trace.withdrawn)

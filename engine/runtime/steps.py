@@ -47,12 +47,13 @@ class Steps:
             watch.learn()
 
     def between(self, work: Callable[[], ResultT]) -> ResultT:
-        """Runs it once no other thread is in a call, and before the next call."""
-        thread = threading.get_ident()
+        """Runs it before the next call, once the only other threads in one may be waiting for this thread."""
+        thread, watch = threading.get_ident(), stalls.Watch(self._waiting_places)
         with self._lock:
             try:
                 self._freeing[work] = thread
-                self._changed.wait_for(lambda: self.threads() <= {thread})
+                while not all([watch.is_stalled(other) for other in self.threads() - {thread}]):
+                    self._changed.wait(stalls.POLL_S)
                 return work()
             finally:
                 self._freeing.pop(work, None)

@@ -10,7 +10,7 @@ from ..capture.signature import Trace
 from ..diagnostics.stats import Stats
 from ..errors import WrongResultError
 from ..ir import operators
-from ..ir.distance import noise_floor
+from ..ir.distance import last_rounding
 from ..ir.program import digest
 from .compare import Comparison, Outputs
 
@@ -60,7 +60,7 @@ def forget(backend: Backend, trace: Trace, binding: Binding) -> None:
 def _marks(backend: Backend, trace: Trace, binding: Binding, weight_mode: str) -> list[str]:
     """The graph's own, and then those that a size needs."""
     releases = operators.releases_for(trace.program)
-    graph_mark = digest("verified", binding.graph.checksum, backend.identity, trace.code_hash, *releases)
+    graph_mark = digest("verified in parts", binding.graph.checksum, backend.identity, trace.code_hash, *releases)
     traits = binding.graph.artifact.traits(binding.sizes) if binding.sizes else [trace.program.key()]
     return [graph_mark, *(digest(graph_mark, trait, weight_mode) for trait in traits)]
 
@@ -75,7 +75,7 @@ def _spread(tensor: torch.Tensor) -> float:
 
 def _hides_faults(residual: torch.Tensor) -> bool:
     """Whether its rounding is enough to cover a small fault in a branch of unit scale."""
-    return residual.is_floating_point() and _spread(residual) * noise_floor(residual.dtype) > _SMALL_FAULT
+    return residual.is_floating_point() and _spread(residual) * last_rounding(residual.dtype).whole > _SMALL_FAULT
 
 
 def _shrunk(tensor: torch.Tensor) -> torch.Tensor:

@@ -4,6 +4,7 @@ The first call of each kind in a run still goes block by block. That verifies an
 that the link's are still the ones to use.
 """
 
+import functools
 import threading
 import types
 import weakref
@@ -18,7 +19,7 @@ from ..capture.host import Cast
 from ..capture.signature import Refusal, Trace, call_block
 from ..diagnostics.stats import log
 from ..errors import AuditError, WrongResultError, first_line, is_out_of_memory
-from . import launch
+from . import boundary, launch
 from .binder import Binder
 from .block_runs import BlockRuns
 from .linked import Member
@@ -36,6 +37,8 @@ _MAX_MISSES = 4
 class WholeSteps:
     # For the length of a step. Inside it, graphs serve the blocks.
     _serving_blocks: Callable[[], AbstractContextManager[Any]]
+    # For the length of a call of the model: makes that call.
+    _forward: Callable[[], Any]
 
     def __init__(self, run: RunState, binder: Binder) -> None:
         self._run, self._linker = run, Linker(run, binder.graphs_for)
@@ -61,13 +64,19 @@ class WholeSteps:
         waits, calls, inside = run.traces.goes_through_root, self._calls(), list[int]()
 
         def serve(call: Call, is_wrapped: bool) -> Any:
-            before = self._calls()
-            try:
+            def through_graphs(forward: Callable[[], Any]) -> Any:
+                self._forward = forward
                 if is_wrapped:
                     with self._serving_blocks():
-                        return call_block(*call)
-                return self._call(call) if waits else self._observed(call)[0]
+                        return forward()
+                return self._call(call) if waits else self._observed()[0]
+
+            before, own = self._calls(), functools.partial(call[0].forward, *call[1], **call[2])
+            try:
+                own = functools.partial(call_block, *call) if is_wrapped else own
+                return boundary.around(run.host, through_graphs, own, functools.partial(run.fall_back, ""))
             finally:
+                vars(self).pop("_forward", None)
                 inside.append(self._calls() - before)
 
         self._serving_blocks = serving_blocks if waits else ExitStack
@@ -84,34 +93,34 @@ class WholeSteps:
     def _call(self, call: Call) -> Any:
         run = self._run
         if torch.is_grad_enabled() or torch._C._len_torch_dispatch_stack() or run.backend.is_capturing():
-            return self._observed(call)[0]
+            return self._observed()[0]
         run.host.check_cancel()
         link, values = self._match(call) if self._is_promising or not self._misses else (None, [])
         if link is None:
             may_link = self._is_promising and run.traces.links_made < _MAX_LINKS
-            return self._link(call) if may_link else self._observed(call)[0]
+            return self._link(call) if may_link else self._observed()[0]
         if link.binding is None:
             self._misses = _MAX_MISSES
-            return self._observed(call)[0]
+            return self._observed()[0]
         if link not in self._confirmed or any(each and each.graph.failure for each in link.served_by):
-            return self._confirm(link, call, values)
+            return self._confirm(link, values)
         if link.runs:
-            return self._in_runs(link, call, values)
+            return self._in_runs(link, values)
         if run.stopwatch:
             run.stopwatch.mark()
         if (outputs := self._attempt(link, lambda: self._linker.compute(link, values))) is None:
             run.stopwatch = None
-            return self._observed(call)[0]
+            return self._observed()[0]
         if run.stopwatch:
             run.stopwatch.mark()
         return self._delivered(link, values, outputs)
 
-    def _in_runs(self, link: Link, call: Call, values: list[Any]) -> Any:
-        run, tape, binding = self._run, Tape(), link.binding
+    def _in_runs(self, link: Link, values: list[Any]) -> Any:
+        run, tape, binding = self._run, Tape(self._run.host.untraceable), link.binding
         assert binding
         run.stopwatch = None
 
-        def compute() -> list[torch.Tensor]:
+        def compute() -> list[Any]:
             is_audit = bool(binding.verified) and run.audit != "off" and run.model.turns.takes(binding.graph.name, "")
             if is_audit or not binding.verified:
                 try:
@@ -122,31 +131,32 @@ class WholeSteps:
                     raise
                 run.engine.stats.count("audits", is_audit)
                 binding.verified.add("in place")
-            return self._runs.compute(link, values, tape)
+            return [self._delivered(link, values, self._runs.compute(link, values, tape))]
 
         mismatches: list[Link] = []
         try:
-            if self._are_in_place(link.trace.casts_for(values)) and (outputs := self._attempt(link, compute)):
+            if self._are_in_place(link.trace.casts_for(values)) and (results := self._attempt(link, compute)):
                 run.summary.call_outs += len(tape.entries)
-                return self._delivered(link, values, outputs)
+                return results[0]
+            tape.rewind()
             if mismatches:
                 self._withdraw(link)
             if not tape.entries:
-                return self._observed(call)[0]
+                return self._observed()[0]
             # Only the host's own code is sure to make the calls on the tape in their order.
             run.summary.eager_calls += len(link.served_by)
             with tape.replaying():
-                return call[0].forward(*call[1], **call[2])
+                return self._forward()
         finally:
             tape.close()
 
     def _delivered(self, link: Link, values: list[Any], outputs: list[torch.Tensor]) -> Any:
-        run = self._run
+        run, result = self._run, launch.deliver(link.trace, values, outputs)
         for binding in filter(None, link.served_by):
             binding.calls += 1
         run.summary.eager_calls += (set_aside := link.served_by.count(None))
         run.summary.graph_calls += len(link.served_by) - set_aside
-        return launch.deliver(link.trace, values, outputs)
+        return result
 
     def _match(self, call: Call) -> tuple[Link | None, list[Any]]:
         for link in self._run.traces.links:
@@ -154,14 +164,14 @@ class WholeSteps:
                 return link, values
         return None, []
 
-    def _observed(self, call: Call, is_linked: bool = False) -> tuple[Any, list[Served] | None]:
+    def _observed(self, is_linked: bool = False) -> tuple[Any, list[Served] | None]:
         """Makes the call block by block. Gives what served them, unless other code had a part in it."""
-        run, (root, args, kwargs) = self._run, call
+        run = self._run
         served = run.served = []
         calls, run.replays_blocks = self._calls(), run.replays_blocks and not is_linked
         try:
             with self._serving_blocks():
-                result = root.forward(*args, **kwargs)
+                result = self._forward()
         finally:
             run.served, run.replays_blocks = None, run.options.mode == "reduce-overhead"
         if len(served) != self._calls() - calls or any(each.trace.call_outs for each in served):
@@ -185,15 +195,15 @@ class WholeSteps:
             traced = self._attempt(None, lambda: self._linker.trace(call))
         if traced is None:
             self._misses = _MAX_MISSES
-            return self._observed(call)[0]
+            return self._observed()[0]
         signature, make = traced
         if isinstance(signature, Refusal) and run.options.mode == "reduce-overhead":
             with run.own_work():
                 cut = self._attempt(None, lambda: self._runs.trace(call))
             if cut:
-                return self._link_runs(cut, call)
+                return self._link_runs(cut)
         link, values = Link(signature, run.options), signature.match(*call)
-        result, served = self._observed(call, is_linked=bool(make and values))
+        result, served = self._observed(is_linked=bool(make and values))
         if make and values and served:
 
             def complete() -> Link:
@@ -206,12 +216,12 @@ class WholeSteps:
         self._confirmed.add(link)
         return result
 
-    def _link_runs(self, trace: Trace, call: Call) -> Any:
+    def _link_runs(self, trace: Trace) -> Any:
         run = self._run
         if trace.is_unfinished:
             with self._runs.learning():
-                return self._observed(call)[0]
-        result, served = self._observed(call)
+                return self._observed()[0]
+        result, served = self._observed()
         link = Link(trace, run.options, served_by=[each.binding for each in served or ()])
         with run.own_work():
             link = self._attempt(link, lambda: self._runs.complete(link, _members(served or []))) or link
@@ -219,13 +229,13 @@ class WholeSteps:
         self._confirmed.add(link)
         return result
 
-    def _confirm(self, link: Link, call: Call, values: list[Any]) -> Any:
+    def _confirm(self, link: Link, values: list[Any]) -> Any:
         run, linker, outputs = self._run, self._linker, None
         assert link.binding
         if run.audit != "off" and not link.runs and run.model.turns.takes(link.binding.graph.name, ""):
             with run.own_work():
                 outputs = self._attempt(link, lambda: linker.compute(link, values))
-        result, served = self._observed(call, is_linked=True)
+        result, served = self._observed(is_linked=True)
         if is_current := served is not None and [each.binding for each in served] == link.served_by:
             self._confirmed.add(link)
         else:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import secrets
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -15,7 +16,9 @@ from . import signing
 from .files import PARTIAL_SUFFIX, write_atomically
 
 # The folder may be one that the user keeps other things in, so only files named like this are ever deleted.
-_OWN_FILE = re.compile(rf"[0-9a-f-]+\.kiln|\.[0-9a-f]+{re.escape(PARTIAL_SUFFIX)}")
+_OWN_FILE = re.compile(
+    rf"(f-)?[0-9a-f]{{24}}(-[0-9a-f]{{8}})?-[0-9a-f]{{10}}\.kiln|\.kiln-[0-9a-f]{{12}}{re.escape(PARTIAL_SUFFIX)}"
+)
 _ABANDONED_AFTER_S = 3600
 _warned: set[Path] = set()
 # What this process knows of each folder's size, which spares a scan for each small entry.
@@ -25,7 +28,7 @@ _sizes: dict[Path, int] = {}
 def _files() -> list[os.DirEntry[str]]:
     try:
         with os.scandir(settings.cache_dir()) as entries:
-            return [entry for entry in entries if _OWN_FILE.fullmatch(entry.name)]
+            return [entry for entry in entries if _OWN_FILE.fullmatch(entry.name) and not entry.is_symlink()]
     except OSError:
         return []
 
@@ -63,9 +66,10 @@ class Cache:
         return False
 
     def is_writable(self) -> bool:
-        self.write("0", b"")
-        was_written = self.has("0")
-        self.remove("0")
+        # A name of its own, since other processes may be asking too.
+        self.write(name := secrets.token_hex(12), b"")
+        was_written = self.has(name)
+        self.remove(name)
         return was_written
 
     def write(self, name: str, payload: bytes) -> None:

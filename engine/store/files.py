@@ -13,7 +13,7 @@ PARTIAL_SUFFIX = ".part"
 def staged(path: Path, data: bytes, mode: int = 0o666, durable: bool = True) -> Iterator[Path]:
     """A finished file beside `path`, for the caller to move into place."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{secrets.token_hex(6)}{PARTIAL_SUFFIX}")
+    partial = path.with_name(f".kiln-{secrets.token_hex(6)}{PARTIAL_SUFFIX}")
     try:
         with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             file.write(data)

@@ -17,7 +17,7 @@ ENGINE = ROOT / "engine"
 FILES = {file.relative_to(ENGINE).as_posix(): ast.parse(file.read_bytes()) for file in ENGINE.rglob("*.py")}
 # Each may import only those before it.
 ORDER = "__init__ errors forks leftovers options settings diagnostics ir store capture passes backends".split()
-ORDER += ["build", "runtime", "hosts", "api"]
+ORDER += ["build", "runtime", "hosts", "api", "self_test", "idle_api"]
 # A GPU graph may hold loops for the CPU, so `cuda` may import `cpu`.
 APART = {"cpu": "cuda", "comfy": "diffusers", "diffusers": "comfy"}
 # Calls whose results, once made, never change.

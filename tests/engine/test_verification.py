@@ -69,10 +69,11 @@ def test_faults_under_a_large_residual_are_caught(own_cache, monkeypatch, dtype)
 
 def test_distance_is_the_same_in_pieces_and_minds_infinities():
     large = torch.ones(3, 2**21 + 1)
-    assert distance.relative_error(large * 1.5, large) == pytest.approx(0.5, rel=1e-3)
+    assert distance.between(large * 1.5, large).whole == pytest.approx(0.5, rel=1e-3)
     masked = torch.tensor([1.0, -torch.inf])
-    assert distance.relative_error(masked, masked) == 0
-    assert distance.relative_error(torch.ones(2), masked) == distance.relative_error(masked, torch.ones(2)) == torch.inf
+    assert distance.between(masked, masked)[:2] == (0, 0)
+    for pair in ((torch.ones(2), masked), (masked, torch.ones(2))):
+        assert distance.between(*pair)[:2] == (torch.inf, torch.inf)
 
 
 class Branching(nn.Module):

@@ -4,11 +4,13 @@ import os
 
 import pytest
 
+import kiln
 from kiln.engine import settings
 from kiln.engine.errors import KilnError
 from kiln.engine.store import cache
 
 CACHE = cache.Cache("abcdef")
+A, B, C, D = (letter * 24 for letter in "abcd")
 
 
 @pytest.fixture(autouse=True)
@@ -26,54 +28,68 @@ def file_of(folder, name):
     "damage", [lambda d: d[:-1], lambda d: d[:10], lambda d: b"", lambda d: bytes(len(d)), lambda d: d[:-1] + b"?"]
 )
 def test_a_damaged_entry_is_a_miss_and_is_replaced(folder, damage):
-    CACHE.write("aa", b"graph")
-    file_of(folder, "aa").write_bytes(damage(file_of(folder, "aa").read_bytes()))
-    assert CACHE.read("aa") is None
-    CACHE.write("aa", b"graph")
-    assert CACHE.read("aa") == b"graph"
+    CACHE.write(A, b"graph")
+    file_of(folder, A).write_bytes(damage(file_of(folder, A).read_bytes()))
+    assert CACHE.read(A) is None
+    CACHE.write(A, b"graph")
+    assert CACHE.read(A) == b"graph"
 
 
 def test_an_entry_does_not_pass_for_another(folder):
-    CACHE.write("aa", b"one")
-    CACHE.write("bb", b"two")
-    file_of(folder, "aa").replace(file_of(folder, "bb"))
-    assert CACHE.read("bb") is None
+    CACHE.write(A, b"one")
+    CACHE.write(B, b"two")
+    file_of(folder, A).replace(file_of(folder, B))
+    assert CACHE.read(B) is None
 
 
 def test_other_passes_and_other_keys_miss_and_overwrite_nothing(folder, monkeypatch):
-    CACHE.write("aa", b"graph")
+    CACHE.write(A, b"graph")
     for change in (
         lambda patch: patch.setattr(CACHE, "_fingerprint", "000000"),
         lambda patch: patch.setenv("KILN_KEY_FILE", str(folder.with_name("key"))),
     ):
         with monkeypatch.context() as patch:
             change(patch)
-            assert CACHE.read("aa") is None and CACHE.names("a") == []
-            CACHE.write("aa", b"another")
-        assert CACHE.read("aa") == b"graph"
+            assert CACHE.read(A) is None and CACHE.names("a") == []
+            CACHE.write(A, b"another")
+        assert CACHE.read(A) == b"graph"
 
 
 def test_the_least_recently_used_go_first_and_other_files_never(folder, monkeypatch):
     monkeypatch.setenv("KILN_CACHE_GB", str(3500 / 2**30))
-    for age, name in enumerate(("aa", "bb", "cc")):
+    for age, name in enumerate((A, B, C)):
         CACHE.write(name, bytes(1000))
         os.utime(file_of(folder, name), (age, age))
     (folder / "notes.txt").write_bytes(bytes(9000))
-    CACHE.read("aa")
-    CACHE.write("dd", bytes(1000))
-    assert CACHE.names("") == ["aa", "cc", "dd"]
+    CACHE.read(A)
+    CACHE.write(D, bytes(1000))
+    assert CACHE.names("") == [A, C, D]
     for number in range(40):
-        CACHE.write(f"e{number}", b"")
+        CACHE.write(f"e{number:023}", b"")
         assert cache.size() <= 3500
     assert cache.clear() and os.listdir(folder) == ["notes.txt"]
 
 
 def test_what_a_kill_in_mid_write_leaves_is_swept_up_later(folder):
-    CACHE.write("aa", b"graph")
-    old, in_progress = folder / ".0a.part", folder / ".0b.part"
+    CACHE.write(A, b"graph")
+    old, in_progress = folder / ".kiln-00000000000a.part", folder / ".kiln-00000000000b.part"
     old.touch(), in_progress.touch(), os.utime(old, (0, 0))
-    CACHE.write("bb", b"graph")
-    assert in_progress.exists() and not old.exists() and CACHE.names("") == ["aa", "bb"]
+    CACHE.write(B, b"graph")
+    assert in_progress.exists() and not old.exists() and CACHE.names("") == [A, B]
+
+
+def test_files_that_only_look_like_entries_are_never_counted_or_deleted(folder, monkeypatch):
+    CACHE.write(A, b"graph")
+    names = ["2026-01-05.kiln", "face.kiln", ".abc.part", "f-1.kiln", f"{A}.kiln", "cafe-0123456789.kiln"]
+    names += [".0123456789ab.part", f"{file_of(folder, A).name}.bak", f"my {file_of(folder, A).name}"]
+    for name in names:
+        (folder / name).write_text("mine")
+        os.utime(folder / name, (0, 0))
+    assert cache.size() == 32 + len("graph")
+    monkeypatch.setenv("KILN_CACHE_GB", "1e-9")
+    CACHE.write(B, b"graph")
+    kiln.free_cache(disk=True)
+    assert sorted(os.listdir(folder)) == sorted(names)
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
@@ -83,11 +99,11 @@ def test_a_full_disk_is_reported_once_and_keeps_what_was_there(folder, monkeypat
         return real_open("/dev/full", os.O_WRONLY)
 
     real_open = os.open
-    CACHE.write("aa", b"graph")
+    CACHE.write(A, b"graph")
     monkeypatch.setattr(os, "open", on_a_full_disk)
-    CACHE.write("aa", b"other")
-    CACHE.write("bb", b"other")
-    assert CACHE.read("aa") == b"graph" and len(os.listdir(folder)) == 1
+    CACHE.write(A, b"other")
+    CACHE.write(B, b"other")
+    assert CACHE.read(A) == b"graph" and len(os.listdir(folder)) == 1
     assert caplog.text.count("No space left") == 1
 
 

@@ -94,10 +94,12 @@ class CudaBackend(Backend):
                 TritonGraph(self, artifact.code) if artifact.kind == "triton" else load_torchs_artifact(artifact.code)
             )
 
-    def replayed(self, host: Host, module: torch.nn.Module, trace: Trace, binding: Binding) -> Kernel:
+    def replayed(
+        self, host: Host, module: torch.nn.Module, trace: Trace, binding: Binding, captures: bool = True
+    ) -> Kernel:
         if not (self.can_replay and trace.is_on_one_device):
             return binding.graph.kernel
-        return lambda arguments: self._replayer.run(host, module, trace, binding, arguments)
+        return functools.partial(self._replayer.run, host, module, trace, binding, captures)
 
     def is_capturing(self) -> bool:
         return self.can_replay and torch.cuda.is_current_stream_capturing()

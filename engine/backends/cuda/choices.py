@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 from ... import settings
-from ...ir.distance import noise_floor, relative_error
+from ...ir.distance import agree
 from ...ir.execute import with_strides
 from ...ir.program import ATTENTION_BACKENDS, Program
 from ..tuner import Tuner
@@ -89,7 +89,7 @@ def _magnitudes(tensor: Tensor) -> tuple[Any, ...]:
 
 def _agrees(result: Tensor, expected: Tensor) -> bool:
     # Each of the two has its own rounding.
-    return relative_error(result, expected) <= 2 * noise_floor(expected.dtype)
+    return agree(result, expected, roundings=2)
 
 
 def _operator(kind: str) -> Any:

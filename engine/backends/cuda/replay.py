@@ -19,7 +19,8 @@ from ...capture.host import Host
 from ...capture.signature import Trace
 from ...diagnostics.stats import log
 from ...errors import first_line
-from ...ir.distance import noise_floor, relative_error
+from ...ir.distance import agree
+from ...ir.execute import copy_into
 from ...ir.sizes import span
 from ..graph import Binding
 
@@ -27,6 +28,8 @@ _ALIGNMENT = 512
 # Weights that are streamed or cast keep moving. After this many captures in quick succession a block makes no more.
 _MAX_SHORT_CAPTURES = 3
 _SHORT_CAPTURE_REPLAYS = 2
+# When there are more graphs that nothing replays than this, and than graphs in use, all are dropped and made again.
+_MAX_UNUSED = 64
 # Solvers read their status back, which would abort a capture.
 _WAITS = re.compile(r"aten\.(linalg_(?!\w*norm|cross|vecdot|matmul)|p?inverse|cholesky|svd|qr|lu_|det\.|(s?log)det)")
 
@@ -37,14 +40,15 @@ class CudaRecorder:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._pool = torch.cuda.graph_pool_handle()
-        self._stream = torch.cuda.Stream(device)
+        # Torch hands out each of its few streams many times. Those of this priority are seldom anyone else's.
+        self._stream = torch.cuda.Stream(device, priority=-1)
         self._finished = torch.cuda.Event()
-        # The allocator retires a pool with its last graph, after which no capture may name it.
-        self._keeper: torch.cuda.CUDAGraph | None = None
+        # All stay until all go: dropping one frees cuBLAS's workspace for the stream, which the others still use.
+        self.graphs: list[torch.cuda.CUDAGraph] = []
         self.bytes = 0
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
-        graph = torch.cuda.CUDAGraph()
+        self.graphs.append(graph := torch.cuda.CUDAGraph())
         current = torch.cuda.current_stream(self._device)
         self._stream.wait_stream(current)
         try:
@@ -63,11 +67,10 @@ class CudaRecorder:
                 self.bytes += max(torch.cuda.memory_reserved(self._device) - reserved, 0)
         except Exception:
             # A capture that has failed leaves its pool unfit for another.
-            self._pool, self._keeper = torch.cuda.graph_pool_handle(), None
+            self._pool = torch.cuda.graph_pool_handle()
             raise
         finally:
             current.wait_stream(self._stream)
-        self._keeper = self._keeper or graph
         return graph.replay
 
     def begin(self) -> None:
@@ -79,7 +82,7 @@ class CudaRecorder:
 
     def close(self) -> None:
         torch.cuda.synchronize(self._device)
-        self._keeper = None
+        self.graphs.clear()
         torch.cuda.empty_cache()
 
 
@@ -107,11 +110,14 @@ class _DevicePool:
     def size(self) -> int:
         return self.staging.numel() + int(self.recorder.bytes)
 
-    def run(self, host: Host, module: Any, trace: Trace, binding: Binding, arguments: list[Any]) -> Any:
+    def run(self, host: Host, module: Any, trace: Trace, binding: Binding, captures: bool, arguments: list[Any]) -> Any:
         inputs = arguments[len(binding.sizes) :]
         addresses = [inputs[index].data_ptr() for index in trace.program.weights]
         by_block = self.captures.setdefault(binding, weakref.WeakKeyDictionary())
         capture = by_block.get(module)
+        if not captures:
+            is_ready = capture and capture.replay and capture.addresses == addresses
+            return self._replay(trace, capture, inputs) if capture and is_ready else binding.graph.kernel(arguments)
         if capture is None or capture.addresses != addresses:
             # The first call at these addresses is an ordinary one: only weights that stay put are worth a capture.
             by_block[module] = _Capture(addresses, capture.wasted_after_move() if capture else 0)
@@ -127,7 +133,7 @@ class _DevicePool:
                 self._capture(trace, binding, capture, inputs, expected)
                 # The recorder's warm-up has left the right results there, which would pass for a replay's.
                 self.staging.fill_(255)
-                if not all(map(_agree, self._replay(trace, capture, inputs), expected)):
+                if not all(map(agree, self._replay(trace, capture, inputs), expected)):
                     raise RuntimeError("the replay gave another result")
         except Exception as error:
             log.warning("Kiln runs %s without CUDA graph replay: %s", binding.block, first_line(error))
@@ -137,17 +143,22 @@ class _DevicePool:
     def _capture(self, trace: Trace, binding: Binding, capture: _Capture, inputs: list[Any], outputs: Any) -> None:
         if name := next((name for name, *_ in trace.program.ops if _WAITS.match(name)), None):
             raise RuntimeError(f"{name} waits for the device")
+        used = sum(bool(each.replay) for by_block in self.captures.values() for each in by_block.values())
+        if len(self.recorder.graphs) - used > max(used, _MAX_UNUSED):
+            self._forget_captures()
+            self.recorder.close()
+            self.recorder = CudaRecorder(self.device)
         staged = self._stage([*(inputs[index] for index in trace.activations), *outputs])
         capture.inputs, capture.outputs = staged[: len(trace.activations)], staged[len(trace.activations) :]
         static = list(inputs)
         for index, buffer in zip(trace.activations, capture.inputs, strict=True):
-            _copy(buffer, inputs[index])
+            copy_into(buffer, inputs[index])
             static[index] = buffer
         kernel, sizes, results = binding.graph.kernel, binding.sizes, capture.outputs
 
         def work() -> None:
             for buffer, output in zip(results, kernel([*sizes, *static]), strict=True):
-                _copy(buffer, output)
+                copy_into(buffer, output)
 
         capture.replay = self.recorder.capture(work)
 
@@ -155,11 +166,16 @@ class _DevicePool:
         assert capture.replay
         self.recorder.begin()
         for buffer, index in zip(capture.inputs, trace.activations, strict=True):
-            _copy(buffer, inputs[index])
+            copy_into(buffer, inputs[index])
         capture.replay()
         outputs = [buffer.clone() for buffer in capture.outputs]
         self.recorder.end()
         return outputs
+
+    def _forget_captures(self) -> None:
+        for by_block in self.captures.values():
+            for capture in by_block.values():
+                capture.replay, capture.inputs, capture.outputs = None, (), ()
 
     def _stage(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         """Views of the staging buffer, laid out as `tensors` are."""
@@ -169,23 +185,10 @@ class _DevicePool:
         # Ordinary tensors, so that threads in and out of inference mode can both write to them.
         with torch.inference_mode(False):
             if sum(padded) > self.staging.numel():
-                for by_block in self.captures.values():
-                    for capture in by_block.values():
-                        capture.replay, capture.inputs, capture.outputs = None, (), ()
+                self._forget_captures()
                 self.staging = self.staging.new_empty(sum(padded))
             pieces = self.staging[: sum(padded)].split(padded)
             return [p.view(t.dtype).as_strided(t.shape, t.stride()) for p, t in zip(pieces, tensors, strict=True)]
-
-
-def _copy(buffer: torch.Tensor, tensor: torch.Tensor) -> None:
-    if 0 in buffer.stride():
-        first = tuple(slice(0, 1) if stride == 0 else slice(None) for stride in buffer.stride())
-        buffer, tensor = buffer[first], tensor[first]
-    buffer.copy_(tensor)
-
-
-def _agree(replayed: torch.Tensor, launched: torch.Tensor) -> bool:
-    return relative_error(replayed, launched) <= noise_floor(launched.dtype)
 
 
 class Replayer:
@@ -195,10 +198,12 @@ class Replayer:
         self._device, self._lock = device, threading.RLock()
         self._pool: _DevicePool | None = None
 
-    def run(self, host: Host, module: Any, trace: Trace, binding: Binding, arguments: list[Any]) -> Any:
+    def run(self, host: Host, module: Any, trace: Trace, binding: Binding, captures: bool, arguments: list[Any]) -> Any:
         with self._lock:
+            if not (captures or self._pool):
+                return binding.graph.kernel(arguments)
             self._pool = self._pool or _DevicePool(self._device)
-            return self._pool.run(host, module, trace, binding, arguments)
+            return self._pool.run(host, module, trace, binding, captures, arguments)
 
     def size(self) -> int:
         pool = self._pool

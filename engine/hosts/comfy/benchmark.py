@@ -11,7 +11,7 @@ import torch
 from ...diagnostics import payoff
 from ...diagnostics.peak_memory import PeakMemory
 from ...diagnostics.summary import Summary
-from ...ir.distance import relative_error
+from ...ir.distance import between
 from ...runtime.engine import DEFAULT
 from . import model as kiln_model
 from . import sampling
@@ -53,7 +53,7 @@ def run(patcher: Any, positive: Any, negative: Any, latent: dict[str, Any], step
                 for name in models
             ),
             f"Speed-up: {steady['Eager'] / steady['Kiln']:.2f}x (median of {_ROUNDS} interleaved rounds){tie}",
-            f"Difference in the latent: {relative_error(results['Kiln'], results['Eager']):.1e} (relative L2)",
+            f"Difference in the latent: {between(results['Kiln'], results['Eager']).whole:.1e} (relative L2)",
             f"Compile time: {payoff.compile_time(costs, sum(summary.compiled for summary in summaries))}",
             f"Compiling pays off: {payoff.pays_off(eager, kiln, costs, steps)}",
             f"Graphs ran {done['graph_calls']} of {done['graph_calls'] + done['eager_calls']} block calls",

@@ -1,5 +1,6 @@
 """Asks the host for room for one block's weights. It plans for one layer's, but a graph needs all of them at once."""
 
+from contextlib import suppress
 from typing import Any
 
 import comfy.model_management as management
@@ -18,7 +19,10 @@ def prepare_sampling(executor: Any, patcher: Any, *args: Any, **kwargs: Any) -> 
 
     def memory_required(*args: Any, **kwargs: Any) -> float:
         activations: float = estimate(*args, **kwargs)
-        return activations + needed(patcher, activations)
+        # If the blocks cannot be found, the run will meet the same error and report it.
+        with suppress(Exception):
+            return activations + needed(patcher, activations)
+        return activations
 
     model.memory_required = memory_required
     try:

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from ...runtime.run import Run
+from ...runtime import boundary
 from . import marks
-from .model import resolution_of
+from .model import Runs, resolution_of
 
 
 def _set(target: Any, name: str, value: Any) -> None:
@@ -35,7 +35,7 @@ def _replaced(target: Any, name: str, value: Any) -> Iterator[None]:
 class _GetControl:
     def __init__(self, control: Any, mark: marks.Mark) -> None:
         self.mark, self.covered = mark, vars(control).get("get_control")
-        self.runs: dict[torch.nn.Module, Run] = {}
+        self.runs = Runs(mark.setup, mark.display)
         self._control, self._get_control = control, control.get_control
 
     def __call__(self, x_noisy: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -46,10 +46,9 @@ class _GetControl:
         scale = getattr(latent_format, "spacial_downscale_ratio", 8)
 
         def forward(*args: Any, **kwargs: Any) -> Any:
-            run = self.runs.get(model) or self.runs.setdefault(model, self.mark.start(model))
-            step = run.step(resolution_of(x_noisy.shape, scale), x_noisy.device)
-            with _replaced(model, "forward", own), step:
-                return model.forward(*args, **kwargs)
+            place = resolution_of(x_noisy.shape, scale), x_noisy.device
+            with _replaced(model, "forward", own):
+                return self.runs.step(model, lambda _: place, lambda: model.forward(*args, **kwargs))
 
         with ExitStack() as stack:
             stack.enter_context(_replaced(model, "forward", forward))
@@ -83,8 +82,7 @@ def pre_run(method: Callable[..., Any], control: Any, /, *args: Any, **kwargs: A
 
 def cleanup(method: Callable[..., Any], control: Any, /, *args: Any, **kwargs: Any) -> Any:
     if wrapper := _take_off(control):
-        for run in wrapper.runs.values():
-            wrapper.mark.display.finish("ControlNet", run)
+        boundary.harmlessly(wrapper.runs.finish, True, "ControlNet")
         if not wrapper.runs:
             wrapper.mark.display.show("No graphs ran, because the sampler did not call this ControlNet's model.")
     return method(control, *args, **kwargs)

@@ -6,6 +6,7 @@ from typing import Any
 
 import folder_paths
 
+from ... import self_test
 from ...diagnostics.stats import log
 from . import contract, workflow
 from .boards import Boards
@@ -32,7 +33,7 @@ def prompt_starts(prompt: workflow.Prompt, outputs: Iterable[str]) -> None:
     global running, _last, _used_kiln
     running = workflow.nodes_that_run(prompt, outputs)
     has_kiln = any(str(node.get("class_type")).startswith("Kiln") for node in running.values())
-    if not (has_kiln or _used_kiln):
+    if not (has_kiln or _used_kiln) or self_test.problem():
         return
     from ...runtime.engine import DEFAULT
     from . import methods, room, scopes

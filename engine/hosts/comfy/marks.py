@@ -9,9 +9,7 @@ from typing import Any
 import torch
 
 from ...runtime.engine import Setup
-from ...runtime.run import Run
 from .display import Display
-from .model import start_run
 
 _KEY = "kiln"
 _PATCHERS = ("patcher", "control_model_wrapped")
@@ -23,9 +21,6 @@ class Mark:
     display: Display
     # The threads and models that are inside a run.
     active: set[tuple[int, torch.nn.Module]] = field(default_factory=set)
-
-    def start(self, root: torch.nn.Module) -> Run:
-        return start_run(root, self.setup, self.display)
 
     def __deepcopy__(self, memo: Any) -> "Mark":
         return self

@@ -11,7 +11,9 @@ from typing import Any
 
 import torch
 
+from ...runtime import boundary
 from . import contract, control_net, marks
+from .model import Runs
 
 # Each is given the method, the object and the call's arguments.
 Wrappers = Mapping[str, Callable[..., Any]]
@@ -24,16 +26,16 @@ def _as_run(name: str | None, method: Callable[..., Any], part: Any, /, *args: A
         return method(part, *args, **kwargs)
     given = next((value for value in (*args, *kwargs.values()) if hasattr(value, "shape")), None)
     resolution = f"{name} {'x'.join(map(str, getattr(given, 'shape', ())[1:]))}" if name else "text"
-    run, is_finished = mark.start(root), False
+    runs, is_finished = Runs(mark.setup, mark.display), False
     mark.active.add((thread, root))
     try:
-        with run.step(resolution, _device(part, root)):
-            result = method(part, *args, **kwargs)
+        call = functools.partial(method, part, *args, **kwargs)
+        result = runs.step(root, lambda _: (resolution, _device(part, root)), call)
         is_finished = True
         return result
     finally:
         mark.active.remove((thread, root))
-        mark.display.finish(type(root).__name__, run, is_finished)
+        boundary.harmlessly(runs.finish, is_finished)
 
 
 def _device(part: Any, root: torch.nn.Module) -> torch.device:

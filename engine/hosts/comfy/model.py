@@ -1,59 +1,98 @@
 """Puts Kiln on a ModelPatcher. It adds three wrappers and leaves nothing on the model, which clones share."""
 
+import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from comfy.patcher_extension import WrappersMP
 
+from ...diagnostics.stats import log
+from ...errors import CompileError
+from ...runtime import boundary
 from ...runtime.engine import Setup
 from ...runtime.run import Run
+from ...runtime.run_state import record_failure
 from . import advice, block_room, room, scopes
 from .display import Display
 from .host import HOST
 
 _KEY = "kiln"
+# A call's resolution and device.
+Place = tuple[str, torch.device]
 NOT_A_MODEL = "holds no diffusion model that takes ComfyUI's patches"
 
 
-def start_run(root: torch.nn.Module, setup: Setup, display: Display) -> Run:
-    room.watch()
-    scopes.watch()
-    setup.engine.stats.advisers[HOST.name] = advice.remedy
-    run = Run(HOST, root, setup, display.progress)
-    run.measuring.times_host = display.collect is None
-    return run
+class Runs:
+    """One for each model while a sampler, a VAE or a text encoder is at work. With several GPUs each has a copy."""
+
+    def __init__(self, setup: Setup, display: Display) -> None:
+        self._setup, self._display = setup, display
+        self._runs: dict[torch.nn.Module, Run] = {}
+        self._failures: dict[str, None] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._runs or self._failures)
+
+    def step(self, root: torch.nn.Module, place: Callable[[Run], Place], call: Callable[[], Any]) -> Any:
+        """Makes a call of the model through graphs."""
+
+        def through_graphs(call: Callable[[], Any]) -> Any:
+            run = self._runs.get(root) or self._runs.setdefault(root, self._start(root))
+            with run.step(*place(run)):
+                return call()
+
+        def report(failure: CompileError) -> None:
+            self._failures[record_failure(self._setup, HOST, type(root).__name__, failure)] = None
+
+        return boundary.around(HOST, through_graphs, call, report)
+
+    def _start(self, root: torch.nn.Module) -> Run:
+        room.watch()
+        scopes.watch()
+        self._setup.engine.stats.advisers[HOST.name] = advice.remedy
+        run = Run(HOST, root, self._setup, self._display.progress)
+        run.measuring.times_host = self._display.collect is None
+        return run
+
+    def finish(self, is_finished: bool = True, name: str = "") -> None:
+        display = dataclasses.replace(self._display, notes=(*self._display.notes, *self._failures))
+        for root, run in self._runs.items():
+            display.finish(name or type(root).__name__, run, is_finished)
+        if self._failures and not self._runs:
+            log.warning("Kiln: %s", text := " ".join(self._failures))
+            display.show(text)
 
 
 class ModelWrapper:
     def __init__(self, setup: Setup, display: Display) -> None:
         self.setup = setup
         self.display = display
-        # One run for each model while a sampler is at work: with several GPUs there is a copy on each.
-        self._runs: dict[torch.nn.Module, Run] | None = None
+        self._runs: Runs | None = None
 
     def sample(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
         if self._runs is not None:
             return executor(*args, **kwargs)
-        self._runs, is_finished = {}, False
+        self._runs, is_finished = Runs(self.setup, self.display), False
         try:
             result = executor(*args, **kwargs)
             is_finished = True
             return result
         finally:
             runs, self._runs = self._runs, None
-            for root, run in runs.items():
-                self.display.finish(type(root).__name__, run, is_finished)
+            boundary.harmlessly(runs.finish, is_finished)
 
     def apply_model(self, executor: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        model = executor.class_obj
-        root, runs = model.diffusion_model, {} if self._runs is None else self._runs
-        if root not in runs:
-            runs.setdefault(root, start_run(root, self.setup, self.display))
+        model, runs = executor.class_obj, Runs(self.setup, self.display) if self._runs is None else self._runs
+
+        def place(run: Run) -> Place:
             # The stock node swaps its compiled modules in for the length of each call.
             if any(getattr(each, "__name__", "") == "apply_torch_compile_wrapper" for each in executor.wrappers):
-                runs[root].step_aside()
-        with runs[root].step(resolution_of(x.shape, pixels_per_latent(model)), x.device):
-            return executor(x, *args, **kwargs)
+                run.step_aside()
+            return resolution_of(x.shape, pixels_per_latent(model)), x.device
+
+        return runs.step(model.diffusion_model, place, functools.partial(executor, x, *args, **kwargs))
 
 
 def pixels_per_latent(model: Any) -> int:

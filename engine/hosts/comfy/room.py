@@ -8,6 +8,7 @@ from typing import Any
 
 import comfy.model_management as management
 
+from ...runtime import boundary
 from ...runtime.engine import DEFAULT
 from . import contract
 
@@ -22,14 +23,18 @@ def watch() -> None:
 
     @functools.wraps(original)
     def free_memory(memory_required: float, device: Any, *args: Any, **kwargs: Any) -> Any:
-        if device is not None and memory_required > management.get_free_memory(device):
-            # Unload Models asks for more than any device has, and then every pool goes.
-            DEFAULT.empty_pool(device if memory_required < 1e29 else None)
-            if not management.is_device_cpu(device):
-                DEFAULT.jobs.make_way()
+        boundary.harmlessly(_make_room, memory_required, device)
         return original(memory_required, device, *args, **kwargs)
 
     management.free_memory = _wrapper = free_memory
+
+
+def _make_room(memory_required: float, device: Any) -> None:
+    if device is not None and memory_required > management.get_free_memory(device):
+        # Unload Models asks for more than any device has, and then every pool goes.
+        DEFAULT.empty_pool(device if memory_required < 1e29 else None)
+        if not management.is_device_cpu(device):
+            DEFAULT.jobs.make_way()
 
 
 def unwatch() -> None:

@@ -1,0 +1,97 @@
+"""Makes one call-out, and holds what it does against the closed list of what a graph can go on with.
+
+It may write into any tensor, edit the dicts that it is given, and return what `Outcome` has a form for. All else that
+it does to the block's objects is taken back, and the host runs the block with the recorded effects.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..capture import outcomes
+from ..capture.outcomes import Path
+from ..ir.fakes import storage_id
+from .effects import ALL, Objects
+from .journal import is_unchanged, saved
+from .tape import Entry, Tape
+
+
+class Reach(NamedTuple):
+    """What a call may get at, of all that the block uses."""
+
+    # The graph's tensors that own the memory of its arguments. They are new to foreign code, unless also in `older`.
+    owners: Sequence[Tensor] = ()
+    # The block's inputs, and what earlier call-outs have had.
+    older: Sequence[Tensor] = ()
+    # What the block has made, for this call or an earlier one: lists, dicts, and tensors whose memory is the graph's.
+    objects: Sequence[Any] = ()
+    # The caller's lists and dicts that hold the block's writes for the length of the call.
+    lent: Sequence[Any] = ()
+
+
+def make(tape: Tape, entry: Entry, call: Any, reach: Reach, known: frozenset[Path], is_thorough: bool) -> bool:
+    """Returns whether a graph can go on. `known` are the arguments that it has written into before.
+
+    A thorough call waits for the device, to learn which it writes into.
+    """
+    made = {id(call[1]), *map(id, reach.objects), *map(id, reach.lent)}
+    passed = outcomes.objects_in(call, made)
+    own = _own_tensors(call, made)
+    entry.given = {path: (each, None) for path, each in passed.values() if id(each) in made or _is_subclass(each)}
+    entry.given |= {path: (each, each.data) for path, each in own.items()}
+    computed = set(map(storage_id, reach.owners))
+    before = {path: saved(each) for path, each in own.items()} if is_thorough else {}
+    tensors = (each for each, memory in entry.given.values() if _is_made(each, memory, computed))
+    objects = Objects([*reach.objects, *reach.lent, *tensors])
+    with tape.journal.watching(reach.older, entry.changes):
+        tape.record(entry, call)
+    keeps = objects.may_be_kept()
+    entry.edits = objects.edits()
+    allowed = [edit for edit in entry.edits if edit.key is not ALL and id(edit.target) in passed]
+    edits = [(passed[id(target)][0], key, new) for target, key, _, new in allowed]
+    outcome, entry.made = outcomes.outcome_of(entry.result, entry.error, edits, passed)
+    writes = known | {path for path, content in before.items() if not is_unchanged(*content)}
+    entry.touched = {storage_id(entry.given[path][1]) for path in writes & own.keys()}  # type: ignore[arg-type]
+    if is_thorough:
+        tape.journal.settle()
+    else:
+        entry.touched |= computed - set(map(storage_id, reach.older))
+    writes_elsewhere = any(storage_id(memory) not in entry.touched for memory, _ in entry.changes)
+    tape.note_outcome(entry, outcome._replace(writes=writes, writes_elsewhere=writes_elsewhere, keeps=keeps))
+    if is_refused := len(allowed) < len(entry.edits):
+        tape.take_back(entry.edits)
+    return not is_refused
+
+
+def _is_subclass(value: Any) -> bool:
+    """The block may have made one around a graph's tensor."""
+    return isinstance(value, Tensor) and type(value) not in (Tensor, torch.nn.Parameter)
+
+
+def _is_made(value: Any, memory: Tensor | None, computed: set[int]) -> bool:
+    """The guard looks after the caller's tensors."""
+    return _is_subclass(value) if memory is None else storage_id(memory) in computed
+
+
+def _own_tensors(call: Any, made: set[int]) -> dict[Path, Tensor]:
+    """The arguments, and what the containers hold that were made for the call. Others hold the caller's tensors."""
+
+    def is_own(path: Path) -> bool:
+        holders = (outcomes.follow(call, path[:end]) for end in range(1, len(path)))
+        return all(not isinstance(holder, dict) or id(holder) in made for holder in holders)
+
+    return {path: tensor for path, tensor in outcomes.tensors_in(call, made).items() if is_own(path)}
+
+
+def has_only_tensors(call: Any) -> bool:
+    return all(type(value) in (Tensor, tuple) or path == (1,) for path, value in outcomes.walk(call))
+
+
+def let_go(entry: Entry, needed: Iterable[Tensor]) -> None:
+    """Of the arguments that the block has no more use for, such as a kernel's queries, keys and values."""
+    kept = set(map(storage_id, needed)) | {storage_id(entry.given[path][1]) for path in entry.outcome.writes}  # type: ignore[arg-type]
+    entry.owners = [each if each is not None and storage_id(each) in kept else None for each in entry.owners]
+    entry.given = {path: pair for path, pair in entry.given.items() if pair[1] is None or storage_id(pair[1]) in kept}
+    entry.touched &= kept

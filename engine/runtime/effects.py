@@ -1,0 +1,141 @@
+"""What a call-out did to the objects that the block had made, and doing the same to those of a second run."""
+
+import sys
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..capture import outcomes
+from ..capture.outcomes import Path
+from ..capture.reads import MISSING
+from ..ir.execute import copy_into
+from ..ir.fakes import storage_id
+
+
+class Edit(NamedTuple):
+    """Of a dict's entry. With `ALL` for a key it is of a list's items, or of a tensor's memory and attributes."""
+
+    target: Any
+    key: Any
+    old: Any
+    new: Any
+
+
+ALL = object()
+
+
+def _state(value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return value.copy()
+    return value.data if type(value) is Tensor else None, type(value), dict(vars(value))
+
+
+def place_of(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def _identities(value: Any) -> list[Any]:
+    return [*value, *map(id, value.values())] if isinstance(value, dict) else list(map(id, value))
+
+
+class Objects:
+    """Tensors, lists and dicts as they are before a call."""
+
+    def __init__(self, objects: Iterable[Any]) -> None:
+        self._states = [(each, _state(each)) for each in {id(each): each for each in objects}.values()]
+        self._references = self._count_references()
+
+    def _count_references(self) -> list[int]:
+        return [sys.getrefcount(each) for each, _ in self._states if not isinstance(each, Tensor)]
+
+    def may_be_kept(self) -> bool:
+        """Whether anything new holds one of the lists or dicts."""
+        return self._count_references() != self._references
+
+    def edits(self) -> list[Edit]:
+        found = []
+        for now, old in self._states:
+            if isinstance(now, dict):
+                entries = ((key, old.get(key, MISSING), now.get(key, MISSING)) for key in now | old)
+                found += [Edit(now, *entry) for entry in entries if entry[1] is not entry[2]]
+            elif isinstance(now, list):
+                found += [Edit(now, ALL, old, now.copy())] * (_identities(now) != _identities(old))
+            elif (
+                type(now) is not old[1]
+                or _identities(vars(now)) != _identities(old[2])
+                or (old[0] is not None and place_of(now) != place_of(old[0]))
+            ):
+                found.append(Edit(now, ALL, old, _state(now)))
+        return found
+
+
+def put(target: Any, key: Any, value: Any) -> None:
+    """Makes an edit, or takes it back."""
+    if isinstance(target, Tensor):
+        memory, target.__class__, attributes = value
+        if memory is not None:
+            target.data = memory
+        vars(target).clear()
+        vars(target).update(attributes)
+    elif key is ALL:
+        target[:] = value
+    else:
+        outcomes.put(target, key, value)
+
+
+class Twins:
+    """For one run of the block after the first: which of its objects stands for each that a call-out has had."""
+
+    def __init__(self) -> None:
+        self._objects: dict[int, tuple[Any, Any]] = {}
+        # The memory that the call-out had, and this run's.
+        self._memories: list[tuple[Tensor, Tensor]] = []
+
+    def meet(self, given: dict[Path, tuple[Any, Tensor | None]], call: Any) -> None:
+        for path, (old, memory) in given.items():
+            self._objects[id(old)] = old, (new := outcomes.follow(call, path))
+            if memory is not None and storage_id(new) != storage_id(memory) and new.shape == memory.shape:
+                self._memories.append((memory, new.data))
+
+    def follow_writes(self, storages: set[int]) -> None:
+        for old, new in self._memories:
+            if storage_id(old) in storages:
+                copy_into(new, old)
+
+    def repeat(self, edits: list[Edit]) -> None:
+        for target, key, _, new in edits:
+            if isinstance(target, Tensor):
+                new = None if new[0] is None else self._moved(new[0]), *new[1:]
+            else:
+                new = list(map(self._twin, new)) if key is ALL else self._twin(new)
+            for each in {id(each): each for each in (target, self._twin(target))}.values():
+                put(each, key, new)
+
+    def share_memory(self, tensors: Iterable[Tensor]) -> None:
+        """Foreign code may have kept these, or returned them as views of its arguments."""
+        for tensor in tensors:
+            if (moved := self._moved(tensor)) is not tensor:
+                tensor.data = moved
+
+    def finish(self) -> None:
+        """For views that foreign code has kept, which then show what the block wrote later."""
+        for old, new in self._memories:
+            copy_into(old, new)
+
+    def _twin(self, value: Any) -> Any:
+        return self._objects.get(id(value), (None, value))[1]
+
+    def _moved(self, tensor: Tensor) -> Tensor:
+        """The same view of this run's memory."""
+        for old, new in self._memories:
+            if storage_id(old) == storage_id(tensor):
+                start = tensor.storage_offset() + (_start(new) - _start(old)) // tensor.element_size()
+                moved = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+                return moved.set_(new.untyped_storage(), start, tensor.shape, tensor.stride())
+        return tensor
+
+
+def _start(tensor: Tensor) -> int:
+    return int(tensor.storage_offset()) * tensor.element_size()
