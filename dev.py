@@ -2,6 +2,7 @@
 
     python dev.py demo [args]                    one workflow with and without Kiln; --card uses the mock card
     python dev.py test [--quick] [pytest args]   ruff, mypy and pytest; --quick leaves out slow tests
+    python dev.py stack NAME... [--quick]        the engine's and the hosts' tests on, say, python=3.14 torch=2.11
     python dev.py bench [args]                   benchmarks/run.py
     python dev.py gpu-check [args]               benchmarks/gpu_check.py, on a GPU with this interpreter and no set-up
 
@@ -9,24 +10,25 @@ The host is the ComfyUI that COMFYUI_DIR names or that this pack sits in, else a
 your own environment, and nothing is written outside this folder and the system's temporary one.
 """
 
+import itertools
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
 from devkit import host
 from devkit.paths import DEV, ROOT
+from devkit.stack import Stack, StackError
 
-VENV = DEV / "venv"
-PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
-TOOLS = "ruff mypy pytest diffusers peft accelerate gguf torchao bitsandbytes playwright hatchling".split()
-UNNEEDED = "comfyui-workflow-templates"  # large, and the host only logs its absence
+PYTHON = Stack().python
+# Each process takes about as long as the others.
 SECOND_HALF = ("tests/product", "tests/server", "tests/store")
 CUDA_TESTS = "tests/cuda"
+STACK_TESTS = ("tests/engine",), ("tests/models", "tests/pipelines")
 
 
 def run(*command: str | Path, cwd: Path = ROOT) -> None:
@@ -35,26 +37,15 @@ def run(*command: str | Path, cwd: Path = ROOT) -> None:
         sys.exit(status)
 
 
-def requirements(host_dir: Path) -> str:
-    files = (host_dir / "requirements.txt", ROOT / "requirements.txt")
-    lines = [line.strip() for file in files for line in file.read_text(encoding="utf-8").splitlines()]
-    return "\n".join([line for line in lines if line and not line.startswith(("#", UNNEEDED))] + TOOLS) + "\n"
-
-
-def set_up(*other_hosts: str) -> None:
+def set_up(*other_hosts: str, stack: Stack = Stack()) -> None:  # noqa: B008
     """Make the virtual environment and get the hosts, skipping what is already there."""
-    if not any(PYTHON.parent.glob("pip*")):  # pip comes last, so this also repairs an interrupted set-up
-        run(sys.executable, "-m", "venv", VENV)
-    wanted = requirements(host.own_host() or host.fetch_host(host.CURRENT, PYTHON))
+    stack.create()
+    folder = host.own_host() or host.fetch_host(host.CURRENT, stack.python)
     for version in other_hosts:
-        host.fetch_host(version, PYTHON)
-    stamp = VENV / "installed.txt"
-    if not stamp.exists() or stamp.read_text(encoding="utf-8") != wanted:
-        pending = VENV / "installing.txt"
-        pending.write_text(wanted, encoding="utf-8")
-        print(f"Installing packages into {VENV}. The first time takes a few minutes.", flush=True)
-        run(PYTHON, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "-r", pending)
-        pending.replace(stamp)
+        host.fetch_host(version, stack.python)
+    stack.install(folder)
+    # Without it, each of the many processes would compile all that it imports.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
 def check_types() -> None:
@@ -78,16 +69,33 @@ def test(args: list[str]) -> None:
         host.fetch_aimdo(PYTHON)
     run(PYTHON, "-m", "ruff", "check", ".")
     check_types()
+    rest = [f"--ignore={folder}" for folder in (*SECOND_HALF, CUDA_TESTS)]
+    run_tests(PYTHON, args, rest, SECOND_HALF, [CUDA_TESTS])
+
+
+def stack(args: list[str]) -> None:
+    """Names come first, and then pytest's arguments."""
+    names = list(itertools.takewhile(lambda arg: not arg.startswith(("-", "tests")), args))
+    if not names:
+        raise StackError("Name the stack, as in: python dev.py stack python=3.14 torch=2.11 comfy-kitchen")
+    set_up(host.OLDEST, stack=(named := Stack.named(names)))
+    if sys.platform != "darwin":
+        host.fetch_aimdo(named.python)
+    named.describe()
+    run_tests(named.python, args[len(names) :], *STACK_TESTS)
+
+
+def run_tests(python: Path, args: list[str], *groups: Sequence[str]) -> None:
+    """The groups side by side, unless `args` has more than --quick."""
     others = [arg for arg in args if arg != "--quick"]
-    options = ["-m", "not slow"] if "--quick" in args else []
-    pytest = [str(PYTHON), "-m", "pytest", *options]
-    # A process holds one host, on the CPU or on the card, so the CUDA tests have one of their own.
-    cuda = [str(PYTHON), "-m", "devkit.cuda_tests", *options]
-    if others:
-        run(*(cuda if any(CUDA_TESTS in Path(arg).as_posix() for arg in others) else pytest), *others)
-    else:
-        rest = [f"--ignore={folder}" for folder in (*SECOND_HALF, CUDA_TESTS)]
-        run_side_by_side([*pytest, *rest], [*pytest, *SECOND_HALF], [*cuda, CUDA_TESTS])
+
+    def command(group: Sequence[str]) -> list[str]:
+        # A process holds one host, on the CPU or on the card, so the CUDA tests have one of their own.
+        on_card = any(Path(arg).as_posix().removeprefix(f"{ROOT.as_posix()}/").startswith(CUDA_TESTS) for arg in group)
+        options = ["-m", "not slow"] if "--quick" in args else []
+        return [str(python), "-m", "devkit.cuda_tests" if on_card else "pytest", *options, *group]
+
+    run(*command(others)) if others else run_side_by_side(*map(command, groups))
 
 
 def run_side_by_side(first: list[str], *others: list[str]) -> None:
@@ -132,7 +140,13 @@ def gpu_check(args: list[str]) -> None:
     run_script(PYTHON if is_local else sys.executable, "benchmarks/gpu_check.py", args)
 
 
-COMMANDS: dict[str, Callable[[list[str]], None]] = {"demo": demo, "test": test, "bench": bench, "gpu-check": gpu_check}
+COMMANDS: dict[str, Callable[[list[str]], None]] = {
+    "demo": demo,
+    "test": test,
+    "stack": stack,
+    "bench": bench,
+    "gpu-check": gpu_check,
+}
 
 
 def main(argv: list[str]) -> None:
@@ -141,7 +155,7 @@ def main(argv: list[str]) -> None:
         sys.exit(0 if argv[:1] in (["-h"], ["--help"]) else 2)
     try:
         COMMANDS[argv[0]](argv[1:])
-    except host.HostError as error:
+    except (host.HostError, StackError) as error:
         sys.exit(str(error))
     except KeyboardInterrupt:
         sys.exit(130)

@@ -22,7 +22,7 @@ from devkit.models.diffusion import empty_network
 from devkit.models.weights import Weights
 from devkit.paths import DEV, import_kiln
 
-from . import in_process, regional
+from . import in_process, regional, scale
 
 
 class Model(NamedTuple):
@@ -52,7 +52,9 @@ _TIMED_STEPS = 5
 
 def measure(name: str, only: Sequence[str], rounds: int) -> dict[str, Any]:
     """Each in a process on the card. No time to compile is measured, so both compilers keep their caches."""
-    folder = DEV / "bench-card"
+    folder, model = DEV / "bench-card", MODELS[name]
+    # Nothing is computed, so only the depth takes time.
+    model = scale.choose(model, model._replace(config={}))
     variables = {"KILN_CACHE_DIR": folder / "kiln", "TORCHINDUCTOR_CACHE_DIR": folder / "torch", "KILN_CARD_MIB": 81920}
     variables |= {"KILN_KEY_FILE": folder / "key", "KILN_CARD_COUNT_ONLY": 1, "TORCHINDUCTOR_COMPILE_THREADS": 1}
     with (
@@ -63,7 +65,7 @@ def measure(name: str, only: Sequence[str], rounds: int) -> dict[str, Any]:
         rows = {}
         for contender in only or CONTENDERS:
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
-                rows[contender] = child.submit(_on_the_card, MODELS[name], contender, rounds).result()
+                rows[contender] = child.submit(_on_the_card, model, contender, rounds).result()
     for column, base in (
         ("ms", "eager"),
         ("launches", "torch.compile"),

@@ -1,6 +1,5 @@
 """Real servers that run the same work in different ways."""
 
-import os
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -60,7 +59,7 @@ class Contender:
     workers_peak: int = 0
     samples: list[float] = field(default_factory=list)
 
-    def run(self, prompt: Prompt) -> tuple[float, list[Event]]:
+    def run(self, prompt: Prompt, waits: bool = True) -> tuple[float, list[Event]]:
         """Seconds from the queue to the end, and what the server said. Keeps the peaks of resident memory."""
         process = psutil.Process(self.server.pid)
         start = time.perf_counter()
@@ -68,7 +67,15 @@ class Contender:
             _, events = self.server.watch(prompt, timeout=TIMEOUT_S)
         self.peak, self.workers_peak = max(self.peak, own.bytes), max(self.workers_peak, workers.bytes)
         self.last_peak = own.bytes
-        return time.perf_counter() - start, events
+        seconds = time.perf_counter() - start
+        if waits:
+            self.wait_for_builds()
+        return seconds, events
+
+    def wait_for_builds(self) -> None:
+        """A worker that builds ahead would run beside whichever contender comes next."""
+        while self.way.is_kiln and self.server.status()["compiling"]:
+            time.sleep(0.3)
 
     def restart(self) -> None:
         """With a new, empty temporary folder, as after a reboot."""
@@ -110,7 +117,6 @@ def started(
             home = folder if is_cold or not contenders else contenders[names[0]].folder
             env = {"TMPDIR": str(folder / "tmp"), "TEMP": str(folder / "tmp"), "KILN_DISABLE": WAYS[name].without}
             env |= {"KILN_CACHE_DIR": str(home / "cache"), "KILN_KEY_FILE": str(home / "key")}
-            env["KILN_PREBUILD"] = os.environ.get("KILN_PREBUILD", "0")
             packs = {"benchmarks": ROOT / "benchmarks" / "pack", "regional": ROOT / "benchmarks" / "regional"}
             server = Server(folder / "base", packs=packs, args=[*WAYS[name].args, *args], env=env, cpu=cpu)
             contenders[name] = Contender(WAYS[name], stack.enter_context(server), folder)

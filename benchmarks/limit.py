@@ -5,13 +5,15 @@ import time
 
 import torch
 
+from .scale import choose
+
 _SHAPES = ((1024, 1024, 1024), (2048, 640, 2560), (1280, 3072, 3072))
 
 
 def matmul_rate(dtype: torch.dtype, device: str) -> float:
     """FLOPs a second: the best over a few shapes, and on a CPU over the BLAS library and oneDNN."""
     best = 0.0
-    for rows, inner, outer in _SHAPES:
+    for rows, inner, outer in choose(_SHAPES, _SHAPES[:1]):
         scale = 1 if device == "cpu" else 4
         a, b = (torch.randn(n * scale, inner * scale, dtype=dtype, device=device) for n in (rows, outer))
         kernels = [functools.partial(torch.nn.functional.linear, a, b)]

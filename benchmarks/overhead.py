@@ -13,7 +13,7 @@ import torch
 from devkit.meter import loaded_graphs
 from devkit.models import Case, load_case
 
-from . import in_process
+from . import in_process, scale
 
 _TINY = 32
 # The first steps of a run take the full guard, and the later ones the quick one.
@@ -23,7 +23,8 @@ _OPENING_STEPS = 2
 def _against_eager(family: str, rounds: int) -> dict[str, float]:
     case = in_process.narrow(family)
     ways = (case.model, in_process.compiled(case.model))
-    times = [[in_process.step_seconds(case, model, 10, size=_TINY) for model in ways] for _ in range(1 + 5 * rounds)]
+    turns = range(1 + scale.choose(5, 1) * rounds)
+    times = [[in_process.step_seconds(case, model, 10, size=_TINY) for model in ways] for _ in turns]
     eager, kiln = map(statistics.median, zip(*times[1:], strict=True))
     return {"eager ms": eager * 1e3, "Kiln ms": kiln * 1e3, "speed-up": statistics.median(a / b for a, b in times[1:])}
 
@@ -75,7 +76,7 @@ def _own_python(case: Case, model: Any, steps: int) -> float:
         stack.enter_context(timed(weights._Gathering, "_cast", -1))
         for graph in loaded_graphs():
             stack.enter_context(timed(graph, "kernel", -1))
-        case.sample(model, size=512, steps=_OPENING_STEPS + steps, callback=lambda *_: spent.append(0.0))
+        case.sample(model, size=scale.side(512), steps=_OPENING_STEPS + steps, callback=lambda *_: spent.append(0.0))
     return statistics.median(spent[_OPENING_STEPS:-1]) * 1e3
 
 
@@ -97,9 +98,9 @@ def _audit_share(case: Case, model: Any) -> float:
         spent.append(time.perf_counter() - start - (0 if outputs is None else comparison.seconds[0]))
         return outputs
 
-    with patch.object(Auditor, "_audit", timed), patch.dict(os.environ, KILN_AUDIT=""):
+    with patch.object(Auditor, "_audit", timed):
         start = time.perf_counter()
-        case.sample(model, size=128, steps=20)
+        case.sample(model, size=scale.choose(128, _TINY), steps=20)
         (seconds,) = spent
         return float(seconds / (time.perf_counter() - start))
 
@@ -108,7 +109,7 @@ def audit_cost(rounds: int) -> dict[str, Any]:
     rows = {}
     for family in ("sdxl", "flux"):
         case = in_process.narrow(family)
-        case.sample(model := in_process.compiled(case.model), size=128, steps=1)
+        case.sample(model := in_process.compiled(case.model), size=scale.choose(128, _TINY), steps=1)
         # Each run audits another graph.
         shares = [100 * _audit_share(case, model) for _ in range(3 * rounds)]
         rows[family] = {"least %": min(shares), "median %": statistics.median(shares), "most %": max(shares)}
@@ -117,14 +118,15 @@ def audit_cost(rounds: int) -> dict[str, Any]:
 
 
 def own_python(rounds: int) -> dict[str, Any]:
-    case, rows = load_case("sd15_full"), {}
+    case, rows = load_case(scale.family("sd15_full")), {}
     for name in ("resident weights", "cast weights"):
         model = in_process.compiled(case.model)
         if name == "cast weights":
             model.set_model_compute_dtype(torch.float32)
-        case.sample(model, size=512, steps=1)
+        case.sample(model, size=scale.side(512), steps=1)
         rows[name] = {"ms, graphs running": _own_python(case, model, rounds)}
-        with _returning_at_once():
+        # An audit would find those results wrong.
+        with _returning_at_once(), patch.dict(os.environ, KILN_AUDIT="off"):
             rows[name]["ms, graphs returning at once"] = _own_python(case, model, 20 * rounds)
     in_process.require_graphs()
     return rows

@@ -16,6 +16,8 @@ import psutil
 
 from devkit.paths import ROOT, import_kiln
 
+from . import scale
+
 _PEER = "compile_repeated_blocks"
 
 
@@ -24,6 +26,7 @@ def _serve(name: str, way: str, dtype: str) -> None:
     import torch
 
     from devkit import pipelines
+    from devkit.jobs import pause
 
     kiln = import_kiln()
     from kiln.engine.diagnostics.peak_memory import PeakMemory
@@ -31,7 +34,7 @@ def _serve(name: str, way: str, dtype: str) -> None:
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     torch.set_default_dtype(getattr(torch, dtype))
-    pipe = pipelines.build(name, full=True, depth=1 if name == "flux" else 2)
+    pipe = pipelines.build(name, full=scale.choose(True, False), depth=1 if name == "flux" else 2)
     torch.set_default_dtype(torch.float32)
     # The peer compiles the denoiser alone, so a race of times leaves out the other parts.
     timing = name == "flux"
@@ -39,7 +42,7 @@ def _serve(name: str, way: str, dtype: str) -> None:
         kiln.compile_pipe(pipe, ignores=("vae", "text_encoder", "text_encoder_2") if timing else ())
     elif way == _PEER:
         pipe.transformer.compile_repeated_blocks(fullgraph=True)
-    process = psutil.Process()
+    process, side = psutil.Process(), scale.side(512)
     print("ready", file=replies, flush=True)
     for _ in sys.stdin:
         ticks: list[float] = []
@@ -50,8 +53,10 @@ def _serve(name: str, way: str, dtype: str) -> None:
 
         start = time.perf_counter()
         with PeakMemory(lambda: process.memory_info().rss) as peak:
-            pipelines.generate(pipe, 512, 512, callback_on_step_end=tick, output_type="latent" if timing else "pt")
+            pipelines.generate(pipe, side, side, callback_on_step_end=tick, output_type="latent" if timing else "pt")
         figures = {"run": time.perf_counter() - start, "step": ticks[-1] - ticks[-2], "peak": peak.bytes}
+        # A worker that builds ahead would run beside whichever contender comes next.
+        pause()
         if way == "Kiln" and not kiln.status()["counters"]["graph_calls"]:
             raise RuntimeError(f"No graph ran: {kiln.status()['fallbacks']}")
         print(json.dumps(figures), file=replies, flush=True)

@@ -13,6 +13,7 @@ from devkit.prompts import Node, Prompt, node
 from kiln.engine.diagnostics.peak_memory import PeakMemory
 from kiln.engine.runtime.engine import DEFAULT
 
+from . import scale
 from .contenders import Contender, started
 from .limit import matmul_rate
 
@@ -182,13 +183,13 @@ def lora_change(family: str, rounds: int) -> dict[str, Any]:
 
     def make(number: int, chain: Sequence[Node], seed: int) -> Prompt:
         lora = prompts.lora(family, 1 - number / 100, seed=number // 2 % 2)
-        return prompts.sampling(family, lora, *chain, seed=seed, size=256, steps=1)
+        return prompts.sampling(family, lora, *chain, seed=seed, size=scale.side(256), steps=1)
 
     return _change(make, rounds)
 
 
 def checkpoint_change(family: str, rounds: int) -> dict[str, Any]:
     def make(number: int, chain: Sequence[Node], seed: int) -> Prompt:
-        return prompts.sampling(family, *chain, seed=seed, size=256, steps=1, model_seed=number % 2)
+        return prompts.sampling(family, *chain, seed=seed, size=scale.side(256), steps=1, model_seed=number % 2)
 
     return _change(make, rounds)

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from benchmarks import scale
 from devkit.paths import DEV, import_kiln
 
 Suite = Callable[[int], dict[str, Any]]
@@ -19,13 +20,16 @@ def suites(peers: bool, only: Sequence[str] = ()) -> dict[str, Suite]:
     from benchmarks.in_process import isolated
     from benchmarks.race import Decode, Work, checkpoint_change, lora_change, peak_memory, race
 
+    def scaled(kind: type[Work], family: str, *args: Any, **named: Any) -> Work:
+        return kind(scale.family(family), *args, size=scale.side(512), **named)
+
     everyone = ("stock eager", "eager", "TorchCompileModel", "Kiln")
-    controlled = Work("sdxl_full", ("eager", "Kiln"), ("--bf16-unet",), torch.bfloat16, control_net=True)
+    controlled = scaled(Work, "sdxl_full", ("eager", "Kiln"), ("--bf16-unet",), torch.bfloat16, control_net=True)
     return {
-        "sd15": partial(race, Work("sd15_full", everyone, restart=True)),
-        "flux": partial(race, Work("flux_full", everyone, restart=True)),
-        "sd15-any-size": partial(race, Work("sd15_full", ("Kiln", "Kiln any-size"))),
-        "vae": partial(race, Decode("kl_full", ("stock eager", "eager", "Kiln"))),
+        "sd15": partial(race, scaled(Work, "sd15_full", everyone, restart=True)),
+        "flux": partial(race, scaled(Work, "flux_full", everyone, restart=True)),
+        "sd15-any-size": partial(race, scaled(Work, "sd15_full", ("Kiln", "Kiln any-size"))),
+        "vae": partial(race, scaled(Decode, "kl_full", ("stock eager", "eager", "Kiln"))),
         **{f"step-{name}": partial(isolated, steps.sampling, row, peers) for name, row in steps.ROWS.items()},
         "step-vae": partial(isolated, steps.decoding, peers),
         "waiting": waiting.measure,
@@ -35,8 +39,8 @@ def suites(peers: bool, only: Sequence[str] = ()) -> dict[str, Suite]:
         **{f"card-{name}": partial(card.measure, name, only) for name in card.MODELS},
         "tokens": lambda rounds: tokens.growth(),
         "sdxl-controlnet": lambda rounds: peak_memory(controlled),
-        "lora": partial(lora_change, "flux_full"),
-        "checkpoint": partial(checkpoint_change, "flux_full"),
+        "lora": partial(lora_change, scale.family("flux_full")),
+        "checkpoint": partial(checkpoint_change, scale.family("flux_full")),
         "soak": lambda rounds: soak.soak(),
         "diffusers": pipelines.race,
         "diffusers-memory": lambda rounds: pipelines.peak_memory(),
@@ -44,10 +48,6 @@ def suites(peers: bool, only: Sequence[str] = ()) -> dict[str, Suite]:
 
 
 def main() -> None:
-    # Most suites time runs of one step, each of which would carry the audit of a whole image.
-    os.environ.setdefault("KILN_AUDIT", "off")
-    # Its worker would run beside whichever contender comes next.
-    os.environ.setdefault("KILN_PREBUILD", "0")
     import_kiln()
     from benchmarks.card import CONTENDERS
     from benchmarks.results import Results
@@ -59,7 +59,10 @@ def main() -> None:
     parser.add_argument("--json", type=Path, default=DEV / "bench.json")
     parser.add_argument("--peers", action="store_true", help="add both kinds of torch.compile to the step-* suites")
     parser.add_argument("--only", nargs="+", default=(), choices=CONTENDERS, help="the rows of the card-* suites")
+    parser.add_argument("--small", action="store_true", help="small models, whose figures only show that a suite runs")
     args = parser.parse_args()
+    if args.small:
+        os.environ[scale.VARIABLE] = "1"
     known = suites(args.peers, args.only)
     names = list(known) if args.suites == ["all"] else args.suites or ["sd15", "flux"]
     on_the_card = [name for name in known if name.startswith("card-")]

@@ -10,6 +10,7 @@ import psutil
 from devkit import prompts
 from devkit.prompts import Prompt
 
+from . import scale
 from .contenders import Contender, started
 
 _MODELS = ("sd15", "flux", "wan")
@@ -29,9 +30,11 @@ def _state(contender: Contender) -> dict[str, float]:
 def _drift(contender: Contender, prompt: Callable[[int], Prompt], warm_up: int, runs: int) -> dict[str, Any]:
     for number in range(warm_up):
         contender.server.run(prompt(number))
+    contender.wait_for_builds()
     before, counted = _state(contender), contender.counters()
     for number in range(warm_up, warm_up + runs):
         contender.server.run(prompt(number))
+    contender.wait_for_builds()
     row: dict[str, Any] = {f"{name} drift": value - before[name] for name, value in _state(contender).items()}
     after = contender.counters()
     return row | {name: after[name] - counted[name] for name in ("compiles", "graph_calls", "pool_frees")}
@@ -43,13 +46,13 @@ def soak() -> dict[str, Any]:
     random.Random(0).shuffle(sizes)
 
     def workflow(number: int) -> Prompt:
-        return prompts.sampling(_MODELS[number % len(_MODELS)], compiled, seed=number, size=256, steps=1)
+        return prompts.sampling(_MODELS[number % len(_MODELS)], compiled, seed=number, size=scale.side(256), steps=1)
 
     def resolution(number: int) -> Prompt:
         return prompts.sampling("sd15", compiled, size=sizes[number], steps=1)
 
     with started(["Kiln"]) as contenders:
         return {
-            "100 workflow changes": _drift(contenders["Kiln"], workflow, warm_up=9, runs=100),
-            "50 resolutions": _drift(contenders["Kiln"], resolution, warm_up=10, runs=50),
+            "100 workflow changes": _drift(contenders["Kiln"], workflow, scale.choose(9, 3), runs=scale.choose(100, 3)),
+            "50 resolutions": _drift(contenders["Kiln"], resolution, scale.choose(10, 2), runs=scale.choose(50, 2)),
         }

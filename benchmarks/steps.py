@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 
+from devkit.jobs import pause
 from devkit.models import vae_file
 from devkit.models.flops import flops_outside_graphs
 
-from . import in_process
+from . import in_process, scale
 from .limit import matmul_rate
 from .regional import compiled_on_blocks, repeated_blocks, torch_settings
 
@@ -53,13 +54,17 @@ def _compiled_whole(model: Any) -> Any:
 
 
 def sampling(row: Row, peers: bool, rounds: int) -> dict[str, Any]:
-    case = in_process.variant(row.family, row.dtype, **({"quantisation": row.quantisation} if row.quantisation else {}))
+    quantised = {"quantisation": row.quantisation} if row.quantisation else {}
+    case, size = in_process.variant(scale.family(row.family), row.dtype, **quantised), scale.side(row.size)
     ways = {"eager": case.model, "Kiln": in_process.compiled(case.model)}
     if peers:
         ways["TorchCompileModel"] = _compiled_whole(case.model)
         ways["torch.compile on blocks"] = compiled_on_blocks(case.model)
-    steps = {name: partial(case.sample, model, size=row.size, steps=1) for name, model in ways.items()}
-    return _race(steps, rounds, with_limit=row.dtype is None and row.quantisation is None)
+    has_limit = row.dtype is None and row.quantisation is None
+    flops = flops_outside_graphs(partial(case.sample, size=size, steps=1)) if has_limit else 0
+    # The second of two steps. The first has the audit, which an image has only once.
+    steps = {name: partial(in_process.step_seconds, case, model, 2, size=size) for name, model in ways.items()}
+    return _race(steps, rounds, flops)
 
 
 def decoding(peers: bool, rounds: int) -> dict[str, Any]:
@@ -72,34 +77,35 @@ def decoding(peers: bool, rounds: int) -> dict[str, Any]:
     from kiln.engine.runtime.engine import Setup
 
     def load() -> Any:
-        return comfy.sd.VAE(comfy.utils.load_torch_file(str(vae_file("kl_full"))))
+        return comfy.sd.VAE(comfy.utils.load_torch_file(str(vae_file(scale.family("kl_full")))))
 
     ways = {"eager": load(), "Kiln": compile_vae(load(), Setup(), Display())}
     if peers:
         ways["torch.compile on blocks"] = vae = load()
         for block in repeated_blocks(vae.first_stage_model):
             block.compile(dynamic=False)
-    latent = torch.randn(1, 4, 64, 64, generator=torch.Generator().manual_seed(0))
+    latent = torch.randn(1, 4, *[scale.side(64)] * 2, generator=torch.Generator().manual_seed(0))
     with torch.inference_mode():
-        return _race({name: partial(vae.decode, latent) for name, vae in ways.items()}, rounds, with_limit=False)
+        return _race({name: partial(_seconds, vae.decode, latent) for name, vae in ways.items()}, rounds, flops=0)
 
 
-def _seconds(step: Callable[[], Any]) -> float:
+def _seconds(work: Callable[..., Any], *args: Any) -> float:
     start = time.perf_counter()
-    step()
+    work(*args)
     return time.perf_counter() - start
 
 
-def _race(steps: Mapping[str, Callable[[], Any]], rounds: int, with_limit: bool) -> dict[str, Any]:
+def _race(steps: Mapping[str, Callable[[], float]], rounds: int, flops: float) -> dict[str, Any]:
     torch._dynamo.config.recompile_limit = 256
-    flops = flops_outside_graphs(steps["eager"]) if with_limit else 0
-    # Counting has warmed eager up.
-    for step in list(steps.values())[with_limit:]:
-        step()
+    for name, step in steps.items():
+        # In its second run Kiln times the host, for the estimate on the node.
+        for _ in range(1 + (name == "Kiln")):
+            step()
+    pause()
     turns = []
     for _ in range(rounds):
-        turn = {name: _seconds(step) for name, step in steps.items()}
-        turns.append(turn | ({"matmul limit": flops / matmul_rate(torch.float32, "cpu")} if with_limit else {}))
+        turn = {name: step() for name, step in steps.items()}
+        turns.append(turn | ({"matmul limit": flops / matmul_rate(torch.float32, "cpu")} if flops else {}))
     in_process.require_graphs()
     rows = {}
     for name in turns[0]:
@@ -107,6 +113,6 @@ def _race(steps: Mapping[str, Callable[[], Any]], rounds: int, with_limit: bool)
             "step s": statistics.median(turn[name] for turn in turns),
             "speed-up": statistics.median(turn["eager"] / turn[name] for turn in turns),
         }
-        if with_limit:
+        if flops:
             rows[name]["of the limit"] = statistics.median(turn["matmul limit"] / turn[name] for turn in turns)
     return rows

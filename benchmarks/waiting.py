@@ -12,14 +12,19 @@ from devkit import prompts
 from devkit.compiler import workers_of
 from devkit.lab import fresh
 
+from . import scale
 from .contenders import Contender, started
 
 _NEW_SIZES = ((576, 448), (448, 576), (512, 448), (448, 512), (576, 512), (512, 576))
 
 
-def _seconds(contender: Contender, size: Any = 512) -> float:
-    prompt = prompts.sampling("sd15_full", *contender.way.chain, seed=fresh(), size=size, steps=1, cfg=1.0)
-    return contender.run(prompt)[0]
+def _prompt(size: tuple[int, int], *chain: prompts.Node) -> prompts.Prompt:
+    family, sides = scale.choose("sd15_full", "flux"), scale.choose(size, (size[0] // 4, size[1] // 4))
+    return prompts.sampling(family, *chain, seed=fresh(), size=sides, steps=1, cfg=1.0)
+
+
+def _seconds(contender: Contender, size: tuple[int, int] = (512, 512)) -> float:
+    return contender.run(_prompt(size, *contender.way.chain), waits=False)[0]
 
 
 def _slowdown(kiln: Contender) -> float:
@@ -43,7 +48,7 @@ def _tell(processes: list[psutil.Process], action: Any) -> None:
 
 def measure(rounds: int) -> dict[str, Any]:
     """Images of one step. The servers leave one core free."""
-    variables = {"KILN_PREBUILD": "1", "OMP_NUM_THREADS": str(max((psutil.cpu_count(logical=False) or 1) - 1, 1))}
+    variables = {"OMP_NUM_THREADS": str(max((psutil.cpu_count(logical=False) or 1) - 1, 1))}
     with mock.patch.dict(os.environ, variables), started(("torch.compile on blocks", "Kiln")) as contenders:
         peer, kiln = contenders.values()
         rows: dict[str, Any] = {"torch.compile on blocks": {"first image s": _seconds(peer)}}
@@ -51,8 +56,7 @@ def measure(rounds: int) -> dict[str, Any]:
         row = rows["Kiln"] = {"first image s": _seconds(kiln)}
         start = time.perf_counter()
         row["while building ahead"] = statistics.median(_slowdown(kiln) for _ in range(rounds))
-        while kiln.server.status()["compiling"]:
-            time.sleep(1)
+        kiln.wait_for_builds()
         row["building ahead s"], before = time.perf_counter() - start, kiln.counters()
         steps = [(_seconds(kiln, size), _seconds(kiln, size)) for size in _NEW_SIZES[: rounds + 1]]
         row["second size adds s"], *later = (first - second for first, second in steps)
@@ -60,6 +64,6 @@ def measure(rounds: int) -> dict[str, Any]:
         row |= {"prebuilds": before["prebuilds"], "later compiles": kiln.counters()["compiles"] - before["compiles"]}
         kiln.restart()
         # The host's own loading and warming up are no cost of Kiln's.
-        kiln.run(prompts.sampling("sd15_full", seed=fresh(), size=512, steps=1, cfg=1.0))
+        kiln.run(_prompt((512, 512)))
         row["restart adds s"] = _seconds(kiln) - _seconds(kiln)
         return rows

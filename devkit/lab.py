@@ -71,7 +71,10 @@ class Lab(Server):
         """Samples, and asserts that graphs served every block and gave eager's latent."""
         outcome = self.sample(prompt)
         assert outcome.rose["graph_calls"] > 0
-        assert not outcome.rose["fallbacks"] and not outcome.rose["eager_calls"], self.status()["fallbacks"]
+        if outcome.rose["fallbacks"] or outcome.rose["eager_calls"]:
+            # Only a graph that has been timed as slower on this machine may have been set aside.
+            latest = self.status()["fallbacks"][-outcome.rose["fallbacks"] :]
+            assert outcome.rose["fallbacks"] and all(row["code"] == "slower" for row in latest), latest
         assert relative_error(outcome.latent, self.eager(prompt)) < TOLERANCE
         return outcome
 

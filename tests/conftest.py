@@ -22,6 +22,12 @@ if TYPE_CHECKING:
     from devkit.server import Server
 
 
+# These run with the shipped defaults, and so does every server of the fixtures below.
+END_TO_END = ("server", "product")
+# Other tests count graphs and calls, which must not depend on timings or on a build that no run has asked for.
+PINNED = {"KILN_DISABLE": "never-slower", "KILN_PREBUILD": "0"}
+
+
 class RootIsAFolder:
     """Stops pytest from importing the root's __init__.py a second time, under the name of the checkout."""
 
@@ -39,19 +45,27 @@ def pytest_configure(config: pytest.Config) -> None:
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
     os.environ["KILN_CACHE_DIR"] = str(folder / "cache")
     os.environ["KILN_KEY_FILE"] = str(folder / "key")
-    # Which blocks graphs serve must not depend on this machine's timings.
-    os.environ["KILN_DISABLE"] = "never-slower"
-    # Its workers would take a core from every test. Those that are about it switch it on.
-    os.environ["KILN_PREBUILD"] = "0"
     import_kiln()
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item: pytest.Item) -> Iterator[None]:
     """Around the fixtures too, and passed on to the servers and processes that they start."""
+    from devkit import workers
+
     mark = item.get_closest_marker("interpreted")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("KILN_BACKEND", "interpreter" if mark and mark.args != (False,) else "inductor")
+        for name, value in PINNED.items():
+            patch.delenv(name, raising=False) if item.path.parent.name in END_TO_END else patch.setenv(name, value)
+        if item.get_closest_marker("own_workers"):
+            from kiln.engine.runtime.engine import DEFAULT
+
+            if any(isinstance(thread.worker, workers.KeptWorker) for thread in DEFAULT.jobs._threads):
+                DEFAULT.jobs.stop()
+            workers.end_kept()
+        else:
+            patch.setattr("kiln.engine.build.jobs.Worker", workers.start)
         return (yield)
 
 
@@ -66,8 +80,9 @@ def _servers(folders: pytest.TempPathFactory) -> Iterator[Callable[..., Server]]
 
     with contextlib.ExitStack() as running:
 
-        def start(base: Path | None = None, **options: object) -> Server:
-            return running.enter_context(Server(base or folders.mktemp("server"), **options))
+        def start(base: Path | None = None, env: dict | None = None, **options: object) -> Server:
+            env = dict.fromkeys(PINNED) | (env or {})
+            return running.enter_context(Server(base or folders.mktemp("server"), env=env, **options))
 
         yield start
 

@@ -29,13 +29,6 @@ def has_no_races(request):
     assert "races" in request.fixturenames or control.counters()["races"] == before
 
 
-@pytest.fixture(autouse=True)
-def keeps_its_worker(request, monkeypatch):
-    """Starting one takes longer than these graphs do. test_restarts.py sees that it ends after each build."""
-    if request.path.name != "test_restarts.py":
-        monkeypatch.setattr("kiln.engine.runtime.engine.Engine.end_idle_workers", lambda *_: None)
-
-
 @pytest.fixture
 def races():
     """Gives the number so far, in a test that makes some on purpose."""

@@ -14,6 +14,8 @@ from kiln.engine.backends.cuda.backend import CudaBackend
 from kiln.engine.capture.host import Host
 from kiln.engine.runtime.engine import DEFAULT
 
+pytestmark = pytest.mark.own_workers
+
 
 @pytest.fixture(autouse=True)
 def builds_ahead(tmp_path, monkeypatch):

@@ -168,6 +168,8 @@ from devkit.paths import import_kiln
 kiln = import_kiln()
 from devkit.toys import Residual, noise, seeded
 
+pytestmark = pytest.mark.own_workers
+
 action, folder = sys.argv[1:]
 pipe = type("Pipeline", (), {})()
 pipe.unet = seeded(Residual())

@@ -208,6 +208,8 @@ from devkit.paths import import_kiln
 kiln = import_kiln()
 from devkit.compiler import until, workers_of
 from devkit.toys import Residual, Stack, noise, seeded
+
+pytestmark = pytest.mark.own_workers
 with torch.no_grad():
     kiln.compile_module(seeded(Stack(Residual(int(sys.argv[1])))))(noise(1, 6, int(sys.argv[1])))
 print(until(workers_of)[0].pid, kiln.status()["compiling"])

@@ -27,6 +27,7 @@ from kiln.engine.hosts.diffusers.host import HOST
 from kiln.engine.runtime.engine import DEFAULT
 
 pytestmark = [
+    pytest.mark.own_workers,
     pytest.mark.interpreted,
     pytest.mark.skipif(sys.platform != "linux" or DEVICE.type != "cpu", reason="torch can be forked only there"),
     pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning"),

@@ -145,6 +145,7 @@ class Unheard(torch.nn.Module):
 
 
 @needs_posix
+@pytest.mark.own_workers
 @pytest.mark.interpreted(False)
 def test_ctrl_c_and_a_kill_during_a_compile(tmp_path, monkeypatch):
     compiler, eager, x, seen = Compiler(tmp_path), seeded(Stack(Unheard())), noise(4, 64), []

@@ -17,6 +17,8 @@ from kiln.engine.options import Options
 from kiln.engine.runtime.engine import DEFAULT, Setup
 from kiln.engine.runtime.run import Run
 
+pytestmark = pytest.mark.own_workers
+
 
 class Scale(nn.Module):
     def __init__(self):
