@@ -1,7 +1,7 @@
 """Set up a private environment under .dev/ and run the demo, the tests or the benchmarks in it.
 
     python dev.py demo [args]                    one workflow with and without Kiln; --card uses the mock card
-    python dev.py test [--quick] [pytest args]   ruff, mypy and pytest; --quick leaves out slow tests
+    python dev.py test [--quick] [pytest args]   ruff, mypy and pytest; --quick runs fewer tests, and --all more
     python dev.py stack NAME... [--quick]        the engine's and the hosts' tests on, say, python=3.14 torch=2.11
     python dev.py bench [args]                   benchmarks/run.py
     python dev.py gpu-check [args]               benchmarks/gpu_check.py, on a GPU with this interpreter and no set-up
@@ -28,6 +28,7 @@ PYTHON = Stack().python
 # Each process takes about as long as the others.
 SECOND_HALF = ("tests/product", "tests/server", "tests/store")
 CUDA_TESTS = "tests/cuda"
+SELECTIONS = {"--quick": "not slow and not wide", "--all": ""}
 STACK_TESTS = ("tests/engine",), ("tests/models", "tests/pipelines")
 
 
@@ -86,13 +87,13 @@ def stack(args: list[str]) -> None:
 
 
 def run_tests(python: Path, args: list[str], *groups: Sequence[str]) -> None:
-    """The groups side by side, unless `args` has more than --quick."""
-    others = [arg for arg in args if arg != "--quick"]
+    """The groups side by side, unless `args` has more than a selection."""
+    others = [arg for arg in args if arg not in SELECTIONS]
 
     def command(group: Sequence[str]) -> list[str]:
         # A process holds one host, on the CPU or on the card, so the CUDA tests have one of their own.
         on_card = any(Path(arg).as_posix().removeprefix(f"{ROOT.as_posix()}/").startswith(CUDA_TESTS) for arg in group)
-        options = ["-m", "not slow"] if "--quick" in args else []
+        options = [word for arg in args if arg in SELECTIONS for word in ("-m", SELECTIONS[arg])]
         return [str(python), "-m", "devkit.cuda_tests" if on_card else "pytest", *options, *group]
 
     run(*command(others)) if others else run_side_by_side(*map(command, groups))

@@ -20,7 +20,7 @@ def suites(peers: bool, only: Sequence[str] = ()) -> dict[str, Suite]:
     from benchmarks.in_process import isolated
     from benchmarks.race import Decode, Work, checkpoint_change, lora_change, peak_memory, race
 
-    def scaled(kind: type[Work], family: str, *args: Any, **named: Any) -> Work:
+    def scaled(kind: Callable[..., Work], family: str, *args: Any, **named: Any) -> Work:
         return kind(scale.family(family), *args, size=scale.side(512), **named)
 
     everyone = ("stock eager", "eager", "TorchCompileModel", "Kiln")

@@ -93,10 +93,11 @@ def until(result: Callable[[], Any], seconds: float = 150) -> Any:
 def hurry(pid: int | None = None) -> None:
     """Raises the priority of a process's workers where that is allowed: a busy machine would starve them."""
     for worker in workers_of(pid):
-        with suppress(psutil.Error, OSError):
+        with suppress(OSError):
+            Path(f"/proc/{worker.pid}/autogroup").write_text("0")
+        with suppress(psutil.Error):
             for process in (worker, *worker.children(recursive=True)):
                 process.nice(0)
-            Path(f"/proc/{worker.pid}/autogroup").write_text("0")
 
 
 def has_ended(process: psutil.Process) -> bool:

@@ -52,7 +52,7 @@ def uncompile_pipe(pipe: Any) -> Any:
 
 
 def free_cache(*, disk: bool = False) -> dict[str, int]:
-    return {"pool_bytes": 0, "graphs": 0, "disk_bytes": cache.clear() if disk else 0}
+    return {"pool_bytes": 0, "graphs": 0, "disk_bytes": cache.clear() if arguments.switch("disk", disk) else 0}
 
 
 def status() -> dict[str, Any]:

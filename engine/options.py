@@ -28,7 +28,7 @@ class Options:
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
             value = getattr(self, name)
-            if value not in choices:
+            if not isinstance(value, str) or value not in choices:
                 raise OptionError(f"Kiln has no {name} {value!r}. Choose one of: {', '.join(choices)}.")
 
     @property

@@ -57,6 +57,10 @@ def _forward(block: Any, x: Any, patch: Any) -> Any:
     return x
 
 
+def _pure(y: Any) -> Any:
+    return y.sin()
+
+
 def _patch(y: Any) -> Any:
     return y * float(y.abs().max())
 
@@ -77,7 +81,7 @@ def _try_engine() -> None:
         return
     # Kiln does not follow its own code, so these functions get a module of their own.
     namespace: dict[str, Any] = {"__name__": "kiln_self_test", "SETTINGS": {"shift": 1}}
-    forward, patch = (types.FunctionType(each.__code__, namespace) for each in (_forward, _patch))
+    forward, pure, patch = (types.FunctionType(each.__code__, namespace) for each in (_forward, _pure, _patch))
     kind = type("Block", (nn.Module,), {"forward": forward, "__module__": "kiln_self_test"})
     generator = torch.Generator()
 
@@ -87,7 +91,7 @@ def _try_engine() -> None:
     block = kind()
     block.norm, block.layer, block.gain = nn.LayerNorm(8, dtype=torch.float32), nn.Linear(8, 8, device="meta"), 0.5
     block.layer.weight, block.layer.bias = nn.Parameter(noise(8, 8)), None
-    call: list[Any] = [noise(3, 8), torch.sin]
+    call: list[Any] = [noise(3, 8), pure]
     changes = {
         "a first call": lambda: None,
         "another weight": lambda: setattr(block.layer, "weight", nn.Parameter(noise(8, 8))),

@@ -4,6 +4,7 @@ import math
 import os
 import re
 import sys
+import tempfile
 from pathlib import Path
 
 from .errors import KilnError
@@ -43,6 +44,16 @@ def key_file() -> Path:
     if chosen := _path("KILN_KEY_FILE"):
         return chosen
     return (home or _user_folder("APPDATA", "Application Support", "XDG_CONFIG_HOME", ".config")) / "key"
+
+
+def temporary_dir() -> str:
+    """With a plain name: Inductor puts its paths on a command line unquoted, and CUDA on Windows takes no others."""
+    usual = tempfile.gettempdir()
+    windows = (os.environ.get(name, "") for name in ("PUBLIC", "ProgramData"))
+    for folder in (usual, *(windows if sys.platform == "win32" else ("/tmp", "/var/tmp"))):
+        if re.fullmatch(r"[\w./\\:~+@=-]+", folder, re.ASCII) and os.access(folder, os.W_OK):
+            return folder
+    return usual
 
 
 def _number(variable: str, default: float, unit: str) -> float:

@@ -7,7 +7,7 @@ import folder_paths
 from comfy_api.latest import ComfyExtension, io
 from server import PromptServer
 
-from ..engine import settings
+from ..engine import self_test, settings
 from ..engine.diagnostics import prerequisites
 from ..engine.diagnostics.stats import log
 from ..engine.hosts.comfy import contract, graph_folder, lifecycle
@@ -35,7 +35,7 @@ class KilnExtension(ComfyExtension):
             log.warning("Kiln: %s", problem)
         if (server := getattr(PromptServer, "instance", None)) and not prerequisites.old_torch():
             routes.register(server.routes)
-            await lifecycle.install(server)
+            await lifecycle.install(server, self_test.problem)
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         compiling = [CompileModel, CompileVAE, CompileControlNet, CompileCLIP, WarmUp]

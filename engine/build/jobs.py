@@ -95,7 +95,9 @@ class Job:
 def _scratch_for_inductor() -> Iterator[None]:
     from torch._inductor.utils import fresh_cache
 
-    with tempfile.TemporaryDirectory(prefix="kiln-", ignore_cleanup_errors=True) as folder:
+    with tempfile.TemporaryDirectory(
+        prefix="kiln-", dir=settings.temporary_dir(), ignore_cleanup_errors=True
+    ) as folder:
         with fresh_cache(dir=folder, delete=False):
             yield
 
@@ -177,7 +179,7 @@ class JobQueue:
         """Returns the job that builds this graph, which may be an earlier one."""
         if not wanted.backend.builds_in_worker:
             wanted.build_here()
-            wanted.done.set()
+            self._end(wanted)
             return wanted
         with self._lock:
             job = self._unfinished.setdefault(wanted.name, wanted)
@@ -239,9 +241,12 @@ class JobQueue:
                 return
             if self._unfinished.get(job.name) is job:
                 del self._unfinished[job.name]
-            may_pass = isinstance(job.error, WorkerEndedError | PassingError)
-            self.setbacks += may_pass and not (job.cancelled or job.is_ahead)
-            job.done.set()
+            self._end(job)
+
+    def _end(self, job: Job) -> None:
+        may_pass = isinstance(job.error, WorkerEndedError | PassingError)
+        self.setbacks += may_pass and not (job.cancelled or job.is_ahead)
+        job.done.set()
 
     def release(self, jobs: Iterable[Job], run: object) -> None:
         """Cancels those that no other run counts on."""

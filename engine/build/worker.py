@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import re
 import shutil
 import signal
 import subprocess
@@ -38,28 +37,18 @@ class WorkerEndedError(WorkerLostError):
     """The worker crashed, or something killed it."""
 
 
-def _temporary_folder() -> str:
-    """Inductor puts its paths on the compiler's command line unquoted, so a space or a quote in them breaks it."""
-    usual = tempfile.gettempdir()
-    windows = (os.environ.get(name, "") for name in ("PUBLIC", "ProgramData"))
-    for folder in (usual, *(windows if sys.platform == "win32" else ("/tmp", "/var/tmp"))):
-        if re.fullmatch(r"[\w./\\:~+@=-]+", folder, re.ASCII) and os.access(folder, os.W_OK):
-            return folder
-    return usual
-
-
 class Worker:
     def __init__(self) -> None:
         self.low_priority = False
         self._killed = False
-        self._scratch = Path(tempfile.mkdtemp(prefix="kiln-", dir=_temporary_folder()))
+        self._scratch = Path(tempfile.mkdtemp(prefix="kiln-", dir=settings.temporary_dir()))
         self._log = self._scratch / "worker.log"
         environment = os.environ | {
             "PYTHONUTF8": "1",
             # Whether a compiler's failure may pass is told from its words.
             "LANGUAGE": "en",
             "VSLANG": "1033",
-            "TMPDIR": str(self._scratch.parent),
+            **dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(self._scratch.parent)),
             "KILN_KEY_FILE": str(settings.key_file()),
             # Inductor's files go with the worker, and it trusts none that it did not write.
             "TORCHINDUCTOR_CACHE_DIR": str(self._scratch),

@@ -3,10 +3,9 @@
 import dis
 import functools
 import hashlib
-import itertools
 import re
 import types
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -58,6 +57,9 @@ class Line:
     compared: list[tuple[Operand, Operand]] = field(default_factory=list)
     # What it takes `__class__` of.
     classes: list[Operand] = field(default_factory=list)
+    # How often it names each local variable, and how often as the right side of an `in`.
+    named: Counter[str] = field(default_factory=Counter)
+    searched: Counter[str] = field(default_factory=Counter)
     sets_global: str | None = None
     problem: str | None = None
     # Whether an exception may lead here, as to a `finally`.
@@ -67,16 +69,6 @@ class Line:
 @functools.lru_cache(maxsize=2048)
 def scan(code: types.CodeType) -> dict[int, Line]:
     return _Scanner(code).run()
-
-
-@functools.lru_cache(maxsize=64)
-def searched_variable(code: types.CodeType, offset: int) -> str | None:
-    """The local variable on the right of the `in` at this offset, if that is what stands there."""
-    for before, instruction in itertools.pairwise(dis.get_instructions(code)):
-        if instruction.offset == offset and instruction.opname == "CONTAINS_OP" and not instruction.is_jump_target:
-            if "LOAD_FAST" in before.opname:
-                return str(before.argval[-1] if isinstance(before.argval, tuple) else before.argval)
-    return None
 
 
 class _Scanner:
@@ -115,6 +107,10 @@ class _Scanner:
                 line.loaded |= {"__match_args__", *earlier[-1].argval}
             elif operation == "LOAD_CONST" and isinstance(instruction.argval, str):
                 line.loaded.update(_FORMATTED.findall(instruction.argval))
+            elif "_FAST" in operation:
+                line.named.update(_variables(instruction))
+            elif operation == "CONTAINS_OP" and "LOAD_FAST" in earlier[-1].opname and not instruction.is_jump_target:
+                line.searched[_variables(earlier[-1])[-1]] += 1
             line.is_handler |= instruction.offset not in ordinary
             earlier.append(instruction)
             # Handlers start with values that no instruction has pushed.
@@ -157,9 +153,8 @@ class _Scanner:
         operation, argument, stack = instruction.opname, instruction.argval, self._stack
         effect = _effect(instruction, jump=False)
         if "_FAST" in operation or operation in ("LOAD_DEREF", "STORE_DEREF"):
-            # Since Python 3.13 one instruction may name two variables.
             verbs = [word for word in operation.split("_") if word in ("LOAD", "STORE")]
-            for verb, name in zip(verbs, argument if isinstance(argument, tuple) else (argument,), strict=False):
+            for verb, name in zip(verbs, _variables(instruction), strict=False):
                 if verb == "STORE":
                     self._assigned[name] = stack.pop()
                 else:
@@ -187,6 +182,11 @@ class _Scanner:
             self._stack = stack = _resized(stack, effect)
             if effect <= 0 and stack and not operation.startswith(("POP_", "STORE_", "JUMP_")):
                 stack[-1] = stack[-1]._replace(is_exact=False)
+
+
+def _variables(instruction: dis.Instruction) -> tuple[str, ...]:
+    """Since Python 3.13 one instruction may name two."""
+    return instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
 
 
 def _reached_without_exceptions(instructions: list[dis.Instruction]) -> set[int]:

@@ -36,6 +36,8 @@ class Known:
     examples: Sequence["CallOut"] = ()
     # The host's labels, until the block turns out to look at one.
     labels: frozenset[str] = frozenset()
+    # Off for the programs of earlier graph files, in which a whole factor is a constant.
+    widens: bool = True
 
     def guess(self, code: types.CodeType, first: Any) -> Outcome | None:
         """Attention kernels give one tensor, shaped like their first argument."""

@@ -109,6 +109,10 @@ class Host:
         """Whether the floats in a layer's dict of this name are inputs, which `gather` gives for a key and a device."""
         return False
 
+    def is_factor(self, holder: Any, name: Any) -> bool:
+        """Whether the numbers in this attribute only scale floats, so that a whole one too can be an input."""
+        return False
+
     def gather(self, casts: Sequence[Cast]) -> AbstractContextManager[Weights]:
         """The weights for each cast, all valid together until the context ends. Raises GatherError."""
         raise NotImplementedError("this host records no casts")

@@ -5,19 +5,16 @@ code gets stand-ins that can only be passed along. If it could have learnt anyth
 """
 
 import operator
-import sys
 import types
 from typing import Any, NoReturn
 
-from .bytecode import searched_variable
+from .bytecode import Line
 from .reads import Read, Reads
 from .recorder import Recorder
 
 _KINDS = (int, str, tuple)
 _OBJECTS_OWN = {"__class__", "__doc__", "__new__", "__init__", "__init_subclass__", "__subclasshook__"}
 _METHODS = {name for name in (*dir(int), *dir(str)) if name.startswith("__")} - _OBJECTS_OWN
-# A later search for the same tuple would then ask none of its items.
-TUPLES_KEEP_THEIR_HASH = sys.version_info >= (3, 14)
 
 
 class Labels:
@@ -26,6 +23,8 @@ class Labels:
         # The reads that have given labels, or tuples of them.
         self.given: set[int] = set()
         self.is_touched = self.is_over = False
+        # By frame: the empty tables that are hidden from its current line.
+        self._hidden: dict[int, dict[str, dict[Any, Any]]] = {}
 
     def covers(self, read: Read, value: Any) -> bool:
         is_named = read.key in self._names if read.kind == "key" else read.kind == "item" and read.parent in self.given
@@ -48,11 +47,20 @@ class Labels:
         self.is_touched = True
         self._recorder.refuse("it asks which block it is")
 
-    def is_searched_for_in_vain(self, frame: types.FrameType) -> bool:
-        """Whether the frame is at `key in table` with an empty table, as the host's is with no patch to look up."""
-        name = self._recorder.unwatched(searched_variable, frame.f_code, frame.f_lasti)
-        table = frame.f_locals.get(name) if name else None
-        return type(table) is dict and not table and not TUPLES_KEEP_THEIR_HASH
+    def hide_empty_tables(self, frame: types.FrameType, line: Line) -> None:
+        """The host looks for its label in an empty dict when there is no patch. An empty tuple asks for no hash."""
+        if self.given and line.searched:
+            variables = frame.f_locals
+            names = (name for name, count in line.searched.items() if line.named[name] == count)
+            tables = {name: variables[name] for name in names if type(variables.get(name)) is dict}
+            self._hidden[id(frame)] = hidden = {name: table for name, table in tables.items() if not table}
+            variables.update(dict.fromkeys(hidden, ()))
+
+    def show_tables(self, frame: types.FrameType) -> None:
+        if hidden := self._hidden.pop(id(frame), None):
+            frame.f_locals.update(hidden)
+            # The line has filled one by another name.
+            self.is_touched |= any(hidden.values())
 
 
 def _tells(value: Any) -> bool:
@@ -76,9 +84,6 @@ class Label:
 
     def __getattribute__(self, name: str) -> Any:
         _labels(self).touch(AttributeError)
-
-    def __hash__(self) -> int:
-        return 0 if _labels(self).is_searched_for_in_vain(sys._getframe(1)) else _labels(self).touch()
 
     def __repr__(self) -> str:
         return "<a block's label>" if _labels(self).is_over else _labels(self).touch()

@@ -42,6 +42,8 @@ class ProxyFactory:
         self.copies: list[tuple[int, Any, Any]] = []
         self.record_cast: Callable[[Any, dict[str, Any]], tuple[Any, ...]] | None = None
         self.layers, self.functions, self.labels = Layers(self), Functions(self), Labels(labels, reads, recorder)
+        # Whether the host's whole factors are given as floats, and whether any was.
+        self.widens, self.has_widened = True, False
         self._call_roots = call_roots
         # The reads that gave callables. What those hold is their own, even if they came with the call.
         self._callables: set[int] = set()
@@ -102,6 +104,9 @@ class ProxyFactory:
             self._namespaces.hold(value)
             if isinstance(value, types.FunctionType):
                 self._candidates.give(own_code(value.__code__), is_patch=self._is_in_patch(index))
+            if type(value) is int and self.widens and self._is_factor(index):
+                self.has_widened = True
+                return float(value)
             return self.recorder.vary(value) if from_call and not self._is_option(index) else value
         first = self._first_read.setdefault(id(value), index)
         if first != index:
@@ -110,6 +115,14 @@ class ProxyFactory:
         if from_call and isinstance(value, torch.Tensor | list | dict):
             self.reads.expect_distinct("arguments", index)
         return self._standing_for(index, self._make_compound(index, value, from_call))
+
+    def _is_factor(self, index: int) -> bool:
+        parent, kind, key = self.reads.steps[index]
+        if parent is None or kind not in ("attr", "item"):
+            return False
+        return (
+            self._is_factor(parent) if kind == "item" else self.recorder.host.is_factor(self.reads.values[parent], key)
+        )
 
     def _standing_for(self, index: int, proxy: Any) -> Any:
         self._origins[id(proxy)] = index

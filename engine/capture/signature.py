@@ -79,6 +79,8 @@ class Trace(Signature):
     patches: dict[int, Cut]
     # With call-outs: each read whose value they might change, as a slot, a way and a key, with the slot or the value.
     watched: list[tuple[int, str, Any, int | None, Any]]
+    # Whether it has taken a whole factor for a float.
+    has_widened: bool = False
     # The runtime's own notes: which graph serves this trace, how its pieces run, and why it may not be used.
     bindings: dict[Any, Any] = field(default_factory=dict)
     plan: Any = None

@@ -99,6 +99,7 @@ def trace_generic(
     """The same call with symbols for its sizes, or None if the block's code does not take symbols."""
     made = [(cut, outcome) for _, cut, outcome, *_ in exact.call_outs if cut and outcome]
     known = Known({id(cut.code): cut for cut, _ in made}, [(cut.code, outcome) for cut, outcome in made])
+    known.widens = exact.has_widened
     is_single = [exact.program.inputs[number][0][:1] for number in exact.activations[:1]] == [(1,)]
     is_single &= not ones.may_squeeze_batch(exact.program)
     for varies in itertools.product(dict.fromkeys((is_single, False)), (True, False)):
@@ -133,13 +134,16 @@ class Tracer:
         self.recorder = recorder = Recorder(host, self.reads, forbidden, varies)
         self.proxies = ProxyFactory(self.reads, recorder, (ARGS, KWARGS), known.labels)
         self.call_outs = CallOuts(self.proxies, known)
-        self.proxies.record_cast = self._record_cast
+        self.proxies.record_cast, self.proxies.widens = self._record_cast, known.widens
         self.proxies.functions.cuts, self.proxies.functions.call_out = known.cuts, self.call_outs.function
         # For each piece of the program: the number of its first cast, and the proxies of what its casts return.
         self._gathered: list[tuple[int, ProxyFactory]] = []
         self._has_returned = False
         recorder.call_operator = self.call_outs.operator
         recorder.watcher.real, recorder.watcher.type_of = self._real, self._real_type
+        if known.labels:
+            labels = self.proxies.labels
+            recorder.watcher.before_line, recorder.watcher.after_line = labels.hide_empty_tables, labels.show_tables
         recorder.watcher.check_copies = self.proxies.check_copies
         recorder.watcher.candidates.own_package = package_of(type(module).__module__)
 
@@ -172,7 +176,9 @@ class Tracer:
         watched = list(self._watched(guard)) if made else []
         patches = self._cuts(self.recorder.watcher.candidates.ran.values(), False)
         inputs = casts, groups, literals, slots
-        return Trace(guard, flags.current(), program, results, *inputs, types, code_hash, made, patches, watched)
+        found = Trace(guard, flags.current(), program, results, *inputs, types, code_hash, made, patches, watched)
+        found.has_widened = self.proxies.has_widened
+        return found
 
     def _watched(self, guard: Guard) -> Iterator[tuple[int, str, Any, int | None, Any]]:
         reads = self.reads

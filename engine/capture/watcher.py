@@ -84,6 +84,9 @@ class Watcher:
         self.candidates = Candidates(self.namespaces)
         # Refuses the trace if state has changed that lives in copies.
         self.check_copies: Callable[[], None] = lambda: None
+        # Told when a line of followed code is about to run, and when it has.
+        self.before_line: Callable[[types.FrameType, Line], None] = lambda *_: None
+        self.after_line: Callable[[types.FrameType], None] = lambda _: None
         # Of what the code has asked whether two are one: `Tensor`, `int` for numbers and texts, or else `object`.
         self.compared: set[type] = set()
         self.met_type_error = False
@@ -248,9 +251,12 @@ class Watcher:
     def _on_event(self, frame: types.FrameType, event: str, arg: Any) -> Any:
         if self._has_raised:
             self._restore_hooks(frame)
+        self.after_line(frame)
         if event == "line":
             if line := self._lines[id(frame.f_code)].get(frame.f_lineno):
                 self._noting_errors(self._before, frame, line)
+                # Last, because before Python 3.13 any look at the frame's variables would undo a change.
+                self.before_line(frame, line)
         elif event == "return":
             self._noting_errors(self.writes.check_result, frame, arg)
             if id(frame.f_code) in self.candidates.given:

@@ -31,9 +31,10 @@ _COMPILER_REMEDIES = {
 _TRITON_REMEDIES = {
     "linux": "Reinstall torch from pytorch.org's instructions for this GPU, which bring the matching Triton.",
     "darwin": "Triton does not run on macOS.",
-    "win32": "Install the triton-windows release that matches your torch. In the portable build: "
-    r"python_embeded\python.exe -m pip install triton-windows",
+    "win32": "Install the triton-windows release that suits this torch: {pip_install}",
 }
+# The release of Triton that each of torch is built against.
+_TRITONS = {"2.11": "3.6", "2.12": "3.7", "2.13": "3.7", "2.14": "3.8", "2.15": "3.9", "2.16": "3.9"}
 _HEADER_REMEDIES = {
     "linux": "Install them (Debian, Ubuntu: apt install python3-dev; Fedora: dnf install python3-devel).",
     "darwin": "Install a Python from python.org or Homebrew, which has them.",
@@ -106,11 +107,34 @@ def triton_version() -> str | None:
     return str(importlib.import_module("triton").__version__)
 
 
+def _suitable_triton() -> str | None:
+    import torch
+
+    return _TRITONS.get(".".join(map(str, _release(str(torch.__version__))[:2])))
+
+
+def _triton_remedy() -> str:
+    # An upper bound, because triton-windows follows Triton with a delay.
+    release = _release(_suitable_triton() or "")
+    wanted = f'"triton-windows<{release[0]}.{release[1] + 1}"' if release else "triton-windows"
+    return _remedy(_TRITON_REMEDIES).format(pip_install=f'"{sys.executable}" -m pip install -U {wanted}')
+
+
+def unsuitable_triton() -> str | None:
+    """Elsewhere torch brings its own. It may still work, so this only warns."""
+    version, wanted = triton_version() if sys.platform == "win32" else None, _suitable_triton()
+    if not (version and wanted) or _release(version)[:2] == _release(wanted):
+        return None
+    return f"Triton is {version}, and this torch is made for {wanted}. {_triton_remedy()}"
+
+
 def missing_toolchain(device_type: str) -> str | None:
     """What to install before graphs can be built for a kind of device."""
     if device_type == "cpu":
-        return None if cpp_compiler() else f"No C++ compiler was found. {_remedy(_COMPILER_REMEDIES)}"
-    return None if importlib.util.find_spec("triton") else f"Triton is not installed. {_remedy(_TRITON_REMEDIES)}"
+        missing = None if cpp_compiler() else f"No C++ compiler was found. {_remedy(_COMPILER_REMEDIES)}"
+    else:
+        missing = None if importlib.util.find_spec("triton") else f"Triton is not installed. {_triton_remedy()}"
+    return missing or missing_headers()
 
 
 def missing_triton_helper() -> str | None:
@@ -121,9 +145,11 @@ def missing_triton_helper() -> str | None:
 
 
 def missing_headers() -> str | None:
-    if Path(sysconfig.get_path("include"), "Python.h").is_file():
+    has_headers = Path(sysconfig.get_path("include"), "Python.h").is_file()
+    # Windows' linker needs this too.
+    if has_headers and (sys.platform != "win32" or any(Path(sys.base_prefix, "libs").glob("python3*.lib"))):
         return None
-    return f"Python's header files are missing. {_remedy(_HEADER_REMEDIES)}"
+    return f"Python's header files or its import library are missing. {_remedy(_HEADER_REMEDIES)}"
 
 
 def missing_packages() -> str | None:
@@ -152,6 +178,6 @@ def problems(device_type: str) -> list[str]:
     """All that stands in the way on a kind of device. It never touches the device."""
     if problem := unsupported_kind(device_type):
         return [problem]
-    helper = None if device_type == "cpu" else missing_triton_helper()
-    tools = (missing_toolchain(device_type), helper, missing_headers())
+    tritons = () if device_type == "cpu" else (missing_triton_helper(), unsuitable_triton())
+    tools = dict.fromkeys((missing_toolchain(device_type), *tritons, missing_headers()))
     return [text for text in (old_torch(), missing_packages(), *tools, unusable_cache(), bad_setting()) if text]

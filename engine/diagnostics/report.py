@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..options import OptionError
 from .gain import Gain
 from .summary import plural
 
@@ -27,7 +28,10 @@ class Findings:
 
 
 def report(state: dict[str, Any], recent_runs: Iterable[str] = ()) -> str:
-    return write(state, Findings([(row, "") for row in state["gains"]], state["fallbacks"], runs=list(recent_runs)))
+    if not isinstance(recent_runs, Iterable):
+        raise OptionError(f"recent_runs is {recent_runs!r}. Leave it out, or give lines of text.")
+    runs = [recent_runs] if isinstance(recent_runs, str) else list(map(str, recent_runs))
+    return write(state, Findings([(row, "") for row in state["gains"]], state["fallbacks"], runs=runs))
 
 
 def write(state: dict[str, Any], findings: Findings) -> str:

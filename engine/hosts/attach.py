@@ -154,7 +154,11 @@ def _tensors(values: Iterable[Any]) -> list[torch.Tensor]:
 
 
 def steps_aside(root: nn.Module, console: Console) -> bool:
-    if is_compiled := other_compilers.is_in_use(root):
+    is_compiled = False
+    # If torch cannot be asked, a run will meet the same error and report it.
+    with suppress(Exception):
+        is_compiled = other_compilers.is_in_use(root)
+    if is_compiled:
         console.say(f"Kiln: {type(root).__name__}: {other_compilers.STEPPED_ASIDE}")
     return is_compiled
 

@@ -84,7 +84,8 @@ def between(actual: torch.Tensor, expected: torch.Tensor) -> Distance:
         differences.append(first)
         sizes.append(second)
     if not (difference and size):
-        return Distance(*[math.inf if difference else 0.0] * 2, torch.zeros(()))
+        whole = math.inf if difference else 0.0
+        return Distance(whole, whole, torch.zeros(()))
     parts = (torch.cat(differences) / (torch.cat(sizes) + _LEAST_SIZE * size / expected.numel())).sqrt_().cpu()
     return Distance(math.sqrt(difference / size), float(parts.max()), parts)
 

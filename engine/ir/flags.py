@@ -81,6 +81,11 @@ def float32_last_bit(device: torch.device, convolves: bool) -> float:
     return max(_LAST_BITS.get(_C._get_fp32_precision_getter(library, kind), 0.0) for kind in kinds)
 
 
+def has_cpus_scalars(device: torch.device) -> bool:
+    """Beside half precision, a CPU rounds a term first and no factor. A GPU rounds only a tensor of its own."""
+    return device.type == "cpu"
+
+
 def for_compiler(device: torch.device) -> tuple[tuple[str, Any], ...]:
     """The settings that travel with a program, because the worker cannot see the server's."""
     settings: dict[str, Any] = {

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import flags
 from .fakes import FakeTensor
 from .program import Op, Program
 
@@ -19,8 +20,8 @@ _BOUNDS = ("gt", "ge", "lt", "le", "eq", "ne", "clamp", "clamp_min", "clamp_max"
 
 
 def stays_wide(operator: str, device: torch.device) -> bool:
-    """Whether eager leaves the number in float32. A CPU rounds a term first."""
-    return operator.rstrip("_") in (_FACTORS if device.type == "cpu" else _FACTORS + _TERMS)
+    """Whether eager leaves the number in float32."""
+    return operator.rstrip("_") in (_FACTORS if flags.has_cpus_scalars(device) else _FACTORS + _TERMS)
 
 
 def needs_rounding(value: Any) -> bool:
@@ -46,9 +47,13 @@ def as_eager(program: Program, op: Op, args: list[Any], kwargs: dict[str, Any]) 
         rounded = [each.to(first.dtype) if _is_lifted(each) else each for each in args]
         is_half = all(each.dtype == first.dtype for each in rounded if isinstance(each, Tensor))
         return function(*rounded) if is_half else None  # type: ignore[no-any-return]
-    # A GPU rounds a tensor that the block has computed. A CPU makes no such difference.
     is_input = type(operands[-1]) is tuple and operands[-1][0] == "in" and operands[-1][1] in program.weights
-    if _is_lifted(last) and first.dim() and (last.is_cpu or is_input) and last.device == first.device:
+    if (
+        _is_lifted(last)
+        and first.dim()
+        and (flags.has_cpus_scalars(last.device) or is_input)
+        and last.device == first.device
+    ):
         number = last
     elif needs_rounding(last) and type(first) is FakeTensor and len(args) == 2 + (kind == "lerp"):
         number = first.new_full((), last, dtype=torch.float32)

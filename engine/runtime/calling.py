@@ -45,9 +45,10 @@ def make(tape: Tape, entry: Entry, call: Any, reach: Reach, known: frozenset[Pat
     before = {path: saved(each) for path, each in own.items()} if is_thorough else {}
     tensors = (each for each, memory in entry.given.values() if _is_made(each, memory, computed))
     objects = Objects([*reach.objects, *reach.lent, *tensors])
+    holders = objects.count_holders()
     with tape.journal.watching(reach.older, entry.changes):
         tape.record(entry, call)
-    keeps = objects.may_be_kept()
+    keeps = objects.count_holders() != holders
     entry.edits = objects.edits()
     allowed = [edit for edit in entry.edits if edit.key is not ALL and id(edit.target) in passed]
     edits = [(passed[id(target)][0], key, new) for target, key, _, new in allowed]

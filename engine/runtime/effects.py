@@ -1,6 +1,9 @@
 """What a call-out did to the objects that the block had made, and doing the same to those of a second run."""
 
+import gc
 import sys
+import types
+from collections import deque
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -45,14 +48,10 @@ class Objects:
 
     def __init__(self, objects: Iterable[Any]) -> None:
         self._states = [(each, _state(each)) for each in {id(each): each for each in objects}.values()]
-        self._references = self._count_references()
 
-    def _count_references(self) -> list[int]:
+    def count_holders(self) -> list[int]:
+        """For each list and dict."""
         return [sys.getrefcount(each) for each, _ in self._states if not isinstance(each, Tensor)]
-
-    def may_be_kept(self) -> bool:
-        """Whether anything new holds one of the lists or dicts."""
-        return self._count_references() != self._references
 
     def edits(self) -> list[Edit]:
         found = []
@@ -112,6 +111,19 @@ class Twins:
                 new = list(map(self._twin, new)) if key is ALL else self._twin(new)
             for each in {id(each): each for each in (target, self._twin(target))}.values():
                 put(each, key, new)
+
+    def replace_kept(self) -> None:
+        """Whatever holds a list or a dict of the first run gets this run's, and so sees what the block does to it."""
+        twins = {id(old): (old, new) for old, new in self._objects.values() if type(old) in (list, dict)}
+        for holder in gc.get_referrers(*(old for old, new in twins.values() if old is not new)):
+            if isinstance(holder, types.CellType):
+                holder.cell_contents = self._twin(holder.cell_contents)
+                continue
+            table: Any = holder if isinstance(holder, list | dict | deque) else getattr(holder, "__dict__", None)
+            if isinstance(table, list | dict | deque):
+                for key, value in list(table.items() if isinstance(table, dict) else enumerate(table)):
+                    if id(value) in twins:
+                        table[key] = self._twin(value)
 
     def share_memory(self, tensors: Iterable[Tensor]) -> None:
         """Foreign code may have kept these, or returned them as views of its arguments."""

@@ -1,5 +1,6 @@
 """Finds the trace whose guard a call matches, and traces the call if there is none."""
 
+import dataclasses
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from .. import settings
+from ..build.graphs import exact_name, generic_prefix
 from ..capture import trace as capture
 from ..capture.call_outs import Cut
 from ..capture.signature import Refusal, Trace
@@ -62,6 +64,11 @@ class Matcher:
         self._traced[path] += 1
         self._run.traces.add(_key(call), trace)
 
+    def _is_saved(self, trace: Trace) -> bool:
+        run, backend = self._run, self._run.backend_for(trace.device)
+        named = backend, backend.keyed(trace.program), run.options.autotune
+        return any(name.startswith((exact_name(*named), generic_prefix(*named))) for name in run.setup.saved)
+
     def _search(
         self, path: str, call: Call, ruled_out: tuple[Trace, ...], tape: Tape
     ) -> tuple[Trace | Refusal, list[Any]]:
@@ -77,6 +84,10 @@ class Matcher:
         tape.known.labels = self._labels.get(type(call[0]), run.host.labels)
         with run.own_work():
             found = capture.trace(run.host, *call, tape.known)
+            if isinstance(found, Trace) and found.has_widened and run.setup.saved and not self._is_saved(found):
+                # An earlier release has made a graph for each whole factor.
+                earlier = capture.trace(run.host, *call, dataclasses.replace(tape.known, widens=False))
+                found = earlier if isinstance(earlier, Trace) and self._is_saved(earlier) else found
             self._labels[type(call[0])] = tape.known.labels
             is_final = isinstance(found, Refusal) or not found.is_unfinished
             self._traced[path] += is_final

@@ -165,6 +165,8 @@ class Tape:
         if self._passed is not None:
             return entry.outcome.repeat(tensors, call)
         self._twins.repeat(entry.edits)
+        if entry.outcome.keeps:
+            self._twins.replace_kept()
         self._twins.share_memory([*tensors, *(old for old, memory in entry.given.values() if memory is not None)])
         if entry.error:
             raise entry.error

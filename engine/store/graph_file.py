@@ -67,7 +67,7 @@ def write(path: Path, parts: Mapping[str, Part], payloads: Mapping[str, bytes]) 
     metadata = {MANIFEST_KEY: manifest, SIGNATURE_KEY: signing.sign(MANIFEST_KEY.encode(), manifest.encode()).hex()}
     try:
         write_atomically(path, safetensors.torch.save(tensors, metadata))
-    except (OSError, UnicodeError) as error:
+    except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", "this system's locale cannot spell the name")
         raise GraphFileError(f"Kiln could not write {path} ({cause}). Any earlier file there is unchanged.") from error
 

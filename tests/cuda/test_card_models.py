@@ -7,6 +7,7 @@ import torch
 
 import kiln
 from devkit import pipelines
+from devkit.matrix import by_pairs, wide
 from devkit.meter import counting, relative_error
 from devkit.models import Case, controlnet_file, load_vae, model_file, on_card, with_lora
 from devkit.models.checks import assert_matches, compiled, run_node
@@ -26,10 +27,12 @@ def check(case, model=None):
     return expected, bound
 
 
-@pytest.mark.parametrize("share", SHARES)
-@pytest.mark.parametrize("dynamic", [True, False], ids=["dynamic", "static"])
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("family", ["flux", *(pytest.param(name, marks=pytest.mark.slow) for name in ("sd15", "wan"))])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "dtype", "dynamic", "share"),
+    by_pairs(["flux", "sd15", "wan"], [torch.float16, torch.bfloat16], [True, False], SHARES),
+    ids=str,
+)
 def test_a_model_matches_with_any_share_of_its_weights_resident(family, dtype, dynamic, share):
     results = []
     for lora in (0, 2.0):
@@ -42,7 +45,7 @@ def test_a_model_matches_with_any_share_of_its_weights_resident(family, dtype, d
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("dynamic", "share"), [(True, 0.5), (False, 1), (False, 0)])
+@pytest.mark.parametrize(("dynamic", "share"), [(True, 0.5), (False, 1), *wide((False, 0))])
 @pytest.mark.parametrize("family", ["flux_fp8", "flux_fp8_scaled", "flux_int8"])
 def test_quantised_weights_match_with_and_without_a_lora(family, dynamic, share):
     with on_card.loaded(family, dynamic=dynamic, share=share) as case:
@@ -50,7 +53,7 @@ def test_quantised_weights_match_with_and_without_a_lora(family, dynamic, share)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dynamic", [True, False])
+@pytest.mark.parametrize("dynamic", [True, *wide(False)])
 def test_fast_fp8_matches_with_and_without_a_lora(dynamic):
     with on_card.loaded("flux_fp8", dynamic=dynamic) as widened:
         import comfy.model_management

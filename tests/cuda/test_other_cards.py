@@ -7,6 +7,7 @@ import torch
 
 import kiln
 from devkit.cuda_tests import in_new_process
+from devkit.matrix import wide
 from devkit.meter import loaded_graphs, relative_error
 from devkit.models import on_card
 from devkit.models.checks import assert_matches, compiled
@@ -52,10 +53,8 @@ def sample_scaled_fp8():
     ("sm", "dtype", "has_fp8"),
     [
         (75, "float16", False),
-        (86, "bfloat16", False),
-        (89, "bfloat16", True),
-        (90, "bfloat16", True),
         (120, "bfloat16", True),
+        *wide((86, "bfloat16", False), (89, "bfloat16", True), (90, "bfloat16", True)),
     ],
 )
 def test_each_generation_gets_its_cubins_and_the_hosts_types(sm, dtype, has_fp8):

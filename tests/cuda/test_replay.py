@@ -1,6 +1,7 @@
 """`reduce-overhead`: CUDA graphs that are captured once for each block, and replayed while its weights stay put."""
 
 import copy
+import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 
 import kiln
 from devkit.cuda_tests import in_new_process
-from devkit.meter import relative_error
+from devkit.meter import relative_error, warnings_in
 from devkit.models import on_card, with_lora
 from devkit.models.checks import assert_matches, compiled
 from devkit.toys import Residual, Stack, counted, noise, seeded
@@ -100,6 +101,42 @@ def test_a_graph_that_is_dropped_is_replayed_no_more(tally):
     with counted() as rise:
         assert relative_error(fast(x), model(x)) < 1e-5
     assert (rise["graph_calls"], rise["eager_calls"], tally["replays"]) == (0, 2, replays)
+
+
+@pytest.mark.mock_card
+def test_the_card_frees_a_streams_workspace_with_any_of_its_graphs():
+    x, stream, graphs = noise(8, 8), torch.cuda.Stream(), [torch.cuda.CUDAGraph() for _ in range(2)]
+    for graph in graphs:
+        with torch.cuda.graph(graph, stream=stream):
+            x @ x
+    graphs[0].replay()
+    graphs.pop().reset()
+    with pytest.raises(RuntimeError):
+        graphs[0].replay()
+
+
+@pytest.mark.parametrize("unused", [64, 0])
+def test_replays_outlive_those_of_a_model_that_is_gone(tally, monkeypatch, caplog, unused):
+    monkeypatch.setattr(replay, "_MAX_UNUSED", unused)
+    model, fast = pair()
+    check(model, fast, calls=4)
+    check(*pair(5), calls=4)
+    gc.collect()
+    check(*pair(1), calls=4)
+    replays = tally["replays"]
+    check(model, fast, calls=4)
+    assert tally["replays"] - replays == 8 and not warnings_in(caplog)
+    assert tally["captures"] == 8 + 2 * (not unused)
+
+
+def test_the_audit_takes_a_blocks_replay(tally, monkeypatch):
+    model, fast = pair()
+    check(model, fast, calls=4)
+    monkeypatch.setenv("KILN_AUDIT", "all")
+    tally["broken"], x = True, noise(4, 64, seed=9)
+    with counted() as rise:
+        assert torch.equal(fast(x), model(x))
+    assert (rise["audit_failures"], rise["graph_calls"]) == (1, 0)
 
 
 def test_any_thread_replays(tally):

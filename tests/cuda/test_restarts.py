@@ -17,6 +17,8 @@ from devkit.toys import DEVICE, Residual, Stack, counted, noise, seeded
 from kiln.engine.build import worker
 from kiln.engine.runtime.engine import DEFAULT
 
+pytestmark = pytest.mark.own_workers
+
 # Where Windows' portable build keeps Kiln's cache, and where it has its temporary folder.
 WINDOWS_CACHE = r"C:\Users\a user with a long name\Documents\AI\ComfyUI_windows_portable\ComfyUI\user\__kiln\cache"
 WINDOWS_TEMPORARY = r"C:\Users\a user with a long name\AppData\Local\Temp"
@@ -167,8 +169,6 @@ sys.modules.pop("devkit.paths", None)
 from devkit.paths import import_kiln
 kiln = import_kiln()
 from devkit.toys import Residual, noise, seeded
-
-pytestmark = pytest.mark.own_workers
 
 action, folder = sys.argv[1:]
 pipe = type("Pipeline", (), {})()

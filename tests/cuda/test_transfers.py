@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import kiln
+from devkit.matrix import wide
 from devkit.meter import loaded_graphs, relative_error
 from devkit.models import on_card
 from devkit.models.checks import assert_matches, compiled, counting
@@ -151,7 +152,7 @@ class Faults:
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("family", "dynamic"), [("flux", True), ("flux", False), ("ltx2", True)])
+@pytest.mark.parametrize(("family", "dynamic"), [("flux", True), *wide(("flux", False), ("ltx2", True))])
 def test_an_exception_in_any_call_into_the_host_leaves_nothing_behind(family, dynamic, monkeypatch, without_marks):
     # Audits take the blocks in turn, so a run would make other calls than the one before it.
     monkeypatch.setenv("KILN_AUDIT", "off")

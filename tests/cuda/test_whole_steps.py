@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import kiln
+from devkit.matrix import wide
 from devkit.meter import loaded_graphs, relative_error
 from devkit.models import on_card, with_lora
 from devkit.models.checks import assert_matches, compiled
@@ -320,7 +321,8 @@ def test_its_memory_is_in_the_pool_and_it_keeps_no_model(steps):
     [
         ("flux", True),
         ("flux", False),
-        *(pytest.param(name, True, marks=pytest.mark.slow) for name in ("sd15", "wan", "flux_fp8_scaled")),
+        pytest.param("flux_fp8_scaled", True, marks=pytest.mark.slow),
+        *wide(("sd15", True), ("wan", True)),
     ],
 )
 def test_the_hosts_models_are_replayed_whole_and_follow_a_lora(family, dynamic, steps):

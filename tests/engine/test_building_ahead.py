@@ -2,9 +2,11 @@
 
 import contextlib
 import copy
+import errno
 import gc
 import os
 import random
+import signal
 import subprocess
 import sys
 import threading
@@ -32,6 +34,8 @@ from kiln.engine.options import Options
 from kiln.engine.runtime.engine import DEFAULT, Engine
 from kiln.engine.runtime.status import status
 from kiln.engine.store import cache
+
+pytestmark = pytest.mark.own_workers
 
 needs_posix = pytest.mark.skipif(sys.platform == "win32" or DEVICE.type != "cpu", reason="needs the stand-in compiler")
 
@@ -208,8 +212,6 @@ from devkit.paths import import_kiln
 kiln = import_kiln()
 from devkit.compiler import until, workers_of
 from devkit.toys import Residual, Stack, noise, seeded
-
-pytestmark = pytest.mark.own_workers
 with torch.no_grad():
     kiln.compile_module(seeded(Stack(Residual(int(sys.argv[1])))))(noise(1, 6, int(sys.argv[1])))
 print(until(workers_of)[0].pid, kiln.status()["compiling"])
@@ -233,6 +235,9 @@ def test_a_script_that_is_done_exits_and_takes_its_worker_along(compiler):
         (OSError(28, "the disk is full"), False),
         (RuntimeError("C++: fatal error: error writing to a file: No space left on device"), False),
         (RuntimeError("g++: fatal error: Killed signal terminated program cc1plus"), False),
+        (RuntimeError("C++: error: cannot write main.so: " + os.strerror(errno.EFBIG)), False),
+        (RuntimeError("collect2: error: ld terminated with signal [" + signal.strsignal(signal.SIGSEGV) + "]"), False),
+        (RuntimeError("g++: internal compiler error: File size limit exceeded signal terminated program as"), False),
         (MemoryError(), False),
         (subprocess.CalledProcessError(1, "gcc"), False),
         (RuntimeError("CUDA error: all CUDA-capable devices are busy or unavailable"), False),

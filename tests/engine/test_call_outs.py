@@ -114,6 +114,18 @@ CALLED = {
     "on the layer": (1, "def h(m, args, y): m.n = getattr(m, 'n', 1) + 1; return y * m.n\nhook(h)"),
     "layer's forward": (1, "for b in blocks: replace(b.layer, lambda f: lambda x: f(x) * note(x))"),
     "disabled": (1, "use(torch.compiler.disable(lambda y, o: y * note(y)))"),
+    "edits a dataclass": (
+        1,
+        "@dataclasses.dataclass\nclass Box: y: object\ndef f(box): box.y = box.y * note(box.y) * 3\noptions['f'] = f\n"
+        "def p(y, o): o['f'](box := Box(y)); return box.y\nuse(p)",
+    ),
+    "a view": (1, "def p(y, o): note(y); return y[:]\nuse(p, lambda y, o: y * 1)"),
+    "an operator that calls it too": (
+        1,
+        "def f(y): return y * float(y.abs().max())\noptions['f'] = f\n"
+        "op = torch.library.custom_op(__name__ + '::op', f, mutates_args=(), schema='(Tensor y) -> Tensor')\n"
+        "op.register_fake(torch.empty_like); use(lambda y, o: o['f'](op(y) + 1))",
+    ),
     "wraps the block": (0, "for b in blocks: replace(b, lambda f: lambda x, o: f(x * note(x), o))"),
 }
 # A patch that could be traced reads what a call-out changes.
@@ -133,6 +145,29 @@ CHANGING = {
     "reshapes": "def p(y, o): note(y); y.unsqueeze_(0)\nuse(p, lambda y, o: y[0])",
     "attribute": "def h(m, a, y): m.bias = nn.Parameter(m.bias * (1 + note(y) // 3))\nhook(h)",
     "options": "def p(y, o): o['patches'] = [p, *[scaled(2.0)] * (note(y) % 2)]\nuse(p)",
+    "a tag, later": "def p(y, o):\n if note(y) > 4: y.k = 2\nuse(p, lambda y, o: y * getattr(y, 'k', 1))",
+    "other memory, later": "def p(y, o):\n if note(y) > 4: y.data = y * 2\nuse(p)",
+    "a view beside its base": "def p(y, o): note(y); return y[:]\nuse(p)",
+    "a list, later": (
+        "options['f'] = lambda d: note(d[0]) > 4 and d.append(-d[0])\nuse(lambda y, o: (o['f'](d := [y]), d[-1])[1])"
+    ),
+    "an object with slots": (
+        "@dataclasses.dataclass(slots=True)\nclass Box: y: object\ndef f(box): box.y = box.y * note(box.y) * 3\n"
+        "options['f'] = f; Block.forward = lambda self, x, o: (o['f'](box := Box(self.layer(x))), box.y)[1]"
+    ),
+    "a list that it has kept": (
+        "K = []; options.update(f=lambda d: K.append(d), g=lambda y: y * len(K[-1]) * note(y))\n"
+        "Block.forward = lambda self, x, o: (o['f'](d := [x]), d.append(1), o['g'](self.layer(x)))[2]"
+    ),
+    "writes into the block's input later": (
+        "X = []; [b.register_forward_pre_hook(lambda m, a: X.append(a[0])) for b in blocks]\n"
+        "def p(y, o):\n if note(y) <= 5: return y * 2\n X[-1].mul_(3); return y.t().contiguous().t()\nuse(p)"
+    ),
+    "writes into a weight later": "def h(m, a, y):\n if note(y) > 4: m.weight.mul_(2); return y * 1\nhook(h)",
+    "a dict that an object has kept": (
+        "K = Thing(); options.update(f=lambda d: setattr(K, 'd', d), g=lambda y: y * len(K.d) * note(y))\n"
+        "Block.forward = lambda self, x, o: (o['f'](d := {0: x}), d.update(a=1), o['g'](self.layer(x)))[2]"
+    ),
     "an object for a result": "use(lambda y, o: Thing(y=y * note(y)), lambda thing, o: thing.y)",
 }
 

@@ -123,9 +123,11 @@ def test_a_graph_that_never_fits_is_not_tried_at_every_step(writes):
 
     graph.kernel = no_room
     with counted() as rise:
-        for _ in range(5):
+        for step in range(100):
+            if step == 40:
+                attempts.clear()
             torch.testing.assert_close(compiled(*arguments()), module(*arguments()), rtol=0, atol=0)
-    assert (rise["eager_calls"], len(attempts)) == (5, 4)
+    assert rise["eager_calls"] == 100 and 0 < len(attempts) <= 4 * 4, "two calls in twenty, with two tries each"
     assert graph.failure is None
 
 

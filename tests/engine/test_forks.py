@@ -17,7 +17,7 @@ from tqdm.std import TqdmDefaultWriteLock, tqdm
 
 import kiln
 from devkit import jobs
-from devkit.compiler import until, workers_of
+from devkit.compiler import hurry, until, workers_of
 from devkit.meter import relative_error
 from devkit.toys import DEVICE, Residual, Stack, counted, noise, seeded
 from kiln.engine import forks
@@ -188,6 +188,8 @@ def test_a_child_gets_the_graph_that_the_parent_is_building_in_the_background():
 
     with counted() as rose:
         model(noise(4, 64))
-    assert rose["eager_calls"] == 1 and until(workers_of)
+    assert rose["eager_calls"] == 1 and until(lambda: [each for each in workers_of() if each.nice() == 19])
+    # The child waits for this worker, and does not see it.
+    hurry()
     in_child(run_pause_and_run, seconds=600)
     run_pause_and_run()

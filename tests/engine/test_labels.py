@@ -13,7 +13,6 @@ from kiln.engine.capture import labels
 from kiln.engine.capture.host import Host
 
 pytestmark = pytest.mark.interpreted
-not_where_tuples_keep_their_hash = pytest.mark.skipif(labels.TUPLES_KEEP_THEIR_HASH, reason="Python 3.14 or later")
 
 SOURCE = """
 import builtins, copy, logging, numbers
@@ -46,8 +45,8 @@ def cached(index): return index + 2
 PLACES = [(0, ("in", 0)), (1, ("in", 0)), (0, ("out", 1)), (2, ("out", 2))]
 CARRYING = [
     "pass",
-    pytest.param("scale = 2 if key in empty else 3", marks=not_where_tuples_keep_their_hash),
-    pytest.param("scale = 2 + (key not in empty and extra['place'] in empty)", marks=not_where_tuples_keep_their_hash),
+    "scale = 2 if key in empty else 3",
+    "scale = 2 + (key not in empty and extra['place'] in empty)",
     "scale = 2 if index is None else 3",
     "scale = 2 if type(index) is int and type(side) is str and len(extra['place']) == 2 else 3",
     "options['last'] = [index, extra['place']]",
@@ -80,6 +79,9 @@ TELLING = [
     "scale = 2 if index in (0, 5) else 3",
     "scale = 2 if index in range(1) else 3",
     "scale = TABLE.get(key, 2)",
+    "scale = 2 if key in empty else 3\nscale += TABLE.get(key, 2)",
+    "other = empty\nscale = 2 + (other.update(TABLE) or key in empty)",
+    "scale = 2 if key in empty else 3\nempty.update(TABLE)\nscale += key in empty",
     "scale = [2, 3, 4][index]",
     "scale = len(f'{side}{index}')",
     "scale = len('%s' % side)",
@@ -161,9 +163,3 @@ def test_a_stand_in_that_outlives_its_trace_is_harmless(monkeypatch):
     (record,) = (each for each in handler.buffer if type(each.args[0]) is labels.Label)
     assert "label" in record.getMessage()
     assert not any(torch.is_tensor(each) or hasattr(each, "data") for each in record.args)
-
-
-def test_a_search_in_an_empty_table_counts_where_tuples_keep_their_hash(monkeypatch):
-    monkeypatch.setattr(labels, "TUPLES_KEEP_THEIR_HASH", True)
-    rose = at_each_place("scale = 2 if key in empty else 3", monkeypatch)
-    assert (rose["traces"], rose["graph_calls"]) == (len(PLACES), 8)

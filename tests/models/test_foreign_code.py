@@ -1,6 +1,5 @@
 """Other packs' code inside blocks, values that never settle, Cancel, and the user's choice of attention."""
 
-import sys
 from pathlib import Path
 
 import pytest
@@ -33,7 +32,6 @@ def test_an_attention_patch_with_state_is_called_from_its_blocks_graph(host):
     assert flops_outside_graphs(lambda: sample(model)) < 0.05 * flops_outside_graphs(lambda: sample(case.model))
 
 
-@pytest.mark.skipif(sys.version_info >= (3, 14), reason="tuples keep their hash there")
 def test_a_unets_transformers_share_a_trace_unless_a_patch_asks_which_one_it_is_in(host):
     from kiln import free_cache
 

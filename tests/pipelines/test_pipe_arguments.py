@@ -1,7 +1,9 @@
 """What the Python API accepts and refuses. Nothing here compiles."""
 
 import copy
+import os
 import pickle
+import types
 
 import pytest
 import torch
@@ -96,6 +98,40 @@ def test_bad_options_are_named_and_change_nothing(pipe, options, words):
     with pytest.raises(kiln.KilnError, match=words):
         kiln.compile_module(pipe.unet, options=options)
     assert not compiled(pipe)
+
+
+ODD = [5, 1.5, object(), b"\0", [None], [[]], {1: 2}, torch.ones(2), "\0", "x" * 5000, "[" * 10**5]
+
+
+@pytest.mark.parametrize(
+    ("function", "name"),
+    [
+        *(("compile_pipe", name) for name in ("backend", "options", "ignores")),
+        *((function, name) for function in ("save_pipe", "load_pipe") for name in ("dir", "ignores")),
+    ],
+)
+def test_an_odd_argument_is_named_and_changes_nothing(pipe, function, name):
+    for value in ODD:
+        with pytest.raises(kiln.KilnError, match=f"{name}|no option"):
+            getattr(kiln, function)(pipe, **{name: value})
+    assert not compiled(pipe)
+
+
+def test_other_odd_arguments(pipe, tmp_path, caplog):
+    for call, words in (
+        (lambda: kiln.free_cache(disk="no"), "disk is 'no'. Set it to True or False"),
+        (lambda: kiln.save_pipe(pipe, overwrite="False"), "overwrite is"),
+        (lambda: kiln.save_pipe(pipe, None), "dir is None"),
+        (lambda: kiln.report(5), "recent_runs is 5"),
+        (lambda: kiln.compile_pipe(types.SimpleNamespace(unet=pipe.unet)), "compile_module"),
+        (lambda: kiln.compile_module(pipe.unet, options={"mode": torch.ones(2)}), "no mode"),
+    ):
+        with pytest.raises(kiln.KilnError, match=words):
+            call()
+    assert "\n  one run\n" in kiln.report("one run")
+    for folder in (os.fsencode(tmp_path / "é"), "~nobody-at-all/graphs", os.path.join(__file__, "graphs")):
+        caplog.clear()
+        assert kiln.load_pipe(pipe, folder) is pipe and "does not exist" in caplog.text
 
 
 def test_wrong_things_are_turned_away(pipe, caplog):

@@ -1,6 +1,7 @@
 """What people do to a pipeline after compiling it. Each change goes to a compiled pipeline and to an eager twin."""
 
 import accelerate
+import numpy as np
 import pytest
 import torch
 from diffusers.models.attention_processor import AttnProcessor
@@ -64,7 +65,7 @@ def test_an_attention_processor_takes_effect(twins):
     change(twins, lambda pipe: pipe.unet.mid_block.attentions[0].transformer_blocks[0].attn1.set_processor(Halved()))
 
 
-def test_an_ip_adapter_takes_effect_at_each_scale(twins):
+def test_an_ip_adapter_takes_effect_at_each_scale_and_none_compiles(twins):
     generator = torch.Generator().manual_seed(0)
 
     def noise(*shape):
@@ -79,9 +80,9 @@ def test_an_ip_adapter_takes_effect_at_each_scale(twins):
         pipe.load_ip_adapter({"image_proj": projection, "ip_adapter": adapter}, "", "", image_encoder_folder=None)
     assert relative_error(generate(twins[1], **call), plain) > 10 * TOLERANCE
     assert_same(*twins, **call)
-    # More values than one run may compile for: each image has to count as a run of its own.
-    for scale in (0.5, 0.25):
-        change(twins, lambda pipe, scale=scale: pipe.set_ip_adapter_scale(scale), **call)
+    for scale in (0.5, 0.25, 2, 0.7, 1, np.float64(0.3), [0.9], {"down": 0.2, "mid": 0.5, "up": 1}):
+        rose = change(twins, lambda pipe, scale=scale: pipe.set_ip_adapter_scale(scale), **call)
+        assert rose["compiles"] == rose["disk_loads"] == 0, scale
 
 
 def test_to_takes_effect(twins):

@@ -8,6 +8,7 @@ from devkit import browser, prompts
 from devkit.browser import command, press_run
 from devkit.compiler import until
 from devkit.lab import fresh
+from devkit.matrix import wide
 from devkit.paths import DEV
 
 pytestmark = [
@@ -94,7 +95,7 @@ class Canvas:
         return self.wait(lambda text: text in ["", *(node["text"] for node in final)] and "before this one" not in text)
 
 
-@pytest.fixture(params=["top level", "subgraph"])
+@pytest.fixture(params=["subgraph", *wide("top level")])
 def canvas(front_end, server, request):
     errors = []
     front_end.on("pageerror", lambda error: errors.append(error.stack))

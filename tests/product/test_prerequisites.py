@@ -37,7 +37,11 @@ def test_doctor_fails_on_a_wrong_setting(monkeypatch, capsys, variable, value, e
 
 @pytest.mark.parametrize(
     ("system", "compiler", "triton"),
-    [("linux", "apt install g++", "pytorch.org"), ("darwin", "xcode-select", "macOS"), ("win32", "cl.exe", "embeded")],
+    [
+        ("linux", "apt install g++", "pytorch.org"),
+        ("darwin", "xcode-select", "macOS"),
+        ("win32", "cl.exe", "-windows<"),
+    ],
 )
 def test_each_system_gets_its_own_remedy(monkeypatch, system, compiler, triton):
     with monkeypatch.context() as patch:
@@ -46,6 +50,33 @@ def test_each_system_gets_its_own_remedy(monkeypatch, system, compiler, triton):
         patch.setattr(sys, "platform", system)
         remedies = [prerequisites.missing_toolchain(kind) for kind in ("cpu", "cuda")]
     assert compiler in remedies[0] and triton in remedies[1]
+
+
+@pytest.mark.parametrize(("version", "bound"), [("2.11.0+cu130", "<3.7"), ("2.14.1", "<3.9"), ("9.0.0", "")])
+def test_the_advice_for_triton_on_windows_follows_torch(monkeypatch, version, bound):
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "__version__", version)
+        patch.setattr(sys, "platform", "win32")
+        patch.setattr(prerequisites, "triton_version", lambda: "3.2.0.post1")
+        unsuitable = prerequisites.unsuitable_triton()
+        patch.setitem(sys.modules, "triton", None)
+        missing = prerequisites.missing_toolchain("cuda")
+    assert missing.rstrip('"').endswith(f"triton-windows{bound}") and sys.executable in missing
+    assert f"triton-windows{bound}" in unsuitable if bound else unsuitable is None
+
+
+@pytest.mark.parametrize("present", [(), ("include/Python.h",), ("include/Python.h", "libs/python313.lib")])
+def test_a_portable_python_needs_include_and_libs(monkeypatch, tmp_path, present):
+    for name in present:
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).touch()
+    with monkeypatch.context() as patch:
+        patch.setattr(prerequisites.sysconfig, "get_path", lambda name: str(tmp_path / name))
+        patch.setattr(prerequisites.importlib.util, "find_spec", lambda name: True)
+        patch.setattr(sys, "base_prefix", str(tmp_path))
+        patch.setattr(sys, "platform", "win32")
+        missing = prerequisites.missing_toolchain("cuda")
+    assert missing is None if len(present) == 2 else "include and libs" in missing
 
 
 def test_a_device_without_inductor_runs_eagerly():
@@ -95,6 +126,20 @@ def test_on_an_old_torch_a_workflow_runs_and_says_what_to_do(start_server, tmp_p
     entry, events = server.watch(prompt | {"report": prompts.node("KilnReport", after=["sampler", 0])})
     assert message in progress_texts(events, "model_1")[-1] and message in entry["outputs"]["report"]["text"][0]
     assert torch.equal(server.latent(entry), server.latent(server.run(prompts.sampling("flux"))))
+
+
+def test_a_workflow_runs_and_says_why_when_the_engine_cannot_be_imported(start_server, tmp_path):
+    for name in ("engine", "nodes"):
+        (tmp_path / name).symlink_to(ROOT / name, target_is_directory=True)
+    moved = "import torch; del torch._C._dynamo.guards.dict_version\n"
+    (tmp_path / "__init__.py").write_text(moved + (ROOT / "__init__.py").read_text(encoding="utf-8"), encoding="utf-8")
+    server = start_server(pack=None, packs={"kiln": tmp_path})
+    upkeep = {"report": prompts.node("KilnReport", after=["sampler", 0]), "free": prompts.node("KilnFreeCache")}
+    entry, events = server.watch(prompts.sampling("flux", prompts.compile_model()) | upkeep)
+    for text in (progress_texts(events, "model_1")[-1], server.status()["fallbacks"][0]["reason"]):
+        assert "self-test failed" in text and "dict_version" in text
+    assert torch.equal(server.latent(entry), server.latent(server.run(prompts.sampling("flux"))))
+    assert server.post("/kiln/free")["graphs"] == 0 and "Traceback" not in server.log().partition("Starting server")[2]
 
 
 START_UP = """

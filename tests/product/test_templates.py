@@ -9,8 +9,9 @@ import pytest
 from PIL import Image, ImageChops, ImageStat
 
 from devkit import prompts, templates, thumbnails
-from devkit.compiler import until
+from devkit.compiler import hurry, until
 from devkit.events import progress_texts
+from devkit.matrix import wide
 from devkit.meter import relative_error
 from devkit.paths import ROOT
 from devkit.template_files import SHALLOW, STAND_INS
@@ -22,6 +23,7 @@ PASSES_ON = {
     "KilnCompileControlNet": "control_net",
     "KilnFreeCache": "value",
 }
+WIDE = ("svd", "sdxl_controlnet_inpaint", "instruct_pix2pix")
 WITH_OWN_TEST = ("sd15_background", "sdxl_lightning_sizes", "wan_two_models", "save_graph", "load_graph")
 
 
@@ -65,7 +67,9 @@ def run_template(server, name, frees=True):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in templates.NAMES if name not in WITH_OWN_TEST])
+@pytest.mark.parametrize(
+    "name", [*(name for name in templates.NAMES if name not in WITH_OWN_TEST + WIDE), *wide(*WIDE)]
+)
 def test_template_matches_the_host(server, name):
     texts = run_template(server, name)
     assert " at 64x64" in texts["report"]
@@ -90,7 +94,7 @@ def test_the_background_template_gets_its_graphs_for_a_later_image(server):
     assert prompt["compile"]["inputs"]["when"] == "background"
     prompt["sampler"]["inputs"]["seed"] = 78
     server.run(prompt)
-    until(lambda: not server.status()["compiling"], 600)
+    until(lambda: hurry(server.pid) or not server.status()["compiling"], 600)
     assert " at 64x64" in run_template(server, "sd15_background", frees=False)["report"]
 
 

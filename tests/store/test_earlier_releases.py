@@ -16,7 +16,7 @@ _CHOICES = {
     **{f"attention torch.float32 {tokens}x{tokens}x40": "onednn" for tokens in (64, 512)},
 }
 _OWN_KERNELS = {key: choice.replace("onednn", "matmul") for key, choice in _CHOICES.items()}
-RELEASES = {"14cb6e6": _CHOICES, "f59ca35": _OWN_KERNELS | {"linear int8": "matmul"}}
+RELEASES = {"14cb6e6": _CHOICES, "f59ca35": _OWN_KERNELS | {"linear int8": "matmul"}, "bb7f03c": {}}
 # The script's blocks, and what their saved graphs call.
 CALLS = {
     ("14cb6e6", "Block"): [b"kernels.winograd(", b"kernels.linear(", b"kernels.attention("],
@@ -27,6 +27,8 @@ CALLS = {
     ("f59ca35", "Small"): [b"kiln_direct"],
     # Its check of an index would abort the process.
     ("f59ca35", "Gathers"): [b"index out of bounds"],
+    # It has a graph for each whole scale of an IP-Adapter.
+    ("bb7f03c", "Adapter"): [],
 }
 
 # Runs under both releases, from the root of each.
@@ -69,11 +71,19 @@ class Gathers(Small):
         index = (x[:, 0].abs() / 2).long() - (x[:, 1] > 9).long()
         return torch.nn.functional.embedding(index, self.point.weight[..., 0, 0]).tanh()
 
+class Adapter(Small):
+    def __init__(self):
+        super().__init__()
+        self.to_k_ip, self.scale = torch.nn.Identity(), [2]
+
+    def forward(self, x):
+        return x[:, :8] + self.scale[0] * self.point(x)
+
 class Pipeline:
     pass
 
 action, block, folder, choices = sys.argv[1:]
-if action == "save":
+if action == "save" and json.loads(choices):
     from kiln.engine.cpu.tuning import Choices
     Choices(Path(folder, action)).path.write_text(choices)
 pipe = Pipeline()

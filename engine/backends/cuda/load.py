@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ... import settings
 from ...ir.program import digest
 from ...ir.sizes import span
 from ..base import Backend
@@ -42,7 +43,7 @@ class TritonGraph:
         content = hashlib.sha256(b"".join(kernel.pickled for kernel in stored.values())).hexdigest()
         self._cache, self._mark = backend.cache, digest("launch settings", content, backend.identity)
         winners = json.loads(self._cache.read(self._mark) or "{}")
-        with tempfile.TemporaryDirectory(prefix="kiln-") as folder:
+        with _folder() as folder:
             kernels = {name: _loaded(kernel, winners.get(name), Path(folder)) for name, kernel in stored.items()}
         self._untuned = {name: kernel for name, kernel in kernels.items() if len(kernel.launchers) > 1}
         self._tuning = threading.Lock()
@@ -82,6 +83,11 @@ class TritonGraph:
             return outputs
 
 
+def _folder() -> "tempfile.TemporaryDirectory[str]":
+    # A virus scanner may still have a file open.
+    return tempfile.TemporaryDirectory(prefix="kiln-", dir=settings.temporary_dir(), ignore_cleanup_errors=True)
+
+
 def _loaded(stored: StoredKernel, winner: str | None, folder: Path) -> Any:
     def from_source() -> Any:
         from torch._inductor.codecache import PyCodeCache
@@ -115,7 +121,7 @@ def load_torchs_artifact(code: bytes) -> Kernel:
     from torch._inductor.codecache import PyCodeCache
 
     before = set(map(id, PyCodeCache.modules))
-    with tempfile.TemporaryDirectory() as folder, config.patch(compile_threads=1):
+    with _folder() as folder, config.patch(compile_threads=1):
         path = Path(folder) / "artifact"
         path.write_bytes(code)
         compiled = CompiledArtifact.load(path=str(path), format="binary")

@@ -1,12 +1,11 @@
 """Follows the host's prompts, and frees memory when one starts that is another workflow than the last."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import folder_paths
 
-from ... import self_test
 from ...diagnostics.stats import log
 from . import contract, workflow
 from .boards import Boards
@@ -29,11 +28,11 @@ def _is_model_file(value: str) -> bool:
     return any(os.path.isfile(os.path.join(folder, value)) for folder in folders)
 
 
-def prompt_starts(prompt: workflow.Prompt, outputs: Iterable[str]) -> None:
+def prompt_starts(prompt: workflow.Prompt, outputs: Iterable[str], is_off: Callable[[], Any] = bool) -> None:
     global running, _last, _used_kiln
     running = workflow.nodes_that_run(prompt, outputs)
     has_kiln = any(str(node.get("class_type")).startswith("Kiln") for node in running.values())
-    if not (has_kiln or _used_kiln) or self_test.problem():
+    if not (has_kiln or _used_kiln) or is_off():
         return
     from ...runtime.engine import DEFAULT
     from . import methods, room, scopes
@@ -53,15 +52,16 @@ def prompt_starts(prompt: workflow.Prompt, outputs: Iterable[str]) -> None:
     _last, _used_kiln = current, has_kiln
 
 
-def _notify(item: Any) -> None:
+def _notify(item: Any, is_off: Callable[[], Any]) -> None:
     try:
-        prompt_starts(item[2], item[4])
+        prompt_starts(item[2], item[4], is_off)
     except Exception:
         log.exception("Kiln could not tell whether the workflow has changed")
     boards.begin(item[1], item[3].get("client_id"), running)
 
 
-async def install(server: Any) -> None:
+async def install(server: Any, is_off: Callable[[], Any]) -> None:
+    """`is_off` tells whether the engine cannot run here. It imports the engine, so it is asked late."""
     if problem := contract.problem(contract.PROMPTS):
         log.warning("Kiln: %s", problem)
         return
@@ -69,7 +69,7 @@ async def install(server: Any) -> None:
 
     queue = server.prompt_queue
     if not hasattr(ComfyAPI(), "caching"):
-        _wrap_queue(queue)
+        _wrap_queue(queue, is_off)
         return
     from comfy_api.latest._caching import CacheProvider
 
@@ -88,7 +88,7 @@ async def install(server: Any) -> None:
         def on_prompt_start(self, prompt_id: str) -> None:
             for item in queue.get_current_queue_volatile()[0]:
                 if item[1] == prompt_id:
-                    _notify(item)
+                    _notify(item, is_off)
 
         def on_prompt_end(self, prompt_id: str) -> None:
             boards.end()
@@ -96,14 +96,14 @@ async def install(server: Any) -> None:
     await ComfyAPI().caching.register_provider(PromptListener())
 
 
-def _wrap_queue(queue: Any) -> None:
+def _wrap_queue(queue: Any, is_off: Callable[[], Any]) -> None:
     """Older hosts give no notice, but their executor takes a prompt from the queue just before it runs it."""
     take, mark_done = queue.get, queue.task_done
 
     def get(*args: Any, **kwargs: Any) -> Any:
         taken = take(*args, **kwargs)
         if taken is not None:
-            _notify(taken[0])
+            _notify(taken[0], is_off)
         return taken
 
     def task_done(*args: Any, **kwargs: Any) -> Any:

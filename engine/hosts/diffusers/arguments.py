@@ -1,7 +1,12 @@
 """Reads the options of the Python API, in Kiln's words and in OneDiff's."""
 
 import json
+import numbers
+import os
+import reprlib
 from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from ...diagnostics.stats import log
@@ -26,22 +31,40 @@ _UNUSED_MODE_WORDS = {
 
 def read(given: GivenOptions, backend: str | None = None, fuse_qkv_projections: bool = False) -> Options | None:
     """None if no options were given. All that has no effect is named in one log line."""
-    if backend is not None and backend not in _BACKENDS:
+    if backend is not None and not (isinstance(backend, str) and backend in _BACKENDS):
         raise OptionError(f"Kiln has no backend {backend!r}. Leave it out; {' and '.join(_BACKENDS)} are accepted too.")
     unused = [f"backend={backend!r}"] if backend else []
     options = None if given is None else _options(_as_dict(given), unused)
-    if fuse_qkv_projections:
+    if switch("fuse_qkv_projections", fuse_qkv_projections):
         unused.append("fuse_qkv_projections (it would copy weights and hide later LoRAs)")
     if unused:
         log.warning("Kiln passes over what has no meaning here: %s.", ", ".join(unused))
     return options
 
 
+def switch(name: str, given: Any) -> bool:
+    """A text such as "no" would count as true."""
+    if given is not None and not (isinstance(given, numbers.Integral) or type(given).__name__ in ("bool", "bool_")):
+        raise OptionError(f"{name} is {reprlib.repr(given)}. Set it to True or False.")
+    return bool(given)
+
+
+def folder(given: Any) -> Path:
+    try:
+        path = Path(os.path.expanduser(os.fsdecode(given)))
+        with suppress(FileNotFoundError, NotADirectoryError):
+            path.stat()
+    except (TypeError, ValueError, OSError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise OptionError(f'dir is {reprlib.repr(given)} ({cause}). Name a folder, such as "graphs".') from None
+    return path
+
+
 def _as_dict(given: Any) -> dict[Any, Any]:
     if isinstance(given, str):
         try:
             given = json.loads(given)
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise OptionError(f'options is not valid JSON ({error}). Write it as {{"mode": "default"}}.') from None
     if not isinstance(given, Mapping):
         raise OptionError(f"options must be a dict or a JSON object, and this is a {type(given).__name__}.")

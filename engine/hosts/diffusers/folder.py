@@ -9,7 +9,7 @@ from ...diagnostics.stats import log
 from ...errors import GraphFileError
 from ...runtime import saving
 from ...runtime.engine import DEFAULT
-from . import parts
+from . import arguments, parts
 from .pipeline import PipeT, compile_pipe, plan_of
 
 # Not plain `.safetensors`: the folder may hold weights too, under the names of the parts.
@@ -24,13 +24,13 @@ def save_pipe(
     Without `overwrite`, a part that has a file keeps it.
     """
     parts.check_pipeline(pipe)
-    ignored, folder = parts.read_ignores(pipe, ignores), Path(dir).expanduser()
-    written = kept = 0
+    ignored, folder = parts.read_ignores(pipe, ignores), arguments.folder(dir)
+    overwrite, written, kept = arguments.switch("overwrite", overwrite), 0, 0
     for name, module in parts.find(pipe).items():
         if parts.is_ignored(name, ignored):
             continue
         path = folder / (name + _SUFFIX)
-        if overwrite or not path.exists():
+        if overwrite or not os.path.exists(path):
             saving.wait_for_background(DEFAULT, module)
             written += saving.save(DEFAULT, path, {name: module})
         else:
@@ -48,11 +48,11 @@ def load_pipe(pipe: PipeT, dir: str | os.PathLike[str] = "cached_pipe", *, ignor
     What cannot be loaded is logged and later compiled as usual. With `on_failure: stop` it raises.
     """
     parts.check_pipeline(pipe)
-    ignored, folder = parts.read_ignores(pipe, ignores), Path(dir).expanduser()
+    ignored, folder = parts.read_ignores(pipe, ignores), arguments.folder(dir)
     plan = plan_of(pipe) or plan_of(compile_pipe(pipe, ignores=ignored))
     assert plan is not None
     wanted = {name: module for name, module in plan.follow().items() if not parts.is_ignored(name, ignored)}
-    paths = {name: path for name in wanted if (path := folder / (name + _SUFFIX)).exists()}
+    paths = {name: path for name in wanted if os.path.exists(path := folder / (name + _SUFFIX))}
     problems = [] if paths or not wanted else [_why_nothing(folder, wanted)]
     for name, path in paths.items():
         try:
@@ -73,6 +73,6 @@ def _why_nothing(folder: Path, names: Iterable[str]) -> str:
     if not folder.is_dir():
         return f"Kiln loaded no graphs, because {folder} is a file. Name the folder that save_pipe wrote."
     # OneDiff names each file after its part, with no ending.
-    if any((folder / name).is_file() for name in (*names, *parts.USUAL)):
+    if any(os.path.isfile(folder / name) for name in (*names, *parts.USUAL)):
         return f"Kiln loaded no graphs, because {folder} was written by OneDiff, whose graphs only OneDiff can run."
     return f"Kiln loaded no graphs, because {folder} holds none for this pipeline's parts."

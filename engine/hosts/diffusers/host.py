@@ -51,6 +51,9 @@ class DiffusersHost(Host):
         # As an input of the graph, a LoRA's strength can change without a compile.
         return name == "scaling" and isinstance(layer, nn.Module) and "lora_A" in layer._modules
 
+    def is_factor(self, holder: Any, name: Any) -> bool:
+        return name == "scale" and isinstance(holder, nn.Module) and "to_k_ip" in holder._modules
+
     def loan(self, layer: Any) -> Loan | None:
         return memory_savers.loan(layer)
 

@@ -1,6 +1,6 @@
 """Finds the parts of a pipeline, and reads `ignores`."""
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 from torch import nn
@@ -38,6 +38,8 @@ def check_pipeline(pipe: Any) -> None:
         raise OptionError(f"{type(pipe).__name__} is a torch module, not a pipeline. Use kiln.compile_module.")
     if isinstance(pipe, type) or not hasattr(pipe, "__dict__") or not find(pipe):
         raise OptionError(f"Kiln needs a loaded diffusers pipeline, and this {type(pipe).__name__} holds no models.")
+    if not (type(pipe).__weakrefoffset__ and isinstance(pipe, Hashable)):
+        raise OptionError(f"Kiln cannot keep track of a {type(pipe).__name__}. Use kiln.compile_module on its models.")
 
 
 def is_ignored(name: str, ignores: Iterable[str]) -> bool:
@@ -45,10 +47,14 @@ def is_ignored(name: str, ignores: Iterable[str]) -> bool:
 
 
 def read_ignores(pipe: Any, ignores: Iterable[str] | None) -> tuple[str, ...]:
-    names = (ignores,) if isinstance(ignores, str) else tuple(ignores or ())
+    if not isinstance(ignores, Iterable | None):
+        raise OptionError(f'ignores is {ignores!r}. Give the names of parts, as in ignores=["vae"].')
+    names = (ignores,) if isinstance(ignores, str) else tuple(() if ignores is None else ignores)
     known = list(dict.fromkeys((*find(pipe), *USUAL)))
     for name in names:
-        if not any(is_ignored(part, [name]) for part in (*known, *_ONEDIFF_ONLY, *_NEVER_COMPILED)):
+        if not isinstance(name, str) or not any(
+            is_ignored(part, [name]) for part in (*known, *_ONEDIFF_ONLY, *_NEVER_COMPILED)
+        ):
             raise OptionError(
                 f"ignores names {name!r}, which is no part of a {type(pipe).__name__}. "
                 f"Known names, whose prefixes such as 'vae' work too: {', '.join(known)}."
