@@ -51,7 +51,7 @@ def uncompile_module(module: ModuleT) -> ModuleT:
 
 def free_cache(*, disk: bool = False) -> dict[str, int]:
     """Empties the pool and drops the loaded graphs, and with `disk` the automatic cache. Returns what was freed."""
-    return DEFAULT.free(arguments.switch("disk", disk))
+    return DEFAULT.free(arguments.switch("disk", disk), may_be_helper=True)
 
 
 def status() -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from aiohttp import web
 
+from ..engine import self_test
 from ..engine.hosts.comfy.lifecycle import boards
 from .upkeep import SCOPES
 
@@ -23,9 +24,14 @@ def _status() -> dict[str, Any]:
 
 
 def _free(scope: str) -> dict[str, int]:
-    from .. import free_cache
+    if self_test.problem():
+        from ..engine.idle_api import free_cache as free
+    else:
+        from ..engine.runtime.engine import DEFAULT
 
-    freed = free_cache(disk=scope == SCOPES[1])
+        # Unlike `free_cache`, this knows that no step is waiting for it.
+        free = DEFAULT.free  # type: ignore[assignment]
+    freed = free(disk=scope == SCOPES[1])
     boards.freed()
     return freed
 

@@ -175,15 +175,14 @@ class JobQueue:
             job.done.set()
         self._waiting, self._unfinished, self._threads = deque(), {}, []
 
-    def submit(self, wanted: Job) -> Job:
-        """Returns the job that builds this graph, which may be an earlier one."""
+    def submit(self, wanted: Job, run: object = None) -> Job:
+        """Returns the job that builds this graph, which may be an earlier one. `run` counts on it until `release`."""
         if not wanted.backend.builds_in_worker:
             wanted.build_here()
             self._end(wanted)
             return wanted
         with self._lock:
             job = self._unfinished.setdefault(wanted.name, wanted)
-            job.wanted_by = job.wanted_by | wanted.wanted_by
             # So written that it completes a submission which was interrupted.
             self._threads = [thread for thread in self._threads if thread.is_alive()]
             if job not in (*self._waiting, *(thread.job for thread in self._threads)):
@@ -198,6 +197,8 @@ class JobQueue:
                 self._threads.append(_BuildThread(self))
                 self._threads[-1].start()
             self._changed.notify_all()
+            # Last, because a run that is interrupted before this never hears of the job.
+            job.wanted_by = job.wanted_by | {run} - {None}
             return job
 
     def hurry(self, job: Job, urgency: Urgency) -> None:

@@ -142,9 +142,9 @@ class Resolver:
             if self._lost_workers >= _MAX_LOST_WORKERS:
                 raise WorkerLostError("the compiler's process keeps ending, so the rest waits for the next run.")
             urgency = Urgency.BACKGROUND if self.options.when == "background" else Urgency.WAITED_FOR
-            job = Job(name, program, backend, self.stats, self.options.autotune, urgency, wanted_by={self._token})
+            job = Job(name, program, backend, self.stats, self.options.autotune, urgency)
             job.replaces = self.graphs.needs_rebuilding(name)
-            self.jobs[name] = self.queue.submit(job)
+            self.jobs[name] = self.queue.submit(job, self._token)
         return self.jobs[name]
 
     def collect(self, job: Job) -> None:

@@ -43,6 +43,8 @@ _BOOKKEEPING = frozenset({
     "_is_view", "is_set_to",
 })  # fmt: skip
 _VALUE_REASON = "it branches on a tensor's values"
+# From 3.12 on, Python rewrites all running code whenever the last hook goes or the first comes. That is slow.
+_IDLE = (lambda *_: None) if sys.version_info >= (3, 12) else None
 
 
 class Input(NamedTuple):
@@ -126,7 +128,7 @@ class Recorder(TorchDispatchMode):
     @contextmanager
     def paused(self) -> Iterator[None]:
         """For work on real tensors in the middle of a trace."""
-        hooks = _set_hooks(None, None)
+        hooks = _set_hooks(_IDLE, _IDLE)
         try:
             with _disable_current_modes(), torch._C.DisableTorchFunction():
                 yield
@@ -136,7 +138,7 @@ class Recorder(TorchDispatchMode):
     @staticmethod
     def unwatched(work: Callable[..., Any], *args: Any) -> Any:
         """For Kiln's own bookkeeping, which runs none of the block's code, and which the watcher only slows."""
-        hooks = _set_hooks(None, None)
+        hooks = _set_hooks(_IDLE, _IDLE)
         try:
             return work(*args)
         finally:
@@ -275,7 +277,7 @@ class Recorder(TorchDispatchMode):
             self.watcher.namespaces.hold(opened)
             with self:
                 return opened(*args, **kwargs)
-        hooks = _set_hooks(None, None)
+        hooks = _set_hooks(_IDLE, _IDLE)
         try:
             with torch._C.DisableTorchFunction(), fakes.computing(self.generic):
                 return self.record(func, args, kwargs)

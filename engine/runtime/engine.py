@@ -109,13 +109,15 @@ class Engine:
         if backend.worker_uses_device:
             self.jobs.end_idle_workers()
 
-    def free(self, disk: bool = False, spare_background: bool = False, retry: bool = True) -> dict[str, int]:
+    def free(
+        self, disk: bool = False, spare_background: bool = False, retry: bool = True, may_be_helper: bool = False
+    ) -> dict[str, int]:
         """Empties the pool, drops loaded graphs and ends the workers, once no other thread is in a step.
 
         A workflow that frees on every queue has to spare its background jobs, or they would never finish. With
         `retry`, graphs that the compiler has rejected get another try.
         """
-        return self.steps.between(lambda: self._free(disk, spare_background, retry))
+        return self.steps.between(lambda: self._free(disk, spare_background, retry), may_be_helper)
 
     def _free(self, disk: bool, spare_background: bool, retry: bool) -> dict[str, int]:
         self.prebuilds.drop(forget=disk)

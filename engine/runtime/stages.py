@@ -154,13 +154,15 @@ class _Stages:
         is_last = number == len(self._trace.call_outs)
         for operand, output in zip(piece.outputs, outputs, strict=True):
             if operand in tensors and (operand in self._plan.shared or (operand[0] == "in" and not is_last)):
-                self._write(tensors[operand], output)
+                self._before_write(operand)
+                execute.copy_into(tensors[operand], output)
             else:
                 tensors[operand] = output
 
-    def _write(self, tensor: torch.Tensor, content: torch.Tensor) -> None:
-        # A comparison has copies, which are not to be put back.
-        execute.copy_into(tensor, content) if self._tape.is_comparing else self._tape.journal.write(tensor, content)
+    def _before_write(self, operand: Operand) -> None:
+        """A comparison has copies. A second run takes a tensor as it was when a call-out first had it."""
+        if not self._tape.is_comparing and (operand[0] == "in" or operand in self._exposed):
+            self._tape.journal.note(self._tensors[operand])
 
     def _call(self, number: int) -> None:
         tensors, slots, tape = self._tensors, self._trace.guard.slots, self._tape
@@ -175,8 +177,8 @@ class _Stages:
         given = [tensors[operand] for operand in piece.given]
         with call_out.arguments.made(lambda index: self._values[slots[index]], given) as (made, containers, lent):
             if not call_out.cut:
-                for operand in () if tape.is_comparing else piece.written:
-                    tape.journal.note(tensors[operand])
+                for operand in piece.written:
+                    self._before_write(operand)
                 tensors.update(zip(piece.results, self._call_operator(made[0], made[1:], piece), strict=True))
                 return
             if entry:

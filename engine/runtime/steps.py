@@ -46,13 +46,13 @@ class Steps:
             yield not holders
             watch.learn()
 
-    def between(self, work: Callable[[], ResultT]) -> ResultT:
-        """Runs it before the next call, once the only other threads in one may be waiting for this thread."""
+    def between(self, work: Callable[[], ResultT], may_be_helper: bool) -> ResultT:
+        """Runs it before the next call, once no other thread is in one. A helper passes those that wait for it."""
         thread, watch = threading.get_ident(), stalls.Watch(self._waiting_places)
         with self._lock:
             try:
                 self._freeing[work] = thread
-                while not all([watch.is_stalled(other) for other in self.threads() - {thread}]):
+                while not all([may_be_helper and watch.is_stalled(other) for other in self.threads() - {thread}]):
                     self._changed.wait(stalls.POLL_S)
                 return work()
             finally:

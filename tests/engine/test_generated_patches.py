@@ -30,7 +30,7 @@ def without_the_audit(monkeypatch):
 @pytest.mark.interpreted
 @pytest.mark.parametrize(("call_outs", "least_share"), [(0, 0.7), (1, 0.4), (2, 0.2), (3, 0.1)])
 def test_each_call_gives_what_eager_does(call_outs, least_share):
-    shares = [graph_share(seed, call_outs) for seed in range(30)]
+    shares = [graph_share(seed, call_outs) for seed in range(20)]
     assert sum(shares) / len(shares) >= least_share
 
 

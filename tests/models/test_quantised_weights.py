@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from devkit.matrix import wide
 from devkit.meter import TOLERANCE, relative_error
 from devkit.models import load_case, model_file, with_lora
 from devkit.models.checks import assert_differs, assert_matches, compiled, counting
@@ -115,7 +116,7 @@ def test_a_cpu_widens_fp8_weights_by_table(host, family, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["flux_fp8", "flux_fp8_scaled"])
+@pytest.mark.parametrize("family", ["flux_fp8_scaled", *wide("flux_fp8")])
 def test_fp8_arithmetic_is_traced_as_a_recent_gpu_would_run_it(host, family, monkeypatch):
     """Here the activations are quantised too, so one rounding that falls the other way moves the result."""
     import comfy.model_management

@@ -20,7 +20,7 @@ def assert_served(case, model, **options):
     return done
 
 
-@pytest.mark.parametrize("bits", [8, pytest.param(4, marks=[pytest.mark.slow, pytest.mark.interpreted(False)])])
+@pytest.mark.parametrize("bits", [8, pytest.param(4, marks=[pytest.mark.wide, pytest.mark.interpreted(False)])])
 def test_packed_weights_are_unpacked_inside_graphs_with_any_lora(host, bits):
     case = stacks.packed_case("flux", bits)
     plain = case.sample()

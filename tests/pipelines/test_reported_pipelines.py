@@ -128,6 +128,7 @@ print(json.dumps(kiln.status()["counters"] | {"comfy": "comfy" in sys.modules}))
 
 
 @pytest.mark.interpreted(False)
+@pytest.mark.wide
 def test_sdxl_lightning_over_sixteen_sizes(tmp_path, monkeypatch):
     scope = {}
     exec(_LIGHTNING, scope)

@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from benchmarks import run
+from devkit.matrix import wide
 from devkit.paths import ROOT
 
 pytestmark = pytest.mark.slow
@@ -30,6 +31,7 @@ SMOKED = {
     "diffusers": "warm start s",
     "diffusers-memory": "peak MiB",
 }
+USUAL = ("flux", "step-flux", "audit")
 COMPILED = {"waiting": "restart adds s", "card-flux-fp8": "launches"}
 
 
@@ -53,12 +55,12 @@ def test_no_kind_of_suite_is_left_out():
 
 
 @pytest.mark.interpreted
-@pytest.mark.parametrize("name", SMOKED)
+@pytest.mark.parametrize("name", [*USUAL, *wide(*(name for name in SMOKED if name not in USUAL))])
 def test_a_suite_runs(name, tmp_path):
     assert any(SMOKED[name] in row for row in smoke(name, tmp_path))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs the mock card")
-@pytest.mark.parametrize("name", COMPILED)
+@pytest.mark.parametrize("name", wide(*COMPILED))
 def test_a_suite_that_needs_the_compiler_runs(name, tmp_path):
     assert any(COMPILED[name] in row for row in smoke(name, tmp_path))

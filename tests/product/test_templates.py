@@ -11,6 +11,7 @@ from PIL import Image, ImageChops, ImageStat
 from devkit import prompts, templates, thumbnails
 from devkit.compiler import hurry, until
 from devkit.events import progress_texts
+from devkit.lab import fresh
 from devkit.matrix import wide
 from devkit.meter import relative_error
 from devkit.paths import ROOT
@@ -92,9 +93,14 @@ def test_the_second_wan_model_reuses_the_graphs_of_the_first(server):
 def test_the_background_template_gets_its_graphs_for_a_later_image(server):
     prompt = templates.small("sd15_background")
     assert prompt["compile"]["inputs"]["when"] == "background"
-    prompt["sampler"]["inputs"]["seed"] = 78
-    server.run(prompt)
-    until(lambda: hurry(server.pid) or not server.status()["compiling"], 600)
+
+    def is_all_in_graphs():
+        hurry(server.pid)
+        prompt["sampler"]["inputs"]["seed"], before = fresh(), server.status()["counters"]["eager_calls"]
+        server.run(prompt)
+        return server.status()["counters"]["eager_calls"] == before
+
+    until(is_all_in_graphs, 600)
     assert " at 64x64" in run_template(server, "sd15_background", frees=False)["report"]
 
 
