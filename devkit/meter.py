@@ -17,10 +17,13 @@ TOLERANCE = 1e-4  # between float32 results that differ in the order of their su
 def counting() -> Iterator[dict[str, int]]:
     """On leaving, the dict holds how far each of Kiln's counters rose."""
     rose: dict[str, int] = {}
-    status = import_kiln().status
-    before = status()["counters"]
+    import_kiln()
+    from kiln.engine.runtime.engine import DEFAULT
+
+    # The whole status would list the cache's folder.
+    before = DEFAULT.stats.counters()
     yield rose
-    rose.update({name: value - before[name] for name, value in status()["counters"].items()})
+    rose.update({name: value - before[name] for name, value in DEFAULT.stats.counters().items()})
 
 
 def loaded_graphs() -> set[Any]:

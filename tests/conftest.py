@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
 import shutil
 import sys
@@ -46,6 +47,16 @@ def pytest_configure(config: pytest.Config) -> None:
     os.environ["KILN_CACHE_DIR"] = str(folder / "cache")
     os.environ["KILN_KEY_FILE"] = str(folder / "key")
     import_kiln()
+
+
+def freeze_imports() -> None:
+    """Each `free_cache` collects garbage, and would go through a million objects of the libraries."""
+    gc.collect()
+    gc.freeze()
+
+
+def pytest_collection_finish() -> None:
+    freeze_imports()
 
 
 @pytest.hookimpl(wrapper=True)

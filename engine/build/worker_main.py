@@ -3,6 +3,7 @@
 Messages are pickles on standard input and output. The first is the server's `sys.path`; each later one is a request.
 """
 
+import gc
 import importlib
 import os
 import pickle
@@ -37,6 +38,8 @@ def _listen(pipe: BinaryIO, requests: "queue.SimpleQueue[Any]", scratch: str) ->
 
 
 def main() -> None:
+    # By default the collector takes a tenth of the time that importing the compiler does.
+    gc.set_threshold(100_000)
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     pipe = os.fdopen(os.dup(0), "rb")

@@ -45,7 +45,7 @@ def test_a_model_matches_with_any_share_of_its_weights_resident(family, dtype, d
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("dynamic", "share"), [(True, 0.5), (False, 1), *wide((False, 0))])
+@pytest.mark.parametrize(("dynamic", "share"), [(True, 0.5), *wide((False, 1), (False, 0))])
 @pytest.mark.parametrize("family", ["flux_fp8", "flux_fp8_scaled", "flux_int8"])
 def test_quantised_weights_match_with_and_without_a_lora(family, dynamic, share):
     with on_card.loaded(family, dynamic=dynamic, share=share) as case:

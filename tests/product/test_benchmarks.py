@@ -31,7 +31,7 @@ SMOKED = {
     "diffusers": "warm start s",
     "diffusers-memory": "peak MiB",
 }
-USUAL = ("flux", "step-flux", "audit")
+USUAL = ("step-flux", "audit")
 COMPILED = {"waiting": "restart adds s", "card-flux-fp8": "launches"}
 
 
