@@ -1,9 +1,14 @@
 """The seam around Inductor: a program goes in, and the code that Inductor would build comes out."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._inductor import standalone_compile
+from torch._inductor.codegen.cpp import CppKernel
+from torch._inductor.fx_passes import joint_graph
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from ..ir import execute, fakes
@@ -24,6 +29,15 @@ _CONFIG = {
 }
 
 
+@contextmanager
+def _keeping_casts() -> Iterator[None]:
+    """In spite of that setting, older torches skip a cast to half precision and back in these two places."""
+    rules, key = joint_graph.patterns.patterns, ("call_function", torch.ops.prims.convert_element_type.default)
+    kept = [rule for rule in rules[key] if getattr(rule, "handler", None) is not joint_graph.pointless_convert]
+    with mock.patch.dict(rules, {key: kept}), mock.patch.object(CppKernel, "cache_dtype_convert", lambda *_: None):
+        yield
+
+
 class FxGraph(execute.FakeInputs):
     """A program as an FX graph that writes into none of its inputs, which are its symbols' values and its tensors."""
 
@@ -36,7 +50,7 @@ class FxGraph(execute.FakeInputs):
     def lower(self, config: dict[str, Any]) -> tuple[str, dict[str, Any]]:
         """Inductor's code and its constants. `assumptions` then has Inductor's own too."""
         options = {"config_patches": _CONFIG | config}
-        with torch._guards.tracing(torch._guards.TracingContext(self.mode)):
+        with torch._guards.tracing(torch._guards.TracingContext(self.mode)), _keeping_casts():
             return wrapper.generate(
                 lambda: standalone_compile(
                     self.graph, self.inputs, dynamic_shapes="from_tracing_context", options=options

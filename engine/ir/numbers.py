@@ -5,6 +5,7 @@ such a tensor, would do some of that otherwise.
 """
 
 import math
+from array import array
 from typing import Any
 
 import torch
@@ -42,6 +43,8 @@ def as_eager(program: Program, op: Op, args: list[Any], kwargs: dict[str, Any]) 
         return None
     function = getattr(torch.ops.aten, operator)
     if not stays_wide(kind, first.device):
+        if type(first) is FakeTensor and (rounded := _with_rounded_numbers(args)):
+            return function(*rounded)  # type: ignore[no-any-return]
         if not (first.dim() and any(map(_is_lifted, args))):
             return None
         rounded = [each.to(first.dtype) if _is_lifted(each) else each for each in args]
@@ -64,6 +67,21 @@ def as_eager(program: Program, op: Op, args: list[Any], kwargs: dict[str, Any]) 
         return result.to(first.dtype) if operator == kind else first.copy_(result)
     # With a dimension it takes part in promotion.
     return function(first, number.reshape(1) if first.dim() else number).to(first.dtype)  # type: ignore[no-any-return]
+
+
+def _with_rounded_numbers(args: list[Any]) -> list[Any] | None:
+    """For a tensor and constants alone. Older torches would compile those unrounded."""
+    numbers = [each for each in args[1:] if each is not None]
+    kind = torch.finfo(args[0].dtype)
+    if not all(type(each) in (int, float) and abs(each) <= kind.max for each in numbers):
+        return None
+
+    def rounded(number: float) -> float:
+        last_place = max(2.0 ** (math.frexp(number)[1] - 1), kind.tiny) * kind.eps
+        return round(array("f", [number])[0] / last_place) * last_place
+
+    found = [args[0], *(each and rounded(each) for each in args[1:])]
+    return found if found[1:] != args[1:] else None
 
 
 def _is_lifted(value: Any) -> bool:
