@@ -26,7 +26,7 @@ from devkit.stack import Stack, StackError
 
 PYTHON = Stack().python
 # Each process takes about as long as the others.
-SECOND_HALF = ("tests/product", "tests/server", "tests/store")
+SECOND_HALF = ("tests/product", "tests/server", "tests/store", "tests/pipelines")
 CUDA_TESTS = "tests/cuda"
 SELECTIONS = {"--quick": "not slow and not wide", "--all": ""}
 STACK_TESTS = ("tests/engine",), ("tests/models", "tests/pipelines")

@@ -49,8 +49,8 @@ class Stack:
                 python = pin[3] or ""
             else:
                 pins.append(f"{pin[1]}=={pin[3].removesuffix('.*')}.*" if pin[3] else pin[1])
-        # Torchaudio has to match torch, and does not say so.
-        pins += [pin.replace("torch", "torchaudio") for pin in pins if pin.startswith("torch==")]
+        # A later torchaudio fails to load, and does not say which torch it needs.
+        pins += [f"torchaudio<={pin[7:-2]}" for pin in pins if pin.startswith("torch==")]
         return cls(python, tuple(sorted(pins)))
 
     @property

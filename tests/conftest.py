@@ -80,6 +80,14 @@ def pytest_runtest_protocol(item: pytest.Item) -> Iterator[None]:
         return (yield)
 
 
+@pytest.fixture
+def nothing_cached(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Iterator[None]:
+    monkeypatch.setenv("KILN_CACHE_DIR", str(tmp_path))
+    import_kiln().free_cache()
+    yield
+    import_kiln().free_cache()
+
+
 @pytest.fixture(scope="session")
 def host() -> Path:
     """ComfyUI in this process, on the CPU: after this, `import comfy.sd` and `import nodes` work."""

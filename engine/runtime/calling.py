@@ -4,6 +4,7 @@ It may write into any tensor, edit the dicts that it is given, and return what `
 it does to the block's objects is taken back, and the host runs the block with the recorded effects.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from torch import Tensor
 from ..capture import outcomes
 from ..capture.outcomes import Path
 from ..ir.fakes import storage_id
-from .effects import ALL, Objects
+from .effects import ALL, Objects, held_by
 from .journal import is_unchanged, saved
 from .tape import Entry, Tape
 
@@ -45,10 +46,12 @@ def make(tape: Tape, entry: Entry, call: Any, reach: Reach, known: frozenset[Pat
     before = {path: saved(each) for path, each in own.items()} if is_thorough else {}
     tensors = (each for each, memory in entry.given.values() if _is_made(each, memory, computed))
     objects = Objects([*reach.objects, *reach.lent, *tensors])
-    holders = objects.count_holders()
+    holders = objects.count_holders(Counter())
     with tape.journal.watching(reach.older, entry.changes):
         tape.record(entry, call)
-    keeps = objects.count_holders() != holders
+    result, entry.result = [entry.result], None
+    keeps = objects.count_holders(but=held_by(result, passed)) != holders
+    (entry.result,) = result
     entry.edits = objects.edits()
     allowed = [edit for edit in entry.edits if edit.key is not ALL and id(edit.target) in passed]
     edits = [(passed[id(target)][0], key, new) for target, key, _, new in allowed]

@@ -3,8 +3,8 @@
 import gc
 import sys
 import types
-from collections import deque
-from collections.abc import Iterable
+from collections import Counter, deque
+from collections.abc import Container, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -49,9 +49,9 @@ class Objects:
     def __init__(self, objects: Iterable[Any]) -> None:
         self._states = [(each, _state(each)) for each in {id(each): each for each in objects}.values()]
 
-    def count_holders(self) -> list[int]:
-        """For each list and dict."""
-        return [sys.getrefcount(each) for each, _ in self._states if not isinstance(each, Tensor)]
+    def count_holders(self, but: Counter[int]) -> list[int]:
+        """For each list and dict, less those that are counted by its id."""
+        return [sys.getrefcount(each) - but[id(each)] for each, _ in self._states if not isinstance(each, Tensor)]
 
     def edits(self) -> list[Edit]:
         found = []
@@ -68,6 +68,23 @@ class Objects:
             ):
                 found.append(Edit(now, ALL, old, _state(now)))
         return found
+
+
+def held_by(result: list[Any], given: Container[int]) -> Counter[int]:
+    """How often a result, which is this list's one item, holds each object. Nothing counts if it is kept itself."""
+    counts = Counter[int]()
+    # The first is held by nothing else, and shows what this count itself adds.
+    parts = [[], *_parts_in(result, given, counts)]
+    return counts if len({sys.getrefcount(each) - counts[id(each)] for each in parts}) == 1 else Counter()
+
+
+def _parts_in(holder: Any, given: Container[int], counts: Counter[int]) -> list[Any]:
+    """The new containers inside it that are lists or dicts, or hold one."""
+    items = list(holder.values() if type(holder) is dict else holder)
+    new = {id(each): each for each in items if type(each) in (dict, list, tuple) and id(each) not in counts}
+    counts.update(map(id, items))
+    found = [part for key, each in new.items() if key not in given for part in (each, *_parts_in(each, given, counts))]
+    return [part for part in found if any(type(each) in (dict, list) for _, each in outcomes.walk(part))]
 
 
 def put(target: Any, key: Any, value: Any) -> None:

@@ -53,8 +53,7 @@ def sample_scaled_fp8():
     ("sm", "dtype", "has_fp8"),
     [
         (75, "float16", False),
-        (120, "bfloat16", True),
-        *wide((86, "bfloat16", False), (89, "bfloat16", True), (90, "bfloat16", True)),
+        *wide((86, "bfloat16", False), *((sm, "bfloat16", True) for sm in (89, 90, 120))),
     ],
 )
 def test_each_generation_gets_its_cubins_and_the_hosts_types(sm, dtype, has_fp8):

@@ -65,7 +65,7 @@ def files_in(folder):
 
 
 @pytest.mark.mock_card
-@pytest.mark.parametrize("mode", ["default", pytest.param("max-autotune", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("mode", ["default", pytest.param("max-autotune", marks=pytest.mark.wide)])
 def test_a_restart_assembles_and_tunes_nothing_and_leaves_no_files(mode, empty_cache, tmp_path, monkeypatch):
     lengths, close = [], worker.Worker.close
 

@@ -126,6 +126,11 @@ CALLED = {
         "op = torch.library.custom_op(__name__ + '::op', f, mutates_args=(), schema='(Tensor y) -> Tensor')\n"
         "op.register_fake(torch.empty_like); use(lambda y, o: o['f'](op(y) + 1))",
     ),
+    "hands a list back": (
+        1,
+        "options['f'] = lambda d: d | {'y': d['y'] * note(d['y'])}\n"
+        "def p(y, o): y = o['f']({'y': y, 'seen': (seen := [])})['y']; seen.append(1); return y\nuse(p)",
+    ),
     "wraps the block": (0, "for b in blocks: replace(b, lambda f: lambda x, o: f(x * note(x), o))"),
 }
 # A patch that could be traced reads what a call-out changes.
@@ -164,6 +169,10 @@ CHANGING = {
         "def p(y, o):\n if note(y) <= 5: return y * 2\n X[-1].mul_(3); return y.t().contiguous().t()\nuse(p)"
     ),
     "writes into a weight later": "def h(m, a, y):\n if note(y) > 4: m.weight.mul_(2); return y * 1\nhook(h)",
+    "a list in a result that it has kept": (
+        "K = []; options.update(f=lambda d: K.append([d]) or K[-1], g=lambda y: y * len(K[-1][0]) * note(y))\n"
+        "Block.forward = lambda self, x, o: (o['f'](d := [x]), d.append(1), o['g'](self.layer(x)))[2]"
+    ),
     "a dict that an object has kept": (
         "K = Thing(); options.update(f=lambda d: setattr(K, 'd', d), g=lambda y: y * len(K.d) * note(y))\n"
         "Block.forward = lambda self, x, o: (o['f'](d := {0: x}), d.update(a=1), o['g'](self.layer(x)))[2]"

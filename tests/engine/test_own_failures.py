@@ -16,7 +16,7 @@ from devkit.paths import ROOT
 from devkit.toys import Residual, Stack, counted, noise, seeded
 from kiln.engine import self_test
 
-pytestmark = pytest.mark.interpreted
+pytestmark = [pytest.mark.interpreted, pytest.mark.usefixtures("nothing_cached")]
 
 
 class Patched(Residual):
@@ -35,14 +35,6 @@ class Counter:
 
 def halve(y):
     return y / 2
-
-
-@pytest.fixture(autouse=True)
-def fresh(tmp_path, monkeypatch):
-    monkeypatch.setenv("KILN_CACHE_DIR", str(tmp_path))
-    kiln.free_cache()
-    yield
-    kiln.free_cache()
 
 
 REACHED = [each for each in stages.FUNCTIONS if not each.endswith("Measuring.finish")]

@@ -16,15 +16,7 @@ from kiln.engine.runtime import launch
 from kiln.engine.runtime.engine import DEFAULT, Setup
 from kiln.engine.runtime.run import Run
 
-pytestmark = pytest.mark.interpreted
-
-
-@pytest.fixture(autouse=True)
-def fresh(tmp_path, monkeypatch):
-    monkeypatch.setenv("KILN_CACHE_DIR", str(tmp_path))
-    kiln.free_cache()
-    yield
-    kiln.free_cache()
+pytestmark = [pytest.mark.interpreted, pytest.mark.usefixtures("nothing_cached")]
 
 
 def stack(blocks=3):

@@ -13,7 +13,7 @@ from kiln.engine.capture.trace import trace
 from kiln.engine.ir import distance
 from kiln.engine.runtime.engine import DEFAULT
 
-pytestmark = pytest.mark.interpreted
+pytestmark = [pytest.mark.interpreted, pytest.mark.usefixtures("nothing_cached")]
 
 DAMAGES = {
     "zeroed": torch.zeros_like,
@@ -21,14 +21,6 @@ DAMAGES = {
     "doubled": lambda part: part * 2,
     "stale": lambda part: noise(*part.shape, seed=9).to(part.dtype),
 }
-
-
-@pytest.fixture(autouse=True)
-def fresh(tmp_path, monkeypatch):
-    monkeypatch.setenv("KILN_CACHE_DIR", str(tmp_path))
-    kiln.free_cache()
-    yield
-    kiln.free_cache()
 
 
 def spoil(monkeypatch, change):

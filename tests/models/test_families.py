@@ -14,7 +14,7 @@ WIDE = ["svd_shallow", "ltx2", "z_image"]
 INTERPRETED = ["sd15_inpaint", "sd15_ip2p", "sd3", "flux2", "hunyuan_video", "wan_i2v", "wan_vace"]
 FAMILIES = [
     *(pytest.param(name, marks=[] if name == "flux" else pytest.mark.slow) for name in COMPILED),
-    *(pytest.param(name, marks=pytest.mark.interpreted) for name in INTERPRETED + WIDE),
+    *(pytest.param(name, marks=pytest.mark.interpreted) for name in INTERPRETED),
     *wide(*WIDE),
 ]
 

@@ -227,7 +227,7 @@ def test_a_change_takes_effect_before_and_after_compile_model_and_goes_again(hos
 
 
 @pytest.mark.parametrize(
-    "loader", ["LoraLoaderModelOnly", pytest.param("LoraLoaderBypassModelOnly", marks=pytest.mark.slow)]
+    "loader", ["LoraLoaderModelOnly", pytest.param("LoraLoaderBypassModelOnly", marks=pytest.mark.wide)]
 )
 @pytest.mark.interpreted(False)
 def test_another_lora_or_strength_compiles_nothing(host, loader):

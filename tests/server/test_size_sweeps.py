@@ -20,7 +20,7 @@ def new_lab(tmp_path):
         yield running
 
 
-@pytest.mark.slow
+@pytest.mark.wide
 def test_sixteen_resolutions_wait_for_the_compiler_three_times_at_most(new_lab):
     lab, waits = new_lab, []
     for height, width in itertools.product((64, 72, 104, 128), (64, 96, 88, 120)):
