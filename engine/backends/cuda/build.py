@@ -22,6 +22,8 @@ from .load import StoredKernel
 _CONFIG = {
     # A kernel's name becomes a file's, and one that lists its operators can pass Windows' 260 characters.
     "triton.descriptive_names": False,
+    # Each rounding counts as two operators. At the default of 30, a norm with its rotation would be cut in two.
+    "realize_opcount_threshold": 100,
 }
 _AUTOTUNING = (
     "max_autotune",
