@@ -142,6 +142,9 @@ class Outside:
         if isinstance(value, logging.Logger):
             reads.expect(index, value)
             return self._hold_cached_methods(kind)
+        if (kind.__module__, kind.__name__) == ("torch._dynamo.eval_frame", "DisableContext"):
+            # On older torches, each function under `torch.compiler.disable` holds one, which never changes.
+            return reads.expect(index, value)
         written = [base for base in kind.__mro__ if is_python_class(base)]
         native = kind.__mro__[len(written) :]
         is_open = all(is_foreign(base.__module__) or base.__module__ in _OPEN for base in written)

@@ -154,6 +154,17 @@ def test_each_streams_norm_fuses_with_its_rotation(sizes):
     assert launches(seeded(TwoStreams()), *streams(5, noise), sizes=sizes).count("triton") <= 3
 
 
+@pytest.mark.mock_card
+def test_roundings_do_not_cut_a_fused_kernel_in_two():
+    from devkit.card import control
+    from devkit.models.checks import compiled
+
+    with on_card.loaded("flux", torch.bfloat16) as case:
+        fast, counts = compiled(case.model), []
+        case.sample(fast, steps=4, callback=lambda *_: counts.append(control.counters()["triton"]))
+    assert 0 < counts[-1] - counts[-2] <= 27
+
+
 class JoinedValues(nn.Module):
     def __init__(self, twist=None):
         super().__init__()
