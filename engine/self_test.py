@@ -11,7 +11,7 @@ from .diagnostics import prerequisites
 from .diagnostics.stats import log
 from .errors import first_line
 
-# The releases that the whole of `dev.py test` or `dev.py stack` has passed on.
+# The releases that `dev.py test` or `dev.py stack` has passed on.
 TESTED = {"torch": ("2.11", "2.16"), "Python": ("3.10", "3.13", "3.14")}
 
 
