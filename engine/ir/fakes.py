@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
-_METADATA = ("prim::", *(f"aten::{name}" for name in ("sym_", "is_contiguous", "size", "stride", "dim", "numel")))
+_QUESTIONS = ("sym_", "is_contiguous", "size", "stride", "dim", "numel", "promote_types", "result_type", "can_cast")
+_METADATA = ("prim::", *(f"aten::{name}" for name in _QUESTIONS))
 _MAX_CACHED = 1024
 # Only the thread that holds the tracing lock changes these.
 _cached: deque[Any] = deque()

@@ -49,6 +49,10 @@ PURE = {
     "module": "import copy; m = copy.deepcopy(blocks[0].out); use((lambda m: lambda y, o: m(y))(m))",
     "no_grad": "use(torch.no_grad()(scaled(1.5)))",
     "in place": "use(lambda y, o: y.mul_(2))",
+    "questions about types": (
+        "def p(y, o):\n wide = torch.promote_types(torch.result_type(y, 2), torch.float64)\n"
+        " return (y.to(wide) * (2 + torch.can_cast(wide, torch.int8))).to(y.dtype)\nuse(p)"
+    ),
     "hook": "hook(lambda m, args, y: y * 2)",
     "a setting": "def h(m, args, y): m.k = 2.5; return y * m.k\nhook(h)",
     "hook before": "pre_hook(lambda m, args: (args[0] * 2,))",
