@@ -204,7 +204,8 @@ class Watcher:
         is_import = code.co_name in ("_find_and_load", "find_spec") and role_of(_caller(frame)) is not Role.FOREIGN
         # The proxies look at the real objects, and the guard repeats what that runs.
         is_lookup = code.co_name in ("__getattribute__", "__getattr__") and _caller(frame) in _READERS
-        if role is Role.OUTPUT or is_import or (is_lookup and role is Role.FOREIGN):
+        # From 3.14 on, the first look at a signature computes its annotations.
+        if role is Role.OUTPUT or is_import or code.co_name == "__annotate__" or (is_lookup and role is Role.FOREIGN):
             self._ignored = frame
         elif role is not Role.ENGINE and id(code) not in self._entered:
             self._enter(frame, module, role)

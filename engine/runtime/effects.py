@@ -74,7 +74,7 @@ def held_by(result: list[Any], given: Container[int]) -> Counter[int]:
     """How often a result, which is this list's one item, holds each object. Nothing counts if it is kept itself."""
     counts = Counter[int]()
     # The first is held by nothing else, and shows what this count itself adds.
-    parts = [[], *_parts_in(result, given, counts)]
+    parts: list[Any] = [[], *_parts_in(result, given, counts)]
     return counts if len({sys.getrefcount(each) - counts[id(each)] for each in parts}) == 1 else Counter()
 
 

@@ -49,6 +49,10 @@ PURE = {
     "module": "import copy; m = copy.deepcopy(blocks[0].out); use((lambda m: lambda y, o: m(y))(m))",
     "no_grad": "use(torch.no_grad()(scaled(1.5)))",
     "in place": "use(lambda y, o: y.mul_(2))",
+    "a signature": (
+        "import inspect\ndef f(y: torch.Tensor, k: float = 2) -> torch.Tensor: return y * k\n"
+        "use(lambda y, o: f(y, len(inspect.signature(f).parameters)))"
+    ),
     "questions about types": (
         "def p(y, o):\n wide = torch.promote_types(torch.result_type(y, 2), torch.float64)\n"
         " return (y.to(wide) * (2 + torch.can_cast(wide, torch.int8))).to(y.dtype)\nuse(p)"
