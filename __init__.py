@@ -42,9 +42,9 @@ async def comfy_entrypoint() -> Any:
 def __getattr__(name: str) -> Any:
     if name == "NODE_CLASS_MAPPINGS":
         # Every ComfyUI asks for this first, even one too old to know of `comfy_entrypoint`.
-        importlib.import_module(".engine.diagnostics.prerequisites", __name__).check_comfyui()
+        importlib.import_module(".engine.report.prerequisites", __name__).check_comfyui()
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    importlib.import_module(".engine.diagnostics.prerequisites", __name__).check_torch()
+    importlib.import_module(".engine.report.prerequisites", __name__).check_torch()
     is_off = importlib.import_module(".engine.self_test", __name__).problem()
     return getattr(importlib.import_module(".engine.idle_api" if is_off else ".engine.api", __name__), name)

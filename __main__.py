@@ -35,7 +35,7 @@ def main(arguments: list[str]) -> int:
     host = next((place for place in places if (place / "comfy" / "cli_args.py").is_file()), None)
     examine_host = functools.partial(importlib.import_module(f"{package}.engine.hosts.comfy.doctor").examine, host)
     further = [importlib.import_module(f"{package}.engine.self_test").examine, *[examine_host] * bool(host)]
-    return int(importlib.import_module(f"{package}.engine.diagnostics.doctor").main(*further))
+    return int(importlib.import_module(f"{package}.engine.report.doctor").main(*further))
 
 
 if __name__ == "__main__":

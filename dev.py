@@ -38,12 +38,10 @@ def run(*command: str | Path, cwd: Path = ROOT) -> None:
         sys.exit(status)
 
 
-def set_up(*other_hosts: str, stack: Stack = Stack()) -> None:  # noqa: B008
-    """Make the virtual environment and get the hosts, skipping what is already there."""
+def set_up(stack: Stack = Stack()) -> None:  # noqa: B008
+    """Make the virtual environment and get the host, skipping what is already there."""
     stack.create()
     folder = host.own_host() or host.fetch_host(host.CURRENT, stack.python)
-    for version in other_hosts:
-        host.fetch_host(version, stack.python)
     stack.install(folder)
     # Without it, each of the many processes would compile all that it imports.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
@@ -65,7 +63,7 @@ def check_types() -> None:
 
 
 def test(args: list[str]) -> None:
-    set_up(host.OLDEST)
+    set_up()
     if sys.platform != "darwin":
         host.fetch_aimdo(PYTHON)
     run(PYTHON, "-m", "ruff", "check", ".")
@@ -79,7 +77,7 @@ def stack(args: list[str]) -> None:
     names = list(itertools.takewhile(lambda arg: not arg.startswith(("-", "tests")), args))
     if not names:
         raise StackError("Name the stack, as in: python dev.py stack python=3.14 torch=2.11 comfy-kitchen")
-    set_up(host.OLDEST, stack=(named := Stack.named(names)))
+    set_up(stack=(named := Stack.named(names)))
     if sys.platform != "darwin":
         host.fetch_aimdo(named.python)
     named.describe()

@@ -46,7 +46,7 @@ MODELS = {
 }
 CONTENDERS = ("eager", "torch.compile", "Kiln", "reduce-overhead")
 # Each step of a run is like the next only after Kiln's guards have settled and its replays are captured.
-_OPENING_STEPS = 5
+_OPENING_STEPS = 6
 _TIMED_STEPS = 5
 
 

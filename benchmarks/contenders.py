@@ -14,7 +14,7 @@ from devkit.events import Event
 from devkit.paths import ROOT
 from devkit.prompts import Node, Prompt
 from devkit.server import Server
-from kiln.engine.diagnostics.peak_memory import PeakMemory
+from kiln.engine.report.peak_memory import PeakMemory
 from kiln.engine.settings import FEATURES
 
 TIMEOUT_S = 1800

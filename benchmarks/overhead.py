@@ -90,15 +90,15 @@ def _audit_share(case: Case, model: Any) -> float:
     """Of a run of 20 steps. The graph's own call is left out, since the audit hands its result on."""
     from kiln.engine.runtime.audit import Auditor
 
-    audit, spent = Auditor._audit, []
+    audit, spent = Auditor._compare, []
 
-    def timed(auditor: Any, comparison: Any, path: str) -> Any:
+    def timed(auditor: Any, comparison: Any) -> Any:
         start = time.perf_counter()
-        outputs = audit(auditor, comparison, path)
+        outputs = audit(auditor, comparison)
         spent.append(time.perf_counter() - start - (0 if outputs is None else comparison.seconds[0]))
         return outputs
 
-    with patch.object(Auditor, "_audit", timed):
+    with patch.object(Auditor, "_compare", timed):
         start = time.perf_counter()
         case.sample(model, size=scale.choose(128, _TINY), steps=20)
         (seconds,) = spent

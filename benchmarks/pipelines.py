@@ -29,7 +29,7 @@ def _serve(name: str, way: str, dtype: str) -> None:
     from devkit.jobs import pause
 
     kiln = import_kiln()
-    from kiln.engine.diagnostics.peak_memory import PeakMemory
+    from kiln.engine.report.peak_memory import PeakMemory
 
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)

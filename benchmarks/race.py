@@ -10,7 +10,7 @@ import torch
 from devkit import models, prompts
 from devkit.events import Event, step_seconds
 from devkit.prompts import Node, Prompt, node
-from kiln.engine.diagnostics.peak_memory import PeakMemory
+from kiln.engine.report.peak_memory import PeakMemory
 from kiln.engine.runtime.engine import DEFAULT
 
 from . import scale

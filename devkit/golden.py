@@ -22,7 +22,7 @@ def hashes(name: str) -> list[str]:
     family, *ways = name.split()
     on_card.start_host() if "cuda" in ways else import_host()
     kiln = import_kiln()
-    from kiln.engine.build.resolver import Resolver
+    from kiln.engine.compile.resolver import Resolver
     from kiln.engine.errors import CompileError
 
     found: dict[str, str] = {}

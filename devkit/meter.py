@@ -26,11 +26,16 @@ def counting() -> Iterator[dict[str, int]]:
     rose.update({name: value - before[name] for name, value in DEFAULT.stats.counters().items()})
 
 
-def loaded_graphs() -> set[Any]:
+def entries() -> list[Any]:
+    """Those that have a graph."""
     import_kiln()
     from kiln.engine.runtime.engine import DEFAULT
 
-    return {b.graph for cache in DEFAULT.traces.every() for trace in cache.traces() for b in trace.bindings.values()}
+    return [entry for cache in DEFAULT.entries.every() for entry in cache.with_graphs()]
+
+
+def loaded_graphs() -> set[Any]:
+    return {entry.graph for entry in entries()}
 
 
 def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:

@@ -7,17 +7,25 @@ from typing import Any
 from unittest import mock
 
 STAGES = {
-    "starting": ["runtime.run:Run.__init__", "runtime.run:Run._begin", "runtime.other_compilers:is_in_use"],
-    "finding": ["capture.blocks:BlockFinder.of_model", "runtime.forwards:Forwards._install"],
-    "tracing": ["capture.trace:Tracer.run", "capture.recorder:Recorder.record", "build.look_ahead:LookAhead.run"],
-    "guarding": ["capture.guard:Guard.__init__", "ir.flags:current", "capture.quick_guard:QuickGuard.match"],
-    "building": ["build.resolver:Resolver.request", "backends.base:Backend.compile", "store.cache:Cache.write"],
-    "loading": ["backends.base:Backend.kernel", "store.cache:Cache.read", "runtime.launch:add_index_check"],
-    "verifying": ["runtime.compare:Comparison.run", "runtime.compare:between", "runtime.audit:Auditor.check"],
-    "launching": ["runtime.launch:run_kernel", "runtime.launch:deliver", "runtime.steady:SteadyCalls.note"],
-    "timing": ["runtime.meter:Meter.timed", "runtime.meter:Meter.end_step", "runtime.stopwatch:Stopwatch.share"],
-    "ending": ["runtime.binder:Binder.end_step", "build.ahead:Prebuilds.start", "runtime.measuring:Measuring.finish"],
-    "reporting": ["diagnostics.stats:Stats.count", "diagnostics.summary:Summary.remarks"],
+    "starting": ["runtime.runner:Runner.__init__", "runtime.runner:Runner._begin", "trace.other_compilers:is_in_use"],
+    "finding": ["trace.blocks:BlockFinder.of_model", "runtime.forwards:Forwards._install"],
+    "tracing": ["trace.tracer:Tracer.run", "trace.recorder:Recorder.record", "compile.look_ahead:LookAhead.run"],
+    "guarding": ["guard.guard:Guard.__init__", "ir.flags:current", "guard.quick_guard:QuickGuard.match"],
+    "building": ["compile.resolver:Resolver.request", "backends.base:Backend.compile", "store.cache:Cache.write"],
+    "loading": ["backends.base:Backend.kernel", "store.cache:Cache.read", "runtime.lookup:with_index_check"],
+    "verifying": ["runtime.compare:Comparison.run", "runtime.compare:between", "runtime.audit:Auditor.audit"],
+    "launching": [
+        "runtime.execution:Compiled.__call__",
+        "runtime.dispatch:deliver",
+        "guard.quick_guard:QuickGuards.note",
+    ],
+    "timing": ["report.meter:Meter.timed", "report.meter:Meter.end_step", "report.measuring:Measuring.meet"],
+    "ending": [
+        "compile.supplier:Supplier.end_step",
+        "compile.ahead:Prebuilds.start",
+        "report.measuring:Measuring.finish",
+    ],
+    "reporting": ["report.stats:Stats.count", "report.summary:Summary.remarks"],
 }
 FUNCTIONS = [function for functions in STAGES.values() for function in functions]
 WORDS = "torch has moved this"

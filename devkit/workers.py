@@ -4,7 +4,7 @@ import os
 import sys
 from typing import Any
 
-from kiln.engine.build.worker import Worker
+from kiln.engine.compile.worker import Worker
 
 # A worker is told these with each graph, or has no use for them.
 _PASSING = ("PYTEST_CURRENT_TEST", "KILN_CACHE_DIR", "KILN_DUMP", "KILN_BACKEND", "KILN_AUDIT", "KILN_PREBUILD")

@@ -5,7 +5,6 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from .diagnostics import report as reporting
 from .errors import KilnError
 from .hosts import attach
 from .hosts.console import Console
@@ -14,7 +13,7 @@ from .hosts.diffusers.folder import load_pipe, save_pipe
 from .hosts.diffusers.host import HOST
 from .hosts.diffusers.pipeline import compile_pipe, uncompile_pipe
 from .options import OptionError
-from .runtime import status as engine_status
+from .report import text as reporting
 from .runtime.engine import DEFAULT
 
 __all__ = [
@@ -56,7 +55,7 @@ def free_cache(*, disk: bool = False) -> dict[str, int]:
 
 def status() -> dict[str, Any]:
     """Counters, loaded graphs, the latest fallbacks, and the use of memory and disk."""
-    return engine_status.status(DEFAULT)
+    return DEFAULT.status()
 
 
 def report(recent_runs: Iterable[str] = ()) -> str:

@@ -3,8 +3,10 @@
 import enum
 import errno
 import os
+import re
 import signal
 import subprocess
+from typing import Any
 
 
 class Code(enum.Enum):
@@ -88,40 +90,39 @@ class GraphFileError(KilnError):
     """A saved graph file cannot be written or used."""
 
 
-_NO_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "ALLOC_FAILED", "ALLOCATION_FAILED")
+# Torch's allocator on a CPU, Triton, cuBLAS and cuDNN raise a plain RuntimeError.
+_NO_MEMORY = re.compile("DefaultCPUAllocator|out of memory|ALLOC(ATION)?_FAILED")
+# A compiler's own process can only speak. These are beside what the system says of any error or signal.
+_COMPILER_BROKE = ("fatal error", "internal compiler error")
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Torch and its libraries have no one class for it."""
-    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
-        return True
-    return isinstance(error, RuntimeError) and any(words in str(error) for words in _NO_MEMORY)
+    import torch
+
+    is_typed = isinstance(error, MemoryError | torch.OutOfMemoryError)
+    return is_typed or (isinstance(error, RuntimeError) and bool(_NO_MEMORY.search(str(error))))
 
 
-# Beside what the system itself says of any error or signal.
-_PASSING = (
-    *_NO_MEMORY, "memory exhausted", "out of heap space", "not enough space", "internal compiler error", "fatal error",
-    "CUDA error", "CUDA driver", "CUDA-capable", "HIP error",
-)  # fmt: skip
+def is_passing(error: BaseException, device: Any) -> bool:
+    """Whether a build for this device has failed for the state of the machine."""
+    import torch
 
-
-def _systems_words() -> list[str]:
-    signals = (signal.strsignal(number) for number in signal.valid_signals())
-    return [*map(os.strerror, errno.errorcode), *filter(None, signals)]
-
-
-def is_passing(error: BaseException) -> bool:
-    """Whether a build has failed for the state of the machine. A compiler's own process can only say so in words."""
+    signals = filter(None, map(signal.strsignal, signal.valid_signals()))
+    words = (*_COMPILER_BROKE, *map(os.strerror, errno.errorcode), *signals)
     cause: BaseException | None = error
     while cause:
         # What a process has said is unknown if it was not captured.
         is_unexplained = isinstance(cause, subprocess.SubprocessError) and not getattr(cause, "output", None)
-        if isinstance(cause, OSError | ImportError) or is_unexplained or is_out_of_memory(cause):
+        if isinstance(cause, OSError | ImportError | torch.AcceleratorError) or is_out_of_memory(cause):
             return True
-        if any(words in str(cause) for words in (*_PASSING, *_systems_words())):
+        if is_unexplained or any(each in str(cause) for each in words):
             return True
         cause = cause.__cause__ or cause.__context__
-    return False
+    try:
+        # A driver that has failed, or a card that another process holds, fails this too.
+        return not torch.ones(1, device=device).item()
+    except Exception:
+        return True
 
 
 def first_line(error: BaseException) -> str:

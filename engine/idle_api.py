@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from . import self_test, settings
-from .diagnostics import report as reporting
-from .diagnostics.reasons import Reason
-from .diagnostics.stats import Stats, log
 from .errors import Code, KilnError
 from .hosts.diffusers import arguments
+from .report import text as reporting
+from .report.reasons import Reason
+from .report.stats import Stats, log
 from .store import cache
 
 __all__ = ["KilnError"]

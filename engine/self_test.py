@@ -7,9 +7,10 @@ import types
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from .diagnostics import prerequisites
-from .diagnostics.stats import log
+from . import private
 from .errors import first_line
+from .report import prerequisites
+from .report.stats import log
 
 # The releases that `dev.py test` or `dev.py stack` has passed on.
 TESTED = {"torch": ("2.11", "2.16"), "Python": ("3.10", "3.13", "3.14")}
@@ -70,12 +71,13 @@ def _try_engine() -> None:
     import torch
     from torch import nn
 
-    from .capture.host import Host
     from .ir import flags
     from .options import Options
     from .runtime.engine import Engine, Setup
-    from .runtime.run import Run
+    from .runtime.runner import Runner
+    from .trace.host import Host
 
+    private.check("cuda" if torch.cuda.is_available() else "cpu")
     if flags.global_hooks():
         # No block would be traced, on any torch.
         return
@@ -100,7 +102,7 @@ def _try_engine() -> None:
         "another size": lambda: call.__setitem__(0, noise(5, 8)),
         "a call-out": lambda: call.__setitem__(1, patch),
     }
-    run = Run(Host(), block, Setup(Options(sizes="per-resolution"), engine=Engine(), is_trial=True))
+    run = Runner(Host(), block, Setup(Options(sizes="per-resolution"), engine=Engine(), is_trial=True))
     with torch.no_grad():
         for name, change in changes.items():
             change()

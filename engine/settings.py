@@ -56,6 +56,11 @@ def temporary_dir() -> str:
     return usual
 
 
+def scratch_folder() -> "tempfile.TemporaryDirectory[str]":
+    # A virus scanner may still have a file open.
+    return tempfile.TemporaryDirectory(prefix="kiln-", dir=temporary_dir(), ignore_cleanup_errors=True)
+
+
 def _number(variable: str, default: float, unit: str) -> float:
     text = _text(variable)
     try:

@@ -8,9 +8,9 @@ from comfy_api.latest import ComfyExtension, io
 from server import PromptServer
 
 from ..engine import self_test, settings
-from ..engine.diagnostics import prerequisites
-from ..engine.diagnostics.stats import log
 from ..engine.hosts.comfy import contract, graph_folder, lifecycle
+from ..engine.report import prerequisites
+from ..engine.report.stats import log
 from . import routes
 from .compiling import CompileCLIP, CompileControlNet, CompileModel, CompileVAE, WarmUp
 from .graph_files import LoadGraph, SaveGraph

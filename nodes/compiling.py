@@ -19,7 +19,7 @@ def _schema(node_id: str, name: str, kind: Any, input_name: str, subject: str) -
         node_id=node_id,
         display_name=name,
         category=CATEGORY,
-        description=f"Runs {subject} through compiled graphs. LoRAs and patches keep working, before or after it.",
+        description=f"Runners {subject} through compiled graphs. LoRAs and patches keep working, before or after it.",
         inputs=[kind.Input(input_name, tooltip=f"What to speed up: {subject}. It is not changed."), *option_inputs()],
         outputs=[kind.Output(tooltip="The same weights, run through graphs.")],
         hidden=[io.Hidden.unique_id],
@@ -28,9 +28,9 @@ def _schema(node_id: str, name: str, kind: Any, input_name: str, subject: str) -
 
 def _compile_part(node: Any, function: str, part: Any, options: dict[str, str]) -> io.NodeOutput:
     """Also takes this part's graphs from the workflow's graph files. Load Compiled Graph reports on those files."""
+    from ..engine.hosts import saving
     from ..engine.hosts.comfy import marks, parts
     from ..engine.hosts.comfy.display import Display
-    from ..engine.runtime import saving
     from ..engine.runtime.engine import DEFAULT, Setup
 
     saved: dict[str, bytes] = {}

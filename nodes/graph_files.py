@@ -4,10 +4,10 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..engine.diagnostics.stats import log
 from ..engine.errors import GraphFileError
 from ..engine.hosts.comfy import contract, graph_folder
 from ..engine.options import Options
+from ..engine.report.stats import log
 from .common import CATEGORY, option_inputs, shown, validated
 from .idle import needs
 
@@ -47,9 +47,9 @@ class SaveGraph(io.ComfyNode):
     @classmethod
     @needs(contract.FILES)
     def execute(cls, name: str, after: Any = None, **models: Any) -> io.NodeOutput:
-        from ..engine.diagnostics.summary import plural
+        from ..engine.hosts import saving
         from ..engine.hosts.comfy.marks import root_of
-        from ..engine.runtime import saving
+        from ..engine.report.summary import plural
         from ..engine.runtime.engine import DEFAULT
 
         path = graph_folder.path_of(graph_folder.file_name(name))
@@ -99,9 +99,9 @@ class LoadGraph(io.ComfyNode):
     @classmethod
     @needs(contract.MODEL)
     def execute(cls, model: Any, graph: str | None, **options: str) -> io.NodeOutput:
+        from ..engine.hosts import saving
         from ..engine.hosts.comfy.display import Display
         from ..engine.hosts.comfy.model import NOT_A_MODEL, can_patch, patch
-        from ..engine.runtime import saving
         from ..engine.runtime.engine import DEFAULT, Setup
 
         if not can_patch(model):

@@ -7,9 +7,9 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..engine import self_test
-from ..engine.diagnostics.stats import log
 from ..engine.errors import KilnError
 from ..engine.hosts.comfy import contract
+from ..engine.report.stats import log
 from .common import shown
 
 Execute = Callable[..., io.NodeOutput]

@@ -44,7 +44,7 @@ class FreeCache(io.ComfyNode):
     @classmethod
     @needs()
     def execute(cls, value: Any = None, scope: str = SCOPES[0]) -> io.NodeOutput:
-        from ..engine.diagnostics.summary import plural
+        from ..engine.report.summary import plural
         from ..engine.runtime.engine import DEFAULT
 
         freed = DEFAULT.free(disk=scope == SCOPES[1], spare_background=True)

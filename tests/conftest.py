@@ -76,7 +76,7 @@ def pytest_runtest_protocol(item: pytest.Item) -> Iterator[None]:
                 DEFAULT.jobs.stop()
             workers.end_kept()
         else:
-            patch.setattr("kiln.engine.build.jobs.Worker", workers.start)
+            patch.setattr("kiln.engine.compile.jobs.Worker", workers.start)
         return (yield)
 
 

@@ -42,14 +42,13 @@ class _Counter(TorchDispatchMode):
 
 def flops_outside_graphs(run: Callable[[], Any]) -> int:
     """Matrix products, convolutions and attention. Graphs must exist already, or their verification counts too."""
-    from kiln.engine.runtime import launch
 
-    run_kernel = launch.run_kernel
+    from kiln.engine.runtime.execution import Compiled
 
-    def uncounted(*args: Any) -> Any:
+    def uncounted(*args: Any, launch: Any = Compiled.__call__) -> Any:
         with _disable_current_modes():
-            return run_kernel(*args)
+            return launch(*args)
 
-    with mock.patch.object(launch, "run_kernel", uncounted), _Counter() as counter:
+    with mock.patch.object(Compiled, "__call__", uncounted), _Counter() as counter:
         run()
     return counter.total

@@ -1,6 +1,7 @@
 """What a back end is. The defaults suit one that keeps no memory and runs its work at once."""
 
 import functools
+import inspect
 import os
 import pickle
 import platform
@@ -14,26 +15,26 @@ from typing import Any
 import psutil
 import torch
 
-from ..capture.host import Host
-from ..capture.signature import Trace
-from ..diagnostics import prerequisites
 from ..ir import dump, pieces
 from ..ir.program import Program, digest
 from ..ir.sizes import Expr
 from ..passes.base import Pass
+from ..report import prerequisites
+from ..report.clock import Clock, RaceRules
 from ..store.cache import Cache
 from ..store.sources import source_hash
-from .graph import PIECES, Artifact, Binding, Kernel, Pieces
+from .executable import Executable
+from .graph import PIECES, Artifact, Kernel, PieceKernels
 from .tuner import Tuner
 
-_AS_USUAL = nullcontext()
+_TUNING = RaceRules(margin=0.95, budget_s=1.0)
 
 
 def _before_and_after(before: Program, after: Program) -> tuple[str, ...]:
     return "# Before", dump.text(before), "# After", dump.text(after)
 
 
-class Backend:
+class Backend(Clock):
     # Its name in `settings.BACKENDS`.
     kind = "inductor"
     # Whether a linear or convolution layer gains by itself, with nothing to fuse.
@@ -44,10 +45,12 @@ class Backend:
     can_replay = False
     # Whether its graphs are there to be faster than the host.
     aims_at_speed = True
+    # The files beside its own that make code from a program.
+    builders: tuple[str, ...] = ()
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.tuner = Tuner(self)
+        self.tuner = Tuner(self, _TUNING, lambda: self.cache, lambda: self.identity)
 
     def is_for(self, device: torch.device) -> bool:
         indices = {self.device.index, device.index}
@@ -89,7 +92,10 @@ class Backend:
     @functools.cached_property
     def fingerprint(self) -> str:
         """Of all that shapes the built code and is not in a graph's name."""
-        return digest(source_hash(type(self)), *(each.fingerprint for each in self.passes(False)))[:6]
+        own, passes = Path(inspect.getfile(type(self))), self.passes(False)
+        followed = [*map(own.with_name, self.builders), *(Path(inspect.getfile(type(each))) for each in passes)]
+        names = [type(each).__name__ for each in passes]
+        return digest(source_hash(followed, alone=[own, Path(__file__)]), names)[:6]
 
     @functools.cached_property
     def cache(self) -> Cache:
@@ -108,12 +114,12 @@ class Backend:
 
     def compile(self, program: Program, autotune: bool, dump_dir: Path | None = None) -> bytes:
         start = time.perf_counter()
-        if not pieces.has_cuts(program):
+        if not pieces.has_call_outs(program):
             kind, code, guards = self._lower(program, autotune, dump_dir)
         else:
-            cut = pieces.cut(program)
-            built = [self._lower(piece.program, autotune, dump_dir) if piece.program else None for piece in cut]
-            kind, code = PIECES, ([each and each[:2] for each in built], pieces.boundaries(cut))
+            parts = pieces.split(program)
+            built = [self._lower(piece.program, autotune, dump_dir) if piece.program else None for piece in parts]
+            kind, code = PIECES, ([each and each[:2] for each in built], pieces.boundaries(parts))
             guards = list(dict.fromkeys(guard for each in built if each for guard in each[2]))
         generic = tuple(program) if program.symbols else None
         return pickle.dumps(tuple(Artifact(kind, code, generic, guards, time.perf_counter() - start)))
@@ -133,7 +139,9 @@ class Backend:
         if artifact.kind != PIECES:
             return self.load(artifact)
         built, boundaries = artifact.code
-        return Pieces([each and self.load(artifact._replace(kind=each[0], code=each[1])) for each in built], boundaries)
+        return PieceKernels(
+            [each and self.load(artifact._replace(kind=each[0], code=each[1])) for each in built], boundaries
+        )
 
     def build(self, program: Program, autotune: bool) -> tuple[str, Any, list[Expr]]:
         """An artifact's kind and code, and what it assumes about the program's symbols."""
@@ -142,23 +150,17 @@ class Backend:
     def load(self, artifact: Artifact) -> Kernel:
         raise NotImplementedError
 
-    def launch_scope(self, cast_dtypes: Set[torch.dtype]) -> AbstractContextManager[Any]:
-        """Around gathering a block's weights, which have these types, and running its graph."""
-        return _AS_USUAL
+    def launch_scope(self, cast_dtypes: Set[torch.dtype]) -> Callable[[], AbstractContextManager[Any]]:
+        """Makes the context around gathering a block's weights, which have these types, and running its graph."""
+        return nullcontext
 
     def reference_scope(self, program: Program) -> AbstractContextManager[Any]:
         """Around the host's own block while a graph is verified, to keep that from setting the peak of memory."""
-        return _AS_USUAL
+        return nullcontext()
 
-    def replayed(
-        self, host: Host, module: torch.nn.Module, trace: Trace, binding: Binding, captures: bool = True
-    ) -> Kernel:
-        """The binding's kernel for `reduce-overhead`. Without `captures` it only replays what is there."""
-        return binding.graph.kernel
-
-    def is_capturing(self) -> bool:
-        """Whether the host is recording work on the device, which rules out waiting for any."""
-        return False
+    def replayed(self, inner: Executable, program: Program, name: str) -> Executable:
+        """For `reduce-overhead`. The name is for messages."""
+        return inner
 
     def pool_sizes(self) -> dict[str, int]:
         return {}
@@ -166,14 +168,6 @@ class Backend:
     def release(self) -> int:
         """Empties the pool, and returns the bytes freed. Safe at any moment, also in the middle of a step."""
         return 0
-
-    def timestamp(self) -> Any:
-        """A point in the device's work, taken without waiting for it."""
-        return time.perf_counter()
-
-    def elapsed(self, stamps: list[Any]) -> list[float]:
-        """From the first to each, in seconds."""
-        return [stamp - stamps[0] for stamp in stamps]
 
     def taken_by_others(self) -> float:
         """A clock that runs at the share of the device that other processes use, where that can be told."""

@@ -1,17 +1,15 @@
-"""A graph as it is stored, as it is loaded, and as it serves one trace."""
+"""A graph as it is stored, and as it is loaded."""
 
 import hashlib
 import pickle
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
-
-import torch
 
 from ..errors import CompileError
 from ..ir import pieces, sizes
-from ..ir.distance import Tolerance
 from ..ir.program import Program
+from ..store.cache import Cache
 
 # Takes the values of the program's symbols and then its tensors, in a list that it may empty.
 Kernel = Callable[[list[Any]], Any]
@@ -20,27 +18,8 @@ PIECES = "pieces"
 _WIDTHS = (2, 16)
 
 
-class Update(NamedTuple):
-    """In place of the new value of an input that a block writes into: `start + addend * factor`."""
-
-    # None for the input as it is.
-    start: torch.Tensor | None
-    addend: torch.Tensor
-    factor: torch.Tensor | None = None
-
-    def write(self, target: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
-        start = target if self.start is None else self.start
-        if self.factor is None:
-            return torch.add(start, self.addend, out=out)
-        return torch.addcmul(start, self.addend, self.factor, out=out)
-
-
-def write_into(target: torch.Tensor, new: torch.Tensor | Update) -> None:
-    new.write(target, target) if isinstance(new, Update) else target.copy_(new)
-
-
 @dataclass(frozen=True)
-class Pieces:
+class PieceKernels:
     """In place of the kernel of a program with call-outs."""
 
     kernels: list[Kernel | None]
@@ -62,7 +41,7 @@ class Artifact(NamedTuple):
     # For a shape-generic graph: its program, and the conditions on its symbols under which the code is right.
     program: tuple[Any, ...] | None
     guards: list[sizes.Expr]
-    # How long it took to build. Earlier releases did not record that.
+    # How long it took to build. Not all files have that.
     seconds: float | None = None
 
     @classmethod
@@ -81,8 +60,8 @@ class Artifact(NamedTuple):
                 return None
         except ArithmeticError:
             return None
-        # With a size of one, a reshape that crosses a cut may be a view where it was a copy.
-        if self.kind == PIECES and 1 in values.values() and pieces.boundaries(pieces.cut(exact)) != self.code[1]:
+        # With a size of one, a reshape that crosses a call-out may be a view where it was a copy.
+        if self.kind == PIECES and 1 in values.values() and pieces.boundaries(pieces.split(exact)) != self.code[1]:
             return None
         return [values[name] for name, _ in generic.symbols]
 
@@ -114,27 +93,13 @@ class Graph:
         self.passed: set[str] = set()
 
     @property
-    def deferring(self) -> Kernel:
-        """As `kernel`, but for an input that the block writes into it may give an `Update`."""
-        return getattr(self.kernel, "deferring", self.kernel)
+    def is_generic(self) -> bool:
+        return self.artifact.program is not None
+
+    def has_passed(self, mark: str, cache: Cache) -> bool:
+        return mark in self.passed or cache.read(mark) is not None
 
     @property
     def needs_tuning(self) -> bool:
         """Whether its next launch times kernels, which takes memory and waits for the device."""
         return bool(getattr(self.kernel, "needs_tuning", False))
-
-
-@dataclass(eq=False)
-class Binding:
-    graph: Graph
-    sizes: list[int]
-    block: str
-    calls: int = 0
-    verified: set[str] = field(default_factory=set)
-    # For each result, how far rounding alone moved the host's at the last comparison that measured it.
-    tolerances: list[Tolerance] = field(default_factory=list)
-
-    @property
-    def key(self) -> tuple[Any, ...]:
-        """It outlasts the loaded graph."""
-        return self.graph.name, *self.sizes

@@ -10,15 +10,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..diagnostics.reasons import LeftToHost
 from ..errors import is_out_of_memory
 from ..ir import execute
 from ..ir.program import Op, Operand, Program
 from ..passes import indices
 from ..passes.hazards import Hazard, Survey, operand_of
+from ..private import DisableAutocast, assert_async
+from ..report.reasons import LeftToHost
 
 
-class _Step(NamedTuple):
+class _Instruction(NamedTuple):
     function: Callable[..., Any]
     args: Operand
     kwargs: tuple[tuple[str, Operand], ...] = ()
@@ -31,8 +32,8 @@ class IndexCheck:
 
     def __init__(self, program: Program, constants: Container[int]) -> None:
         survey = Survey(program)
-        once: list[tuple[int, _Step]] = []
-        always: list[tuple[int, _Step]] = []
+        once: list[tuple[int, _Instruction]] = []
+        always: list[tuple[int, _Instruction]] = []
         for hazard in survey.hazards:
             if step := _test(survey, hazard):
                 inputs = survey.needed_for([(hazard.position, _operands(step))])[1]
@@ -47,7 +48,7 @@ class IndexCheck:
         (steps, written), inputs = self._plan, list(inputs)
         values: Any = {}
         try:
-            with torch._C._DisableAutocast():
+            with DisableAutocast():
                 for number in written:
                     inputs[number] = execute.restrided(inputs[number], inputs[number])
                 for function, args, kwargs, start in steps:
@@ -62,7 +63,7 @@ class IndexCheck:
         self._plan = self._later_plan
 
 
-def _test(survey: Survey, hazard: Hazard) -> _Step | None:
+def _test(survey: Survey, hazard: Hazard) -> _Instruction | None:
     position, limit = hazard
     name, args, kwargs = survey.program.ops[position]
     if limit is None:
@@ -73,7 +74,7 @@ def _test(survey: Survey, hazard: Hazard) -> _Step | None:
     # On a GPU no division fails, and where an index may be negative the graph's own assertion is torch's.
     if not survey.fake(operand).is_cpu and (limit.low != 0 or indices.family(name) == "take_along_dim"):
         return None
-    return _Step(_require, ("list", operand, limit.low, limit.high))
+    return _Instruction(_require, ("list", operand, limit.low, limit.high))
 
 
 def _require(args: list[Any], kwargs: dict[str, Any]) -> None:
@@ -81,7 +82,7 @@ def _require(args: list[Any], kwargs: dict[str, Any]) -> None:
     if 0 in tensor.stride():
         tensor = tensor[tuple(slice(None) if stride else 0 for stride in tensor.stride())]
     if not tensor.is_cpu:
-        torch._assert_async((tensor.clamp(low, high) == tensor).all(), "index out of range")
+        assert_async((tensor.clamp(low, high) == tensor).all(), "index out of range")
     elif low is None:
         if not tensor.all():
             raise ZeroDivisionError
@@ -91,15 +92,15 @@ def _require(args: list[Any], kwargs: dict[str, Any]) -> None:
             raise IndexError
 
 
-def _as_step(op: Op, start: int | None = None) -> _Step:
-    return _Step(functools.partial(execute.call, op[0]), ("list", *op[1]), op[2], start)
+def _as_step(op: Op, start: int | None = None) -> _Instruction:
+    return _Instruction(functools.partial(execute.call, op[0]), ("list", *op[1]), op[2], start)
 
 
-def _operands(step: _Step) -> Operand:
+def _operands(step: _Instruction) -> Operand:
     return (*step.args, *dict(step.kwargs).values())
 
 
-def _plan(survey: Survey, tests: list[tuple[int, _Step]]) -> tuple[list[_Step], list[int]]:
+def _plan(survey: Survey, tests: list[tuple[int, _Instruction]]) -> tuple[list[_Instruction], list[int]]:
     """The steps in the program's order, and the inputs to copy because those may write into them."""
     ops, inputs = survey.needed_for((position, _operands(step)) for position, step in tests)
     steps = [*tests, *((position, _as_step(op, survey.starts[position])) for position, op in ops.items())]

@@ -6,13 +6,11 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch._inductor import standalone_compile
-from torch._inductor.codegen.cpp import CppKernel
-from torch._inductor.fx_passes import joint_graph
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from ..ir import execute, fakes
 from ..ir.program import Program
+from ..private import CppKernel, TracingContext, patterns, pointless_convert, standalone_compile, tracing
 from . import wrapper
 
 _CONFIG = {
@@ -32,8 +30,8 @@ _CONFIG = {
 @contextmanager
 def _keeping_casts() -> Iterator[None]:
     """In spite of that setting, older torches skip a cast to half precision and back in these two places."""
-    rules, key = joint_graph.patterns.patterns, ("call_function", torch.ops.prims.convert_element_type.default)
-    kept = [rule for rule in rules[key] if getattr(rule, "handler", None) is not joint_graph.pointless_convert]
+    rules, key = patterns.patterns, ("call_function", torch.ops.prims.convert_element_type.default)
+    kept = [rule for rule in rules[key] if getattr(rule, "handler", None) is not pointless_convert]
     with mock.patch.dict(rules, {key: kept}), mock.patch.object(CppKernel, "cache_dtype_convert", lambda *_: None):
         yield
 
@@ -50,7 +48,7 @@ class FxGraph(execute.FakeInputs):
     def lower(self, config: dict[str, Any]) -> tuple[str, dict[str, Any]]:
         """Inductor's code and its constants. `assumptions` then has Inductor's own too."""
         options = {"config_patches": _CONFIG | config}
-        with torch._guards.tracing(torch._guards.TracingContext(self.mode)), _keeping_casts():
+        with tracing(TracingContext(self.mode)), _keeping_casts():
             return wrapper.generate(
                 lambda: standalone_compile(
                     self.graph, self.inputs, dynamic_shapes="from_tracing_context", options=options

@@ -6,9 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 from unittest import mock
 
-from torch._inductor.codegen.wrapper import PythonWrapperCodegen
-from torch._inductor.graph import GraphLowering
-from torch._inductor.virtualized import V
+from ..private import GraphLowering, PythonWrapperCodegen, V
 
 _ENTRY = """
 extern "C" KILN_EXPORT const char* {name}({parameters}) {{

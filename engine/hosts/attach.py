@@ -12,16 +12,17 @@ import torch
 from torch import nn
 
 from .. import forks
-from ..capture.host import Host
 from ..errors import CompileError
 from ..options import Options
-from ..runtime import boundary, other_compilers
+from ..runtime import boundary
 from ..runtime.engine import DEFAULT, Engine, Setup
-from ..runtime.interrupts import Checkpoint
-from ..runtime.run import Run
-from ..runtime.run_state import record_failure
-from ..runtime.traces import TraceCache
+from ..runtime.entries import EntryCache
+from ..runtime.run import record_failure
+from ..runtime.runner import Runner
+from ..trace import other_compilers
+from ..trace.host import Host
 from .console import Console
+from .interrupts import Checkpoint
 
 _SLOT = "_compiled_call_impl"
 _MAX_RUNS_PER_RESOLUTION = 16
@@ -40,7 +41,7 @@ class Attachment:
         self._root, self._host, self._state = weakref.ref(root), host, engine.state_of(root)
         self._engine, self._last_end = engine, 0.0
         # Kept by trace cache, so that what a run remembers, such as a failure, goes when the cache is freed.
-        self._runs: weakref.WeakKeyDictionary[TraceCache, dict[Any, Run]] = weakref.WeakKeyDictionary()
+        self._runs: weakref.WeakKeyDictionary[EntryCache, dict[Any, Runner]] = weakref.WeakKeyDictionary()
         self.configure(options, console)
         # The builds that its runs count on are the parent's.
         forks.reset_in_child(self, Attachment.end_runs)
@@ -68,8 +69,8 @@ class Attachment:
             return own()
         before = Checkpoint()
         try:
-            with self._engine.step(self._state) as has_turn:
-                if not has_turn:
+            with self._engine.step(self._state) as is_first:
+                if not is_first:
                     self._console.say(f"Kiln runs the calls that helper threads of {type(root).__name__} make eagerly.")
                     return own()
                 for observer in list(self.observers):
@@ -87,14 +88,14 @@ class Attachment:
     def _step(self, root: nn.Module, tensors: list[torch.Tensor], own: Callable[[], Any]) -> Any:
         name, sample = type(root).__name__, max(tensors, key=torch.Tensor.dim)
         resolution = "x".join(map(str, sample.shape[1:] or sample.shape))
-        runs = self._runs.setdefault(self._engine.traces.get(name, resolution), {})
+        runs = self._runs.setdefault(self._engine.entries.get(name, resolution), {})
         kind = (sample.dtype, sample.device, *(tensor.shape for tensor in tensors))
         if kind in runs and self._has_new_graphs(runs[kind]):
             del runs[kind]
         if kind not in runs:
             if len(runs) >= _MAX_RUNS_PER_RESOLUTION:
                 del runs[next(iter(runs))]
-            runs[kind] = Run(
+            runs[kind] = Runner(
                 self._host, root, self.setup, functools.partial(boundary.harmlessly, self._console.progress)
             )
             runs[kind].is_endless, runs[kind].ends_with_image = True, bool(self.observers)
@@ -110,14 +111,14 @@ class Attachment:
             del runs[kind]
         return result
 
-    def _has_new_graphs(self, run: Run) -> bool:
+    def _has_new_graphs(self, run: Runner) -> bool:
         """For `when: background`. A pipeline may show no end of an image, but its steps follow each other at once."""
         is_in_image = bool(self.observers) and time.monotonic() - self._last_end < _PAUSE_S
-        ends = run.summary.background_ends
-        return bool(ends) and not is_in_image and all(end.is_set() for end in ends)
+        ends = run.summary.background
+        return bool(ends) and not is_in_image and all(end.done() for end in ends)
 
 
-class _Entry:
+class _CompiledCall:
     """Takes the place that `Module.compile` uses, so hooks, `forward`, pickling and copying are not disturbed."""
 
     def __init__(self, module: nn.Module, attachment: Attachment) -> None:
@@ -170,25 +171,25 @@ def attach(
     attachment = attachment_of(root)
     if attachment is None:
         attachment = Attachment(root, host, options or Options(), console, engine)
-        vars(root)[_SLOT] = _Entry(root, attachment)
+        vars(root)[_SLOT] = _CompiledCall(root, attachment)
     elif options is not None:
         attachment.configure(options, console)
     # Methods such as a VAE's `decode` pass by the root's `__call__`, and reach its parts directly.
     # If they cannot be found, a run will meet the same error and report it.
     with suppress(Exception):
         for part in engine.blocks.entry_points(root):
-            vars(part).setdefault(_SLOT, _Entry(part, attachment))
+            vars(part).setdefault(_SLOT, _CompiledCall(part, attachment))
     return attachment
 
 
 def attachment_of(root: nn.Module) -> Attachment | None:
     entry = vars(root).get(_SLOT)
-    return entry.attachment if isinstance(entry, _Entry) and entry.attachment._root() is root else None
+    return entry.attachment if isinstance(entry, _CompiledCall) and entry.attachment._root() is root else None
 
 
 def detach(root: nn.Module) -> None:
     attachment = attachment_of(root)
     for module in root.modules():
         entry = vars(module).get(_SLOT)
-        if isinstance(entry, _Entry) and entry.attachment is attachment:
+        if isinstance(entry, _CompiledCall) and entry.attachment is attachment:
             del vars(module)[_SLOT]

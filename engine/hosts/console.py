@@ -9,8 +9,8 @@ from tqdm.auto import tqdm
 from tqdm.std import TqdmDefaultWriteLock
 
 from .. import forks
-from ..diagnostics.stats import log
-from ..diagnostics.summary import Summary, plural
+from ..report.stats import log
+from ..report.summary import Summary, plural
 
 _MAX_REMEMBERED = 4096
 

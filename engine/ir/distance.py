@@ -104,3 +104,21 @@ def _pieces(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
         return (tensor,)
     longest = max(range(tensor.dim()), key=tensor.size)
     return tensor.chunk(math.ceil(tensor.numel() / _CHUNK), longest)
+
+
+def jittered(tensor: torch.Tensor, step: float, seed: int) -> torch.Tensor:
+    """With other last bits."""
+    if tensor.dim() == 0 or tensor.element_size() < 2:
+        return tensor
+    generator = torch.Generator().manual_seed(seed)
+    signs = torch.randint(-1, 2, tensor.shape[-2:], generator=generator, device="cpu", dtype=torch.int8)
+    return tensor * (1 + step * signs.to(tensor.device, tensor.dtype))
+
+
+def spread(tensor: torch.Tensor) -> float:
+    """The root of the mean square of its finite values."""
+    kind = torch.promote_types(tensor.dtype, torch.float32)
+    size = float(torch.linalg.vector_norm(tensor, dtype=kind))
+    if not math.isfinite(size):
+        size = float(torch.linalg.vector_norm(tensor.nan_to_num(0, 0, 0), dtype=kind))
+    return size / math.sqrt(max(tensor.numel(), 1))

@@ -3,9 +3,8 @@
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-import torch
-
-from ..diagnostics.stats import log
+from ..private import DisableAutocast
+from ..report.stats import log
 from . import execute, fakes, sizes
 from .program import Operand, Program
 
@@ -45,7 +44,7 @@ def text(program: Program) -> str:
         return result
 
     # The program has autocast's conversions in it already.
-    with torch._C._DisableAutocast(), inputs.mode, fakes.computing(bool(program.symbols)):
+    with DisableAutocast(), inputs.mode, fakes.computing(bool(program.symbols)):
         execute.walk(program, inputs.symbols, inputs.tensors, describe)
     return "\n".join([*lines, "return " + ", ".join(map(_operand, program.outputs))])
 

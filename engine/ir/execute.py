@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils._pytree import tree_leaves
 
+from ..private import tree_leaves
 from . import fakes, numbers, ones, sizes
 from .program import ATTENTION_BACKENDS, CALL_OUT, Operand, Program
+from .sizes import span
 
 # Takes an op's position, name, arguments and keywords.
 Apply = Callable[[int, str, list[Any], dict[str, Any]], Any]
@@ -155,3 +156,26 @@ class FakeInputs:
             if isinstance(bounds.upper, sympy.Integer):
                 found.append(("LessThan", name, int(bounds.upper)))
         return found
+
+
+def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    if a.untyped_storage().data_ptr() != b.untyped_storage().data_ptr():
+        return False
+    if not a.numel() or not b.numel():
+        return False
+    if a.dtype != b.dtype:
+        return True
+    # Two slices of one batch of sequences interleave, so their rows are compared when the whole ranges meet.
+    for skip in (0, 1):
+        if skip and not (a.dim() > 1 and b.dim() > 1 and a.stride(0) == b.stride(0)):
+            break
+        (a_start, a_end), (b_start, b_end) = _extent(a, skip), _extent(b, skip)
+        within_a_row = not skip or max(a_end, b_end) - min(a_start, b_start) <= a.stride(0)
+        if within_a_row and (a_end <= b_start or b_end <= a_start):
+            return False
+    return True
+
+
+def _extent(tensor: torch.Tensor, skip: int) -> tuple[int, int]:
+    start = int(tensor.storage_offset())
+    return start, start + span(tensor.shape[skip:], tensor.stride()[skip:])

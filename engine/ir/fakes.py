@@ -8,7 +8,8 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+
+from ..private import DisableTorchDispatch, DisableTorchFunction, FakeTensor, FakeTensorMode
 
 _QUESTIONS = ("sym_", "is_contiguous", "size", "stride", "dim", "numel", "promote_types", "result_type", "can_cast")
 _METADATA = ("prim::", *(f"aten::{name}" for name in _QUESTIONS))
@@ -31,7 +32,7 @@ def new_mode(symbolic: bool, env: Any = None) -> FakeTensorMode:
 
 def computing(symbolic: bool) -> AbstractContextManager[Any]:
     """Only the Python versions of torch's shape rules take symbols."""
-    from torch._dispatch.python import enable_python_dispatcher
+    from ..private import enable_python_dispatcher
 
     return enable_python_dispatcher() if symbolic else nullcontext()
 
@@ -70,8 +71,9 @@ def bounded_cache() -> Iterator[None]:
 
 
 def new_symbol(mode: FakeTensorMode, value: int) -> Any:
-    from torch._dynamo.source import ConstantSource
     from torch.fx.experimental.symbolic_shapes import DimDynamic
+
+    from ..private import ConstantSource
 
     env = mode.shape_env
     assert env is not None
@@ -80,7 +82,7 @@ def new_symbol(mode: FakeTensorMode, value: int) -> Any:
 
 
 def fake(mode: FakeTensorMode, shape: Sequence[Any], strides: Sequence[Any], dtype: Any, device: Any) -> FakeTensor:
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+    with DisableTorchDispatch(), DisableTorchFunction():
         return FakeTensor(mode, torch.empty_strided(shape, strides, dtype=dtype, device="meta"), device)
 
 
@@ -123,5 +125,9 @@ def hints(sizes: Sequence[Any]) -> list[Any]:
 
 
 def storage_id(tensor: torch.Tensor) -> int:
-    with torch._C.DisableTorchFunction():
+    with DisableTorchFunction():
         return int(tensor.untyped_storage()._cdata)
+
+
+def holds_its_data(tensor: torch.Tensor) -> bool:
+    return type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__

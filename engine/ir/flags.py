@@ -6,11 +6,27 @@ from typing import Any
 
 import torch
 import torch.nn.attention
-from torch.nn.modules import module as torch_module
-from torch.overrides import _get_current_function_mode_stack
-from torch.utils._device import DeviceContext
 
-_C: Any = torch._C
+from ..private import (
+    DeviceContext,
+    get_cudnn_enabled,
+    get_cudnn_sdp_enabled,
+    get_current_function_mode_stack,
+    get_deterministic_algorithms,
+    get_flash_sdp_enabled,
+    get_fp32_precision_getter,
+    get_math_sdp_enabled,
+    get_mem_efficient_sdp_enabled,
+    get_mkldnn_enabled,
+    get_overrideable_sdp_enabled,
+    get_sdp_priority_order,
+    global_forward_hooks,
+    global_forward_pre_hooks,
+    is_any_autocast_enabled,
+    len_torch_function_stack,
+    set_cudnn_enabled,
+    set_mkldnn_enabled,
+)
 
 _CUDA_MATMUL = (
     "allow_fp16_reduced_precision_reduction",
@@ -22,26 +38,26 @@ _LAST_BITS = {"tf32": 2.0**-10, "bf16": 2.0**-7}
 
 
 def autocasting() -> bool:
-    return bool(_C._is_any_autocast_enabled())
+    return bool(is_any_autocast_enabled())
 
 
 def current() -> tuple[Any, ...]:
     """Cheap enough for every block call."""
     return (
-        _C._is_any_autocast_enabled()
+        is_any_autocast_enabled()
         and [(torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in _AUTOCAST_DEVICES],
         torch.get_default_dtype(),
-        _C._get_fp32_precision_getter("cuda", "matmul"),
-        _C._get_deterministic_algorithms(),
-        _C._get_mkldnn_enabled(),
-        _C._get_cudnn_enabled(),
-        _C._get_flash_sdp_enabled(),
-        _C._get_mem_efficient_sdp_enabled(),
-        _C._get_cudnn_sdp_enabled(),
-        _C._get_math_sdp_enabled(),
-        _C._get_sdp_priority_order(),
-        len(torch_module._global_forward_hooks) + len(torch_module._global_forward_pre_hooks),
-        _C._len_torch_function_stack() and function_modes(),
+        get_fp32_precision_getter("cuda", "matmul"),
+        get_deterministic_algorithms(),
+        get_mkldnn_enabled(),
+        get_cudnn_enabled(),
+        get_flash_sdp_enabled(),
+        get_mem_efficient_sdp_enabled(),
+        get_cudnn_sdp_enabled(),
+        get_math_sdp_enabled(),
+        get_sdp_priority_order(),
+        len(global_forward_hooks) + len(global_forward_pre_hooks),
+        len_torch_function_stack() and function_modes(),
     )
 
 
@@ -67,18 +83,18 @@ def entered(wanted: tuple[Any, ...] | None) -> Iterator[None]:
 
 def function_modes() -> list[Any]:
     """The class of each active mode, or the device where it only sets the default one."""
-    modes = (mode for mode in _get_current_function_mode_stack() if not getattr(mode, "is_kilns", False))
+    modes = (mode for mode in get_current_function_mode_stack() if not getattr(mode, "is_kilns", False))
     return [mode.device if type(mode) is DeviceContext else type(mode) for mode in modes]
 
 
 def global_hooks() -> bool:
-    return bool(torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)
+    return bool(global_forward_hooks or global_forward_pre_hooks)
 
 
 def float32_last_bit(device: torch.device, convolves: bool) -> float:
     """Of the operands of float32 products, where torch may round them. cuDNN's convolutions do by default."""
     library, kinds = "mkldnn" if device.type == "cpu" else "cuda", ("matmul", "conv")[: 1 + convolves]
-    return max(_LAST_BITS.get(_C._get_fp32_precision_getter(library, kind), 0.0) for kind in kinds)
+    return max(_LAST_BITS.get(get_fp32_precision_getter(library, kind), 0.0) for kind in kinds)
 
 
 def has_cpus_scalars(device: torch.device) -> bool:
@@ -93,10 +109,10 @@ def for_compiler(device: torch.device) -> tuple[tuple[str, Any], ...]:
         "deterministic": torch.are_deterministic_algorithms_enabled(),
     }
     if device.type == "cpu":
-        settings["onednn"] = _C._get_mkldnn_enabled()
+        settings["onednn"] = get_mkldnn_enabled()
     else:
-        settings["fp32_matmul"] = _C._get_fp32_precision_getter("cuda", "matmul")
-        settings["cudnn"] = _C._get_cudnn_enabled()
+        settings["fp32_matmul"] = get_fp32_precision_getter("cuda", "matmul")
+        settings["cudnn"] = get_cudnn_enabled()
         settings["half_math_attention"] = torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed()
         settings |= {name: getattr(torch.backends.cuda.matmul, name) for name in _CUDA_MATMUL}
     return tuple(settings.items())
@@ -107,11 +123,11 @@ def adopt(flags: tuple[tuple[str, Any], ...]) -> None:
     settings = dict(flags)
     torch.set_default_dtype(settings["default_dtype"])
     torch.use_deterministic_algorithms(settings["deterministic"], warn_only=True)
-    _C._set_mkldnn_enabled(settings.get("onednn", True))
+    set_mkldnn_enabled(settings.get("onednn", True))
     if "fp32_matmul" in settings:
         # The older switch keeps both of torch's records of this setting in step; Inductor reads either.
         torch.backends.cuda.matmul.allow_tf32 = settings["fp32_matmul"] == "tf32"
-        _C._set_cudnn_enabled(settings["cudnn"])
+        set_cudnn_enabled(settings["cudnn"])
         torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(settings["half_math_attention"])
         for name in _CUDA_MATMUL:
             setattr(torch.backends.cuda.matmul, name, settings[name])
@@ -125,10 +141,10 @@ def attention_backends(device: torch.device) -> tuple[int, ...] | None:
 def _enabled_attention() -> tuple[int, ...]:
     backend = torch.nn.attention.SDPBackend
     enabled = {
-        int(backend.FLASH_ATTENTION): _C._get_flash_sdp_enabled(),
-        int(backend.EFFICIENT_ATTENTION): _C._get_mem_efficient_sdp_enabled(),
-        int(backend.CUDNN_ATTENTION): _C._get_cudnn_sdp_enabled(),
-        int(backend.MATH): _C._get_math_sdp_enabled(),
-        int(backend.OVERRIDEABLE): _C._get_overrideable_sdp_enabled(),
+        int(backend.FLASH_ATTENTION): get_flash_sdp_enabled(),
+        int(backend.EFFICIENT_ATTENTION): get_mem_efficient_sdp_enabled(),
+        int(backend.CUDNN_ATTENTION): get_cudnn_sdp_enabled(),
+        int(backend.MATH): get_math_sdp_enabled(),
+        int(backend.OVERRIDEABLE): get_overrideable_sdp_enabled(),
     }
-    return tuple(value for value in _C._get_sdp_priority_order() if enabled.get(value))
+    return tuple(value for value in get_sdp_priority_order() if enabled.get(value))

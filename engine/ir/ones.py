@@ -11,8 +11,8 @@ from typing import Any
 import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from torch.utils._pytree import tree_leaves
 
+from ..private import tree_leaves
 from .program import Program
 
 _SPECIAL_AT_ONE = re.compile(r"aten\.(l(in|og)space|_?upsample_(?!nearest)|(affine_)?grid_)")

@@ -33,16 +33,16 @@ def has_effects(operator: Any, named: dict[str, Any]) -> bool:
         has_statistics = any(named.get(name) is not None for name in ("running_mean", "running_var", "running_min"))
         updates = named.get("training", named.get("use_input_stats", "_no_" not in operator.__name__))
         return bool(has_statistics and updates) or operator.overloadpacket is torch.ops.aten._print
-    from torch._higher_order_ops.effects import _get_effect
+    from ..private import get_effect
 
     gives_nothing = not (operator._schema.returns or operator._schema.is_mutable)
-    return bool(gives_nothing or _COLLECTIVE.search(operator.namespace) or _get_effect(operator))
+    return bool(gives_nothing or _COLLECTIVE.search(operator.namespace) or get_effect(operator))
 
 
 @functools.cache
 def _module(name: str) -> str | None:
     """The module that registers a custom operator, if it can be imported by name. A node pack cannot."""
-    from torch._library.custom_ops import OPDEFS
+    from ..private import OPDEFS
 
     namespace, packet, _ = name.split(".")
     definition = OPDEFS.get(f"{namespace}::{packet}")

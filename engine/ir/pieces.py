@@ -27,7 +27,7 @@ class Piece(NamedTuple):
     result_types: tuple[InputType, ...] = ()
 
 
-def has_cuts(program: Program) -> bool:
+def has_call_outs(program: Program) -> bool:
     return any(name == CALL_OUT for name, *_ in program.ops)
 
 
@@ -36,11 +36,11 @@ def boundaries(pieces: list[Piece]) -> list[Any]:
     return [(piece.inputs, piece.outputs) for piece in pieces]
 
 
-def cut(program: Program) -> list[Piece]:
-    return _Cutter(program).pieces()
+def split(program: Program) -> list[Piece]:
+    return _Splitter(program).pieces()
 
 
-class _Cutter:
+class _Splitter:
     def __init__(self, program: Program) -> None:
         self._program, self._values = program, Values(program)
 

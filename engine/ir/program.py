@@ -49,6 +49,10 @@ class Program(NamedTuple):
         devices = [device for *_, device in self.inputs]
         return next((device for device in devices if device.type != "cpu"), devices[0])
 
+    def is_on_one_device(self) -> bool:
+        """With no input that is empty."""
+        return all(kind[3] == self.device and 0 not in kind[0] for kind in self.inputs)
+
     def key(self) -> str:
         return digest(self.inputs, self.ops, self.outputs, self.written, self.flags)
 

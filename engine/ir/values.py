@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ..private import DisableAutocast
 from . import execute, fakes
 from .program import CALL_OUT, Op, Operand, Program, tensor_operands
 
@@ -28,7 +29,7 @@ class Values:
         for position, operands in enumerate((*map(operands_of, program.ops), program.outputs)):
             for operand in operands:
                 self.users[operand].append(position)
-        with torch.inference_mode(), torch._C._DisableAutocast():
+        with torch.inference_mode(), DisableAutocast():
             self.inputs = inputs = execute.FakeInputs(program)
             inputs.mode.cache_enabled = False
             self.fakes = {("in", number): tensor for number, tensor in enumerate(inputs.tensors)}

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from ..ir import execute, fakes
 from ..ir.program import Op, Operand, Program, tensor_operands
+from ..private import DisableAutocast, tree_leaves
 from . import indices
 from .indices import Limit
 
@@ -39,7 +39,7 @@ class Survey:
         last = max((at for at, (name, *_) in enumerate(program.ops) if indices.may_reject(name)), default=None)
         if last is None:
             return
-        with torch.inference_mode(), torch._C._DisableAutocast():
+        with torch.inference_mode(), DisableAutocast():
             self._inputs = inputs = execute.FakeInputs(program)
             inputs.mode.cache_enabled = False
             with inputs.mode, fakes.computing(bool(program.symbols)):

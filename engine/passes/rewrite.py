@@ -4,10 +4,10 @@ from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from ..ir import execute, fakes
 from ..ir.program import Op, Operand, Program
+from ..private import TorchDispatchMode, disable_current_modes
 
 
 class Rewriter(TorchDispatchMode):
@@ -50,7 +50,7 @@ class Rewriter(TorchDispatchMode):
 
     def predict(self, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         """An op's result, which the new program cannot use."""
-        with _disable_current_modes(), self._inputs.mode, fakes.computing(bool(self._inputs.symbols)):
+        with disable_current_modes(), self._inputs.mode, fakes.computing(bool(self._inputs.symbols)):
             return execute.call(name, args, kwargs)
 
     def emit(self, name: str, args: Any, kwargs: dict[str, Any]) -> Any:

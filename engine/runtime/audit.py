@@ -1,145 +1,204 @@
-"""Compares a graph with the host again after it has been verified: the net under the guard.
+"""The occasions for comparing a graph with the host: its verification, and the audit that is the net under the guard.
 
-It also times the host on the calls that the estimate of the gain asks for.
+The audit's times also go to the estimate of the gain, and find the graphs that are slower than the host.
 """
 
 import copy
+import time
 import weakref
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import torch
-from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
-
-from ..backends.graph import Binding
-from ..capture.signature import Trace
-from ..diagnostics.reasons import LeftToHost, Reason, pack_of
-from ..diagnostics.stats import log
-from ..diagnostics.timings import Timing
 from ..errors import AuditError, Code, WrongResultError, is_out_of_memory
-from . import verify
-from .compare import Comparison, HostError, NothingToCompareError, Outputs
-from .run_state import RunState
-from .tape import Tape
+from ..ir import operators
+from ..ir.program import digest
+from ..private import disable_current_modes, get_current_dispatch_mode_stack, len_torch_dispatch_stack
+from ..report.clock import RaceRules, race
+from ..report.measuring import Measuring
+from ..report.reasons import LeftToHost, Reason, pack_of
+from ..report.stats import log
+from ..report.timings import Timing
+from .compare import Comparison, NothingToCompareError, Outputs, root_cause
+from .entries import Entry
+from .pieces import Pieces
+from .run import Call, Run
 
-_count_modes = torch._C._len_torch_dispatch_stack
+# A graph is set aside if it loses the audit's own round to the host, and each of five more, by these margins.
+_SLOWER, _GAP_S = RaceRules(margin=1 / 1.2, rounds=5), 2e-4
+# Threads that wait for a core say nothing about a graph. So others may have at most this share of the device.
+_BUSY = 0.2
 
 
 class Auditor:
-    def __init__(self, run: RunState) -> None:
-        self._run, self._turns = run, run.model.turns
+    """Lives for one run."""
+
+    def __init__(self, run: Run, measuring: Measuring) -> None:
+        self._run, self._measuring = run, measuring
         # For each dispatch mode, whether each graph gives the host's result under it.
         self._modes: weakref.WeakKeyDictionary[Any, dict[str, bool]] = weakref.WeakKeyDictionary()
 
-    def check(self, trace: Trace, binding: Binding, path: str, values: list[Any], tape: Tape) -> Outputs | None:
-        """Before each launch. Returns the call's outputs if an audit has left them. Raises AuditError."""
-        run, measuring = self._run, self._turns.measuring
-        assert measuring
-        if _count_modes():
-            self._check_under_modes(trace, binding, values, tape)
-        times_host = measuring.meet(trace, binding, values)
-        is_due = run.audit != "off" and (self._turns.takes(binding.graph.name, path) or run.audit == "all")
-        if not (is_due or times_host) or run.backend.is_capturing():
+    def verify(self, entry: Entry, call: Call) -> Outputs | None:
+        """At each new kind of size and weight mode, and for each new code. A pass is remembered for this machine.
+
+        Raises WrongResultError. Returns the call's outputs if it has left them.
+        """
+        run, graph, mode = self._run, entry.graph, self._weight_mode(entry, call)
+        if mode in entry.verified:
+            return None
+        backend, tunes = run.backend_for(entry.trace.device), graph.needs_tuning
+        call.step.check_not_capturing()
+        if isinstance(entry.plain, Pieces):
+            entry.plain.fill_tape(entry, call)
+        call.tape.rewind()
+        with call.step.own_work() as is_outside, backend.tuner.allowed():
+            comparison, outputs = Comparison(entry, call), None
+            graph_mark, *size_marks = self._marks(entry, mode)
+            missing = [mark for mark in (graph_mark, *size_marks) if not graph.has_passed(mark, backend.cache)]
+            if set(missing) - {graph_mark}:
+                run.engine.stats.count("verifications")
+                outputs = _first_comparison(comparison, is_new=graph_mark in missing)
+                for mark in missing:
+                    backend.cache.write(mark, b"")
+                graph.passed |= {graph_mark, *size_marks}
+            if graph.needs_tuning:
+                comparison.time_candidate()
+        run.engine.stats.count("tunings", tunes)
+        entry.verified.add(mode)
+        # A CUDA graph is captured on a block's second launch, and verification's does not count.
+        return None if run.replays_blocks or is_outside else outputs
+
+    def _weight_mode(self, entry: Entry, call: Call) -> str:
+        return self._run.host.weight_mode(entry.trace.casts_for(call.values)) if entry.trace.casts else "resident"
+
+    def _marks(self, entry: Entry, weight_mode: str) -> list[str]:
+        """The graph's own, and then those that a size needs."""
+        trace, graph = entry.trace, entry.graph
+        identity, releases = self._run.backend_for(trace.device).identity, operators.releases_for(trace.program)
+        graph_mark = digest("verified in parts", graph.checksum, identity, trace.code_hash, *releases)
+        traits = graph.artifact.traits(entry.sizes) if entry.sizes else [trace.program.key()]
+        return [graph_mark, *(digest(graph_mark, trait, weight_mode) for trait in traits)]
+
+    def audit(self, entry: Entry, call: Call, is_verified: bool = False) -> Outputs | None:
+        """Compares the call if it is due, unless it has just been. Raises AuditError. May leave the call's outputs."""
+        run, step, measuring = self._run, call.step, self._measuring
+        if not measuring.knows(entry.key):
+            kind = *entry.key, self._weight_mode(entry, call), run.options.mode, run.backend_kind
+            measuring.introduce(entry.key, kind, entry.graph.name, entry.graph.artifact.seconds)
+        times_host = measuring.meet(entry.key, step.is_one_off)
+        if is_verified:
+            return None
+        if has_modes := len_torch_dispatch_stack():
+            self._check_under_modes(entry, call)
+        is_due = step.audit != "off" and (run.model.audits.takes(entry.graph.name, call.path) or step.audit == "all")
+        if not (is_due or times_host) or step.backend.is_capturing():
             return None
         # The journal is freed inside the host's scope, so its copies are made there.
-        with tape.journal.undone():
-            return self._compare(trace, binding, path, values, tape, times_host, is_due)
-
-    def _compare(
-        self, trace: Trace, binding: Binding, path: str, values: list[Any], tape: Tape, times_host: bool, is_due: bool
-    ) -> Outputs | None:
-        run, measuring = self._run, self._turns.measuring
-        assert measuring
-        if times_host and not _count_modes():
-            with measuring.meter.paused(is_audit=False), self._aside():
-                measuring.note(binding, self._time_host(trace, binding, values, tape))
-        if not is_due:
-            return None
-        with measuring.meter.paused(is_audit=True), self._aside() as is_outside:
-            comparison = run.comparison(trace, binding, values, tape)
-            if run.replays_blocks and not trace.call_outs:
-                comparison.kernel = comparison.backend.replayed(run.host, values[0], trace, binding, captures=False)
-            outputs = self._audit(comparison, path)
-        if outputs is None or is_outside or run.stopwatch or _count_modes() or run.replays_blocks:
+        with call.own_tape().journal.undone():
+            if times_host and not has_modes:
+                with self._aside(call, is_audit=False):
+                    measuring.note(entry.key, self._time_host(entry, call))
+            if not is_due:
+                return None
+            with self._aside(call, is_audit=True) as is_outside:
+                outputs = self._compare(comparison := Comparison(entry, call))
+        if outputs is None or is_outside or has_modes or run.replays_blocks:
             return None
         # It was like any launch.
-        measuring.meter.reuse(0 if trace.call_outs else comparison.seconds[0])
+        measuring.meter.reuse(0 if entry.trace.call_outs else comparison.seconds[0])
         return outputs
 
     @contextmanager
-    def _aside(self) -> Iterator[bool]:
+    def _aside(self, call: Call, is_audit: bool) -> Iterator[bool]:
         """Gives whether that is outside a scope of the host's."""
-        run, stopwatch = self._run, self._run.stopwatch
-        with (
-            run.own_work() as is_outside,
-            stopwatch.stopped() if stopwatch else nullcontext(),
-            _disable_current_modes(),
-        ):
+        with self._measuring.meter.paused(is_audit), call.outside_scopes() as is_outside, disable_current_modes():
             yield is_outside
-        run.stopwatch = stopwatch
 
-    def _time_host(self, trace: Trace, binding: Binding, values: list[Any], tape: Tape) -> Timing:
+    def _time_host(self, entry: Entry, call: Call) -> Timing:
+        """The graph is timed too if it has call-outs, which neither side makes again."""
         try:
-            return Timing(*self._run.comparison(trace, binding, values, tape).time_host())
-        except LeftToHost:
-            raise
+            comparison = Comparison(entry, call)
+            host = comparison.time_reference(limits_peak=not comparison.is_small)
+            return Timing(host, comparison.time_candidate() if entry.trace.call_outs else None)
         except Exception as error:
-            self._raise_if_cancel(error)
-            log.debug("Kiln could not time the host on %s", binding.block, exc_info=True)
+            if isinstance(error, LeftToHost) or self._run.host.is_cancel(root_cause(error)):
+                raise
+            log.debug("Kiln could not time the host on %s", entry.block, exc_info=True)
             # Equal times: no gain is claimed for it.
             return Timing(0, 0)
 
-    def _raise_if_cancel(self, error: Exception) -> None:
-        cause = error.__cause__ or error if isinstance(error, HostError) else error
-        if self._run.host.is_cancel(cause):
-            raise cause from None
-
-    def _audit(self, comparison: Comparison, path: str) -> Outputs | None:
-        run, binding = self._run, comparison.binding
+    def _compare(self, comparison: Comparison) -> Outputs | None:
+        run, entry, backend = self._run, comparison.entry, comparison.backend
         try:
-            outputs = comparison.run(tolerances=binding.tolerances)
-            if comparison.backend.aims_at_speed and "never-slower" not in run.disabled:
-                if run.model.speeds.judge(comparison):
-                    run.summary.note(f"A graph of {binding.block} was slower than the host, which runs it next time.")
+            outputs = comparison.run(tolerances=entry.tolerances)
+            if backend.aims_at_speed and "never-slower" not in run.disabled and entry.key not in run.model.slower:
+                if _is_slower(comparison):
+                    run.model.slower |= {entry.key}
+                    run.summary.note(f"A graph of {entry.block} was slower than the host, which runs it next time.")
         except WrongResultError as mismatch:
-            failure = AuditError(
-                f"an audit found that its graph no longer gives the host's result ({mismatch}). "
-                "The graph was withdrawn. Earlier steps or images may be affected."
-            )
-            log.error("Kiln: %s: %s", path or run.name, failure)
-            run.engine.stats.count("audits")
-            run.engine.stats.count("audit_failures")
-            verify.forget(comparison.backend, comparison.trace, binding)
-            raise failure from None
-        except NothingToCompareError:
-            return None
+            # The same graph may be built again, and is then verified anew.
+            for mark in (mark for mode in entry.verified for mark in self._marks(entry, mode)):
+                backend.cache.remove(mark)
+            text = f"its graph no longer gives the host's result ({mismatch}). The graph"
+            raise failed_audit(run, comparison.call.path, text) from None
         except Exception as error:
-            self._raise_if_cancel(error)
-            # The graph alone may well fit.
-            if is_out_of_memory(error.__cause__ or error if isinstance(error, HostError) else error):
+            # Without the host's side, the graph may well fit.
+            if isinstance(error, NothingToCompareError) or is_out_of_memory(root_cause(error)):
                 return None
             raise
         run.engine.stats.count("audits")
-        self._turns.timings[binding.graph.name, path] = comparison.seconds
-        if self._turns.measuring:
-            self._turns.measuring.note_audit(comparison)
+        if not comparison.is_small:
+            graph, host = comparison.seconds
+            self._measuring.note(entry.key, Timing(host, graph if entry.trace.call_outs else None))
         return outputs
 
-    def _check_under_modes(self, trace: Trace, binding: Binding, values: list[Any], tape: Tape) -> None:
+    def _check_under_modes(self, entry: Entry, call: Call) -> None:
         """A dispatch mode sees only part of what a graph does. That suits one that counts, not one that computes."""
-        modes, name = _get_current_dispatch_mode_stack(), binding.graph.name
+        modes, name = get_current_dispatch_mode_stack(), entry.graph.name
         known = self._modes.setdefault(modes[-1], {})
         if name not in known:
-            with tape.journal.undone(), self._run.own_work(), _disable_current_modes(), ExitStack() as copies:
+            with call.own_tape().journal.undone(), call.step.own_work(), disable_current_modes(), ExitStack() as copies:
                 try:
                     # Copies, so that the modes do not count this.
                     for mode in modes:
                         copies.enter_context(copy.deepcopy(mode))
-                    self._run.comparison(trace, binding, values, tape).run()
+                    Comparison(entry, call).run()
                     known[name] = True
                 except (WrongResultError, TypeError, copy.Error):
                     known[name] = False
         if not known[name]:
             text = f"it calls foreign code (the dispatch mode {type(modes[-1]).__name__})"
             raise LeftToHost(Reason(Code.FOREIGN_CODE, text, pack_of(modes[-1])))
+
+
+def failed_audit(run: Run, path: str, text: str) -> AuditError:
+    failure = AuditError(f"an audit found that {text} was withdrawn. Earlier steps or images may be affected.")
+    log.error("Kiln: %s: %s", path or run.name, failure)
+    run.engine.stats.count("audits")
+    run.engine.stats.count("audit_failures")
+    return failure
+
+
+def _first_comparison(comparison: Comparison, is_new: bool) -> Outputs | None:
+    try:
+        if is_new:
+            comparison.run_on_small_residual()
+        return comparison.run()
+    except WrongResultError as mismatch:
+        raise WrongResultError(
+            f"its graph gave a wrong result ({mismatch}) and was dropped. "
+            "Please report this, with the model and the device."
+        ) from None
+
+
+def _is_slower(comparison: Comparison) -> bool:
+    def with_gap(host: float) -> float:
+        return max(host, (host + _GAP_S) * _SLOWER.margin)
+
+    graph, host = comparison.seconds
+    if with_gap(host) >= graph * _SLOWER.margin:
+        return False
+    start, taken = time.perf_counter(), (others := comparison.backend.taken_by_others)()
+    contenders = {"host": lambda: with_gap(comparison.time_reference())}
+    ratios = race(comparison.time_candidate, contenders, _SLOWER).get("host", [1])
+    return max(ratios) < _SLOWER.margin and others() - taken <= _BUSY * (time.perf_counter() - start)

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from ..capture.host import Host
-from ..diagnostics.reasons import without_addresses
-from ..diagnostics.stats import log
 from ..errors import CompileError, GatherError, InternalError, KilnError, first_line
+from ..report.reasons import without_addresses
+from ..report.stats import log
+from ..trace.host import Host
 
 ResultT = TypeVar("ResultT")
 

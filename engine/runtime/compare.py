@@ -1,30 +1,30 @@
-"""Compares a graph with the host's own block, on copies of the call's arguments.
+"""The one way to compare an executable with the host's own block, on copies of the call's arguments.
 
 The tolerance is the block's own rounding noise: how far its result moves when the last bits of its inputs change. That
 holds for half precision, TF32 and quantised activations alike, and needs no second copy of the weights.
 """
 
 import copy
+import dataclasses
 import math
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
-from ..backends.base import Backend
-from ..backends.graph import Binding, Kernel
-from ..capture.host import Host
-from ..capture.signature import ARGS, KWARGS, MODULE, Trace, call_block
-from ..capture.trace import lock, substituted
-from ..diagnostics.reasons import LeftToHost, Reason
+from ..callouts.tape import Change, as_it_is
 from ..errors import Code, WrongResultError
-from ..ir.distance import Distance, Tolerance, between, is_finite, last_bit, last_rounding
+from ..ir.distance import Distance, Tolerance, between, is_finite, jittered, last_bit, last_rounding, spread
 from ..ir.execute import copy_like
 from ..ir.fakes import storage_id
-from . import launch, stages
-from .tape import Change, Tape, as_it_is
+from ..private import tree_leaves
+from ..report.reasons import LeftToHost, Reason, Withdrawn
+from ..trace.signature import ARGS, KWARGS, MODULE, call_block
+from ..trace.tracer import lock, substituted
+from .entries import Entry
+from .execution import check_separate, deliver, execute
+from .run import Call
 
 # The worst of many parts varies more than the whole does.
 _NOISE_MULTIPLES = 2.0, 3.0
@@ -35,6 +35,8 @@ _OTHER_CALLS = Reason(
     "it calls foreign code by a way that a trace does not see. That code was called once more than without Kiln",
 )
 _SMALL_BYTES = 2**21
+# A large residual hides faults of this size in the branches added to it, so a new graph is also tried on a small one.
+_SMALL_FAULT, _SMALL_RESIDUAL = 2e-4, 1 / 16
 
 Outputs = list[torch.Tensor]
 
@@ -50,17 +52,19 @@ class NothingToCompareError(LeftToHost):
         super().__init__(None)
 
 
+def root_cause(error: Exception) -> Any:
+    return error.__cause__ or error if isinstance(error, HostError) else error
+
+
 class Comparison:
-    def __init__(
-        self, host: Host, backend: Backend, trace: Trace, binding: Binding, values: list[Any], tape: Tape
-    ) -> None:
-        self.backend, self.trace, self.binding = backend, trace, binding
-        self._host, self._values, self._written = host, values, trace.written
+    """`reference` takes the place of the host's own block, and gets a module, its arguments and its keywords."""
+
+    def __init__(self, entry: Entry, call: Call, reference: Callable[..., Any] | None = None) -> None:
+        self.entry, self.call, self.trace, self._reference = entry, call, (trace := entry.trace), reference
+        self.backend, self._host = call.step.run.backend_for(trace.device), call.step.run.host
+        self._values, self._written, self._tape = (values := call.values), trace.written, call.own_tape()
         # The copies would hide it.
-        launch.check_separate(trace, values)
-        self._tape = tape
-        # What serves the calls, which may be a replay.
-        self.kernel: Kernel = binding.graph.deferring
+        check_separate(trace, values)
         self.inputs = {slot: values[slot] for slot in (trace.input_slots[index] for index in trace.activations)}
         # What the last call of each gave besides tensors.
         self._plain: dict[str, list[str]] = {}
@@ -74,13 +78,13 @@ class Comparison:
 
         An error within `tolerances`, which an earlier comparison has measured, spares measuring them again.
         """
-        self._host.allow_repeats(self.trace.casts_for(self._values))
         stamps: list[Any] = []
         expected = self._eager(change, stamps)
         if not all(map(is_finite, expected)):
             change, expected = self._without_nan(change, expected)
         outputs, actual = self._compiled(change, stamps)
-        self.seconds = self._seconds(stamps)
+        _, host, start, end = self.backend.elapsed(stamps)
+        self.seconds = end - start, host
         if [(t.shape, t.dtype) for t in actual] != [(t.shape, t.dtype) for t in expected]:
             raise WrongResultError("other tensors than the block's")
         if self._plain["graph"] != self._plain["host"]:
@@ -102,13 +106,13 @@ class Comparison:
         del expected
         self._check_parts(change, errors, allowed)
         if change is as_it_is:
-            self.binding.tolerances = allowed
+            self.entry.tolerances = allowed
         return None
 
     def _jitter(self, change: Change, bits: int, seed: int) -> Change:
         step = bits * last_bit(self.trace.program)
         # Equal tensors get equal signs on both sides, in whatever order they come.
-        return lambda tensor: _jittered(change(tensor), step, seed)
+        return lambda tensor: jittered(change(tensor), step, seed)
 
     def _noise(self, change: Change, expected: Outputs, floors: list[Tolerance], seed: int) -> list[Tolerance]:
         noises = map(between, self._eager(self._jitter(change, 1, seed), []), expected)
@@ -137,35 +141,32 @@ class Comparison:
         worst, limit = max(zip(errors, allowed, strict=True), key=lambda pair: pair[0].worst - pair[1].part)
         raise WrongResultError(f"a part of it is off by {worst.worst:.2g} where rounding explains {limit.part:.2g}")
 
-    def launch(self) -> None:
-        """The graph alone, with no effect."""
-        self._compiled(as_it_is, [])
+    def run_on_small_residual(self) -> None:
+        """If the rounding of one that the call has is enough to cover a small fault in a branch of unit scale."""
+        program = self.trace.program
+        shapes = {shape for shape, *_ in (*self.trace.output_types, *map(program.inputs.__getitem__, program.written))}
 
-    def time_again(self) -> tuple[float, float]:
-        stamps: list[Any] = []
-        self._eager(as_it_is, stamps)
-        self._compiled(as_it_is, stamps)
-        return self._seconds(stamps)
+        def shrunk(tensor: torch.Tensor) -> torch.Tensor:
+            size = spread(tensor) if tensor.shape in shapes else 0
+            return tensor * (_SMALL_RESIDUAL / size) if _SMALL_RESIDUAL < size < math.inf else tensor
+
+        residuals = (each for each in self.inputs.values() if each.shape in shapes and each.is_floating_point())
+        if any(spread(each) * last_rounding(each.dtype).whole > _SMALL_FAULT for each in residuals):
+            self.run(shrunk)
+
+    def time_candidate(self) -> float:
+        """With no effect."""
+        self._compiled(as_it_is, stamps := list[Any]())
+        return self.backend.elapsed(stamps)[1]
+
+    def time_reference(self, limits_peak: bool = True) -> float:
+        self._eager(as_it_is, stamps := list[Any](), limits_peak)
+        return self.backend.elapsed(stamps)[1]
 
     @property
     def is_small(self) -> bool:
         """Such a call sets no peak, and what the back end does to keep the peak down would show in its time."""
         return sum(tensor.numel() * tensor.element_size() for tensor in self.inputs.values()) < _SMALL_BYTES
-
-    def time_host(self) -> tuple[float, float | None]:
-        """Compares nothing. The graph is timed too if it has call-outs, which neither side makes again."""
-        self._host.allow_repeats(self.trace.casts_for(self._values))
-        stamps: list[Any] = []
-        self._eager(as_it_is, stamps, limits_peak=not self.is_small)
-        if not self.trace.call_outs:
-            return self.backend.elapsed(stamps)[1], None
-        self._compiled(as_it_is, stamps)
-        graph, host = self._seconds(stamps)
-        return host, graph
-
-    def _seconds(self, stamps: list[Any]) -> tuple[float, float]:
-        _, host, start, end = self.backend.elapsed(stamps)
-        return end - start, host
 
     def _without_nan(self, change: Change, expected: Outputs) -> tuple[Change, Outputs]:
         """A NaN spreads differently in different kernels, and hides any fault where it gets to."""
@@ -182,20 +183,28 @@ class Comparison:
             raise NothingToCompareError
         return change, expected
 
+    @contextmanager
+    def _in_little_memory(self, limits_peak: bool) -> Iterator[None]:
+        substitutes = self._host.low_memory_substitutes()
+        with (
+            lock if substitutes else nullcontext(),
+            substituted(substitutes),
+            self.backend.reference_scope(self.trace.program) if limits_peak else nullcontext(),
+        ):
+            yield
+
     def _eager(self, change: Change, stamps: list[Any], limits_peak: bool = True) -> list[torch.Tensor]:
+        self._host.allow_repeats(self.trace.casts_for(self._values))
         values = self._copied(change)
         module = values[MODULE]
-        substitutes = self._host.low_memory_substitutes()
         try:
             with (
-                lock if substitutes else nullcontext(),
-                substituted(substitutes),
-                self.backend.reference_scope(self.trace.program) if limits_peak else nullcontext(),
+                nullcontext() if self._reference else self._in_little_memory(limits_peak),
                 self._tape.comparing(change) as passed,
                 self._tape.replaying(),
             ):
                 stamps.append(self.backend.timestamp())
-                returned = call_block(module, values[ARGS], values[KWARGS])
+                returned = (self._reference or call_block)(module, values[ARGS], values[KWARGS])
                 stamps.append(self.backend.timestamp())
         except Exception as error:
             self._host.recover(module)
@@ -204,25 +213,25 @@ class Comparison:
         if self._tape.is_incomplete:
             # The tape's results would go to the wrong calls.
             self._tape.forget()
-            self.trace.withdrawn = _OTHER_CALLS
-            raise LeftToHost(_OTHER_CALLS)
+            raise Withdrawn(_OTHER_CALLS)
         return [tensor.cpu() for tensor in self._effects("host", returned, values)] + passed
 
     def _compiled(self, change: Change, stamps: list[Any]) -> tuple[Outputs, list[torch.Tensor]]:
         values = self._copied(change)
+        # A block's replay is compared as it serves. A link's launch also counts towards its capture.
+        call = dataclasses.replace(self.call, values=values, may_capture=self._reference is not None)
         stamps.append(self.backend.timestamp())
         with self._tape.comparing(change) as passed:
-            graph = self.kernel, self.binding.sizes
-            outputs = stages.compute(self._host, self.backend, self.trace, values, *graph, self._tape)
+            outputs = execute(self.entry, call)
             stamps.append(self.backend.timestamp())
-            return outputs, self._effects("graph", launch.deliver(self.trace, values, outputs), values) + passed
+            return outputs, self._effects("graph", deliver(self.trace, values, outputs), values) + passed
 
     def _effects(self, side: str, returned: Any, values: list[Any]) -> list[torch.Tensor]:
         """Every tensor that the call returned, wrote into or stored in an argument."""
         stored = [values[self.trace.guard.slots[index]] for index, _ in self.trace.results.changes]
         leaves = tree_leaves([returned, stored])
         self._plain[side] = sorted(repr(leaf) for leaf in leaves if type(leaf) in (bool, int, float, str))
-        found = tensors_in([returned, [values[slot] for slot in self._written], stored])
+        found = _tensors_in([returned, [values[slot] for slot in self._written], stored])
         written = {id(values[slot]) for slot in self._written}
         untouched = set(map(id, [*self._values, *values])) - written
         found = list({id(tensor): tensor for tensor in found if id(tensor) not in untouched}.values())
@@ -249,13 +258,13 @@ class Comparison:
         return [copies.get(id(value), value) for value in values]
 
 
-def tensors_in(value: Any) -> list[torch.Tensor]:
+def _tensors_in(value: Any) -> list[torch.Tensor]:
     found = []
     for leaf in tree_leaves(value):
         if isinstance(leaf, torch.Tensor):
             found.append(leaf)
         elif hasattr(leaf, "__dataclass_fields__"):
-            found += tensors_in([getattr(leaf, name) for name in leaf.__dataclass_fields__])
+            found += _tensors_in([getattr(leaf, name) for name in leaf.__dataclass_fields__])
     return found
 
 
@@ -268,11 +277,3 @@ def _replaced(holder: Any, kind: str, key: Any, value: Any) -> Any:
     else:
         holder[key] = value
     return holder
-
-
-def _jittered(tensor: torch.Tensor, step: float, seed: int) -> torch.Tensor:
-    if tensor.dim() == 0 or tensor.element_size() < 2:
-        return tensor
-    generator = torch.Generator().manual_seed(seed)
-    signs = torch.randint(-1, 2, tensor.shape[-2:], generator=generator, device="cpu", dtype=torch.int8)
-    return tensor * (1 + step * signs.to(tensor.device, tensor.dtype))

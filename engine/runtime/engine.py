@@ -1,49 +1,32 @@
 """The Engine owns everything that Kiln keeps between steps, and has the ways to give it back."""
 
 import gc
-import threading
 import weakref
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
 from .. import forks, settings
 from ..backends import choose
 from ..backends.base import Backend
-from ..build import failures
-from ..build.ahead import Prebuilds
-from ..build.graphs import GraphTable
-from ..build.jobs import Job, JobQueue
-from ..capture.blocks import BlockFinder
-from ..diagnostics.peak_memory import trim_heap
-from ..diagnostics.stats import Stats
+from ..compile import failures
+from ..compile.ahead import Prebuilds
+from ..compile.graphs import GraphTable
+from ..compile.jobs import JobQueue
 from ..options import Options
+from ..report.peak_memory import trim_heap
+from ..report.stats import Stats
 from ..store import cache
-from .speeds import Speeds
-from .steps import Steps
-from .traces import TraceCaches
-from .turns import Turns
+from ..threads import ModelCalls
+from ..trace.blocks import BlockFinder
+from .entries import EntryCache, EntryCaches
+from .models import ModelState
 
 # The modules whose objects stand as a block's `forward` for the length of a step.
-_PATCHING = tuple(
-    f"{__name__.rsplit('.', 2)[0]}.{name}" for name in ("runtime.forwards", "runtime.whole_steps", "build.look_ahead")
-)
-
-
-@dataclass
-class ModelState:
-    # One call at a time, since the blocks' `forward` is swapped for its length.
-    lock: "threading.RLock" = field(default_factory=forks.new_lock)
-    # The graphs that have served this model, for saving.
-    used: dict[str, Backend] = field(default_factory=dict)
-    # What graph files have brought for it.
-    saved: dict[str, bytes] = field(default_factory=dict)
-    # For `when: background`: the jobs that its runs have asked for, by name.
-    awaited: dict[str, Job] = field(default_factory=dict)
-    turns: Turns = field(default_factory=Turns)
-    speeds: Speeds = field(default_factory=Speeds)
+_PATCHING = tuple(f"{__name__.rsplit('.', 2)[0]}.{name}" for name in ("runtime.forwards", "compile.look_ahead"))
 
 
 class Engine:
@@ -51,11 +34,11 @@ class Engine:
         self.stats = Stats()
         self.graphs = GraphTable()
         self.jobs = JobQueue()
-        self.traces = TraceCaches()
+        self.entries = EntryCaches()
         self.blocks = BlockFinder()
         self._models: weakref.WeakKeyDictionary[torch.nn.Module, ModelState] = weakref.WeakKeyDictionary()
         self._backends: dict[tuple[str, torch.device], Backend] = {}
-        self.steps = steps = Steps()
+        self.steps = steps = ModelCalls()
         self.prebuilds = Prebuilds(self.jobs, lambda: bool(steps.threads()))
         forks.reset_in_child(self, Engine._after_fork)
         # The status names the CPU's pool from the start.
@@ -71,8 +54,8 @@ class Engine:
     def step(self, model: ModelState | None = None) -> AbstractContextManager[bool]:
         """Marks a model call in progress, so that `free` waits for its end and goes before the next.
 
-        With a model it waits for that model's turn too. It gives False to what may be a helper thread of the call that
-        has the turn, and the host then has to run this one.
+        With a model it also waits for that model's other calls. It gives False to what may be a helper thread of such
+        a call, and the host then has to run this one.
         """
         return self.steps.entered(model)
 
@@ -80,7 +63,7 @@ class Engine:
         if self.steps.forget_other_threads():
             self.unpatch_idle_models()
             # The runs that were cut short go with these.
-            self.traces.clear()
+            self.entries.clear()
 
     def unpatch_idle_models(self) -> None:
         """For steps that were cut off before they had cleaned up."""
@@ -105,9 +88,36 @@ class Engine:
             self.stats.count("pool_frees")
         return freed
 
-    def end_idle_workers(self, backend: Backend) -> None:
+    def make_room(self, backend: Backend) -> None:
+        """After memory has run out."""
+        self.empty_pool()
         if backend.worker_uses_device:
             self.jobs.end_idle_workers()
+
+    def status(self) -> dict[str, Any]:
+        """As `GET /kiln/status` and `kiln.status()` give it."""
+        pools, gains = self.pool_sizes(), [gain.fields() for gain in self.stats.timings.gains()]
+        shares = ({name: row[name] for name in ("model", "resolution", "in_graphs")} for row in gains)
+        return {
+            "counters": self.stats.counters(),
+            "graphs": [row for entries in self.entries.every() for row in self._graph_rows(entries)],
+            "fallbacks": self.stats.fallbacks(),
+            "pool": {"bytes": sum(pools.values()), "devices": pools},
+            "disk": {"path": str(settings.cache_dir()), "bytes": cache.size()},
+            "gains": gains,
+            "compiling": self.jobs.pending(),
+            "shares": [row for row in shares if row["in_graphs"] is not None],
+        }
+
+    def _graph_rows(self, entries: EntryCache) -> list[dict[str, Any]]:
+        rows: dict[str, dict[str, Any]] = {}
+        for entry in entries.with_graphs():
+            if (graph := entry.graph) and not graph.failure:
+                row = {"key": graph.name, "block": entry.block, "resolution": entries.resolution, "calls": 0}
+                row |= {"model": entries.model, "generic": graph.is_generic}
+                row["slow_precision"] = self.backend(entry.trace.device).has_slow_precision(entry.trace.program)
+                rows.setdefault(graph.name, row)["calls"] += entry.calls
+        return sorted(rows.values(), key=lambda row: (row["block"], row["key"]))
 
     def free(
         self, disk: bool = False, spare_background: bool = False, retry: bool = True, may_be_helper: bool = False
@@ -129,7 +139,7 @@ class Engine:
         else:
             self.jobs.end_idle_workers()
         loaded = self.graphs.count()
-        self.traces.clear()
+        self.entries.clear()
         self.graphs.forget_failures()
         if retry:
             failures.forget_all()

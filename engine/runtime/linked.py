@@ -1,4 +1,4 @@
-"""Runs the program of a whole model call on the graphs that its blocks already have, so that it needs no compile.
+"""The executable for a whole model call. It runs on the graphs that its blocks already have, so it needs no compile.
 
 A graph stands in for a stretch of ops only if its own program is that very stretch. Torch runs the ops in between.
 """
@@ -7,17 +7,15 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import torch
-
-from ..backends.graph import Binding, write_into
+from ..backends.executable import Executable, write_into
 from ..ir import execute
-from ..ir.distance import Tolerance, between, last_rounding
 from ..ir.program import InputType, Operand, Program
 from ..ir.values import operands_of
-from . import launch
+from ..private import DisableAutocast
+from ..trace.signature import Trace
+from .entries import Entry
+from .execution import as_types
 
-# Beside pointwise operators, these give the same values whatever their operands' strides.
-_ANY_LAYOUT = ("aten.cat.", "aten.upsample_")
 # Only the type and the device of their second operand matter.
 _CONVERSIONS = ("aten.to.other", "aten.type_as.default")
 # They are kept outside the pool.
@@ -28,48 +26,26 @@ class LinkError(Exception):
     """The model's program and those of its blocks do not fit together."""
 
 
-class Member(NamedTuple):
-    """One block call, as it is served."""
-
-    program: Program
-    output_types: Sequence[InputType]
-    binding: Binding
-    # For a graph with other layouts than the block has: the member that it stands for.
-    original: "Member | None" = None
-
-
-class _Step(NamedTuple):
-    # Takes the tensors by operand, and whether to check.
-    run: Callable[[dict[Operand, Any], bool], None]
+class _Stage(NamedTuple):
+    # Takes the tensors by operand, and the call.
+    run: Callable[[dict[Operand, Any], Any], None]
     uses: list[Operand]
 
 
 class Linked:
-    """A kernel. `types` and `starts` are those of the program's values, and each op's first result.
-
-    Without `takes_all` it takes as many of the first members as it has the ops of, and `members` says how many.
-    """
+    """`types` and `starts` are those of the program's values, and each op's first result."""
 
     def __init__(
-        self,
-        program: Program,
-        types: Sequence[InputType | None],
-        starts: list[int],
-        members: Sequence[Member],
-        takes_all: bool = True,
+        self, trace: Trace, types: Sequence[InputType | None], starts: list[int], blocks: Sequence[Entry]
     ) -> None:
-        self._program, self._starts = program, starts
+        self._program, self._starts, self._output_types = (program := trace.program), starts, trace.output_types
         self._types = {("in", number): kind for number, kind in enumerate(program.inputs)}
         self._types |= {("val", number): kind for number, kind in enumerate(types) if kind}
         # What is computed on another device from no input. No replay could repeat that, so it is done once, here.
         self._constants: dict[Operand, Any] = {}
-        self._has_other_layouts = any(member.original for member in members)
         self._last_use = {operand: at for at, op in enumerate(program.ops) for operand in operands_of(op)}
         self._last_use |= dict.fromkeys(program.outputs, len(program.ops))
-        self.members = 0
-        self._steps = list(self._plan(members))
-        if takes_all and self.members < len(members):
-            raise LinkError(f"the ops of {members[self.members].binding.block} are not among its own")
+        self._steps = list(self._plan(blocks))
         self._require_device(program.outputs)
         self._constants = {key: each for key, each in self._constants.items() if not self._is_elsewhere(key)}
         if sum(each.nbytes for each in self._constants.values()) > _MAX_CONSTANT_BYTES:
@@ -79,31 +55,30 @@ class Linked:
         for operand in last_step.keys() - set(program.outputs):
             self._dead[last_step[operand]].append(operand)
 
-    def __call__(self, inputs: list[Any], checks: bool = False) -> list[torch.Tensor]:
-        """With `checks`, each graph with other layouts is compared with the one that it stands for."""
+    def __call__(self, inputs: Sequence[Any], call: Any) -> list[Any]:
         tensors = {("in", number): tensor for number, tensor in enumerate(inputs)}
-        for step, dead in zip(self._steps, self._dead, strict=True):
-            step.run(tensors, checks)
-            for operand in dead:
-                tensors.pop(operand, None)
-        return self._as_recorded(tensors, self._program.outputs)
+        # The trace recorded autocast's conversions already.
+        with DisableAutocast():
+            for step, dead in zip(self._steps, self._dead, strict=True):
+                step.run(tensors, call)
+                for operand in dead:
+                    tensors.pop(operand, None)
+        return as_types([tensors[operand] for operand in self._program.outputs], self._output_types)
 
-    def _plan(self, members: Sequence[Member]) -> Iterator[_Step]:
+    def _plan(self, blocks: Sequence[Entry]) -> Iterator[_Stage]:
         position, count = 0, len(self._program.ops)
-        for member in members:
-            recorded = (member.original or member).program
+        for entry in blocks:
+            recorded = entry.trace.program
             places = ((at, self._match(recorded, at)) for at in range(position, count))
             start, given = next((place for place in places if place[1] is not None), (count, None))
             if given is None:
-                break
+                raise LinkError(f"the ops of {entry.block} are not among its own")
             yield from map(self._operator_step, range(position, start))
-            position, self.members = start, self.members + 1
-            end, first = position + len(recorded.ops), self._starts[position]
-            self._require_device([*given, *(("val", number) for number in range(first, self._starts[end]))])
+            position, first = start + len(recorded.ops), self._starts[start]
+            self._require_device([*given, *(("val", number) for number in range(first, self._starts[position]))])
             results = [("val", first + number) for _, number in recorded.outputs]
-            yield _Step(functools.partial(self._launch, member, given, results), [*given, *results])
-            yield from map(self._operator_step, self._views(range(position, end), set(results)))
-            position = end
+            yield _Stage(functools.partial(_launch, entry.plain, recorded, given, results), [*given, *results])
+            yield from map(self._operator_step, self._views(range(start, position), set(results)))
         yield from map(self._operator_step, range(position, count))
 
     def _is_elsewhere(self, operand: Operand) -> bool:
@@ -149,73 +124,42 @@ class Linked:
     def _results(self, position: int) -> list[Operand]:
         return [("val", number) for number in range(*self._starts[position : position + 2])]
 
-    def _operator_step(self, position: int) -> _Step:
+    def _operator_step(self, position: int) -> _Stage:
         name, args, kwargs = op = self._program.ops[position]
-        operands, results, operator = list(operands_of(op)), self._results(position), execute.operator(name)
-        is_pointwise = torch.Tag.pointwise in operator.tags and not operator._schema.is_mutable
-        needs_layouts = not (is_pointwise or name.startswith(_ANY_LAYOUT))
+        operands, results = list(operands_of(op)), self._results(position)
 
-        def run(tensors: dict[Operand, Any], checks: bool) -> None:
-            if needs_layouts:
-                self._as_recorded(tensors, operands)
+        def run(tensors: dict[Operand, Any], call: Any) -> None:
             keywords = {key: _resolved(operand, tensors) for key, operand in kwargs}
             result = execute.compute(
                 self._program, position, [_resolved(operand, tensors) for operand in args], keywords
             )
             tensors.update(zip(results, execute.as_values(result), strict=True))
 
-        def take_copies(tensors: dict[Operand, Any], checks: bool) -> None:
+        def take_copies(tensors: dict[Operand, Any], call: Any) -> None:
             tensors.update((each, self._constants[each].clone()) for each in results if not self._is_elsewhere(each))
 
         if all(map(self._is_elsewhere, operands)) and any(map(self._is_elsewhere, (*operands, *results))):
-            run(self._constants, False)
-            return _Step(take_copies, results)
+            run(self._constants, None)
+            return _Stage(take_copies, results)
         if name in _CONVERSIONS and self._is_elsewhere(operands[0]) and not self._is_elsewhere(results[0]):
             *_, dtype, device = self._types[results[0]]
             self._constants[results[0]] = self._constants[operands[0]].to(device, dtype)
-            return _Step(take_copies, results)
+            return _Stage(take_copies, results)
         self._require_device([*operands, *results])
-        return _Step(run, [*operands, *results])
+        return _Stage(run, [*operands, *results])
 
-    def _as_recorded(self, tensors: dict[Operand, Any], operands: Sequence[Operand]) -> list[Any]:
-        """A tensor with other strides has no views yet, so a copy can take its place."""
-        for operand in operands if self._has_other_layouts else ():
-            tensors[operand] = execute.with_strides(tensors[operand], self._types[operand][1])
-        return [tensors[operand] for operand in operands]
 
-    def _launch(
-        self, member: Member, given: list[Operand], results: list[Operand], tensors: dict[Operand, Any], checks: bool
-    ) -> None:
-        if member.original is None:
-            inputs = self._as_recorded(tensors, given)
-            outputs = _outputs(member, inputs)
-        else:
-            outputs = _outputs(member, inputs := _laid_out(member, [tensors[operand] for operand in given]))
-            if checks:
-                _check(outputs, member.original, inputs)
-        for number, new in zip(member.program.written, outputs[len(results) :], strict=True):
-            write_into(inputs[number], new)
-        tensors.update(zip(results, outputs, strict=False))
+def _launch(
+    executable: Executable, block: Program, given: list[Operand], results: list[Operand], tensors: Any, call: Any
+) -> None:
+    inputs = [tensors[operand] for operand in given]
+    outputs = executable(inputs, call)
+    for number, new in zip(block.written, outputs[len(results) :], strict=True):
+        write_into(inputs[number], new)
+    tensors.update(zip(results, outputs, strict=False))
 
 
 def _resolved(operand: Operand, tensors: dict[Operand, Any]) -> Any:
     if type(operand) is not tuple:
         return operand
     return [_resolved(item, tensors) for item in operand[1:]] if operand[0] == "list" else tensors[operand]
-
-
-def _laid_out(member: Member, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-    return [execute.with_strides(each, kind[1]) for each, kind in zip(inputs, member.program.inputs, strict=True)]
-
-
-def _outputs(member: Member, inputs: list[torch.Tensor]) -> list[Any]:
-    binding = member.binding
-    return launch.as_types(list(binding.graph.deferring([*binding.sizes, *inputs])), member.output_types)
-
-
-def _check(outputs: list[torch.Tensor], original: Member, inputs: list[torch.Tensor]) -> None:
-    for output, expected in zip(outputs, _outputs(original, _laid_out(original, inputs)), strict=True):
-        allowed = functools.reduce(Tolerance.at_least, original.binding.tolerances, last_rounding(expected.dtype))
-        # Each of the two has its own rounding.
-        if not between(output, expected).is_within(allowed.times(2)):
-            raise LinkError(f"{original.binding.block} gives another result in another layout")

@@ -1,153 +1,129 @@
-"""One run of a model, such as a sampling run or a decode: puts Kiln in front of its blocks for each step."""
+"""What is handed down: a run, one of its steps, and one call in that step."""
 
-import functools
-import threading
-import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
 
 from .. import settings
-from ..capture.blocks import Block
-from ..capture.host import Host
-from ..diagnostics.summary import Summary
-from ..errors import UnsupportedError
-from . import boundary, other_compilers
-from .binder import Binder
-from .dispatch import Dispatcher
+from ..backends.base import Backend
+from ..callouts.tape import Tape
+from ..errors import Code, CompileError, KilnError
+from ..report.reasons import LeftToHost, Reason
+from ..report.summary import Summary
+from ..trace.host import Host
+from . import boundary
 from .engine import Setup
-from .measuring import Measuring
-from .meter import Meter
-from .run_state import RunState
-from .stopwatch import Stopwatch
-from .turns import CALLS_PER_RUN
-from .whole_steps import WholeSteps
+from .entries import Entry, EntryCache
 
-
-class _TimedDispatcher(Dispatcher):
-    meter: Meter
-
-    def call(self, module: nn.Module, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self.meter.times_calls and self.thread == threading.get_ident():
-            run, call = self._run, functools.partial(super().call, module, path, args, kwargs)
-            return boundary.around(run.host, self.meter.timed, call, functools.partial(run.fall_back, path))
-        return super().call(module, path, args, kwargs)
+_CAPTURING = Reason(Code.HOST_FAILED, "the host was capturing a CUDA graph of its own before Kiln's was ready")
+# For calls that need none of their own. It stays empty.
+NO_TAPE = Tape()
 
 
 class Run:
-    """`progress` is told which graph of how many is being compiled. Use one run on one thread at a time."""
+    """One image: the model, its options and its counters. Only the counters change."""
 
-    def __init__(
-        self, host: Host, root: nn.Module, setup: Setup, progress: Callable[[int, int], None] = lambda *_: None
-    ) -> None:
-        self._root, self._state = weakref.ref(root), RunState(host, root, setup)
-        self.engine, self.summary = setup.engine, self._state.summary
-        self._binder = Binder(self._state, setup.saved, progress)
-        self._dispatcher = _TimedDispatcher(self._state, self._binder)
-        self.measuring = Measuring(self._state)
-        self._dispatcher.meter = self.measuring.meter
-        self._whole_steps = WholeSteps(self._state, self._binder)
-        # The one that is in a step.
-        self._thread: int | None = None
-        self._problems: dict[torch.device, str | None] = {}
-        # Whether nothing will tell it that an image has ended.
-        self.is_endless = False
-        # Whether it is replaced when an image has ended, though it cannot count on that.
-        self.ends_with_image = False
-        self._has_begun = self._is_aside = False
-        self._blocks: list[Block] = []
-        self._entry_points: list[weakref.ref[nn.Module]] = []
+    def __init__(self, host: Host, root: nn.Module, setup: Setup) -> None:
+        self.host, self.setup, self.options, self.engine = host, setup, setup.options, setup.engine
+        self.name, self.model = type(root).__name__, setup.engine.state_of(root)
+        self.backend_kind = "interpreter" if setup.is_trial else settings.backend()
+        self.disabled = frozenset() if setup.is_trial else settings.disabled()
+        self.replays_blocks = self.options.mode == "reduce-overhead"
+        self.summary = Summary()
+
+    def backend_for(self, device: torch.device) -> Backend:
+        return self.engine.backend(device, self.backend_kind)
+
+    def fall_back(self, path: str, cause: LeftToHost | CompileError) -> None:
+        """Reports each block's reason once. With `on_failure: stop`, a failure raises."""
+        block = path or self.name
+        reason = cause.reason if isinstance(cause, LeftToHost) else Reason(cause.code, str(cause))
+        if reason is None or block in self.summary.fallbacks.get(reason, ()):
+            return
+        self.summary.fallbacks.setdefault(reason, set()).add(block)
+        _record_fallback(self.setup, self.host, block, reason, cause)
+
+
+@dataclass(eq=False)
+class Step:
+    """One call of the model, and what happens in it."""
+
+    run: Run
+    backend: Backend
+    entries: EntryCache
+    audit: str
+    # The keys of the entries whose calls go to the host.
+    set_aside: frozenset[Hashable]
+    # For each block call that a graph has served: by itself, and as part of a whole step.
+    served: list[Entry] = field(default_factory=list)
+    linked: list[Entry] = field(default_factory=list)
+    eager_calls: int = 0
+    call_outs: int = 0
+    # Whether it has done work that later steps will not.
+    is_one_off: bool = False
 
     @contextmanager
-    def step(self, resolution: str, device: torch.device) -> Iterator[None]:
-        """Graphs serve the root's blocks inside this context."""
-        root, state, binder = self._root(), self._state, self._binder
-        if root is not None and not self._problems and not self._is_aside:
-            if other_compilers.is_running() or other_compilers.is_in_use(root):
-                self.step_aside()
-        if root is None or self._is_aside or self._thread == threading.get_ident():
-            yield
-            return
-        backend = state.backend_for(device)
-        if device not in self._problems:
-            self._problems[device] = backend.unsupported() or state.host.unsupported(root, device)
-        if problem := self._problems[device]:
-            state.fall_back("", UnsupportedError(problem))
-            yield
-            return
-        # In this order, or a free that is waiting could hold up a thread that has the lock.
-        with self.engine.step(state.model) as has_turn, state.model.lock if has_turn else nullcontext():
-            if not has_turn:
-                yield
-                return
-            state.backend, state.traces = backend, self.engine.traces.get(state.name, resolution)
-            before = self.summary.graph_calls, self.summary.eager_calls, self.summary.call_outs
-            try:
-                self._thread = threading.get_ident()
-                self._begin(root)
-                # Between the calls of a module that is no pipeline's, anything may happen.
-                counts_gaps = not self.is_endless or self.ends_with_image
-                with (
-                    self.measuring.step(resolution, not self.is_endless, counts_gaps),
-                    self._whole_steps.step(root, functools.partial(self._serving_blocks, root)),
-                ):
-                    yield
-                if state.stopwatch and not binder.only_asks:
-                    state.traces.share = state.stopwatch.share()
-            except BaseException:
-                state.host.recover(root)
-                raise
-            finally:
-                state.stopwatch = self._thread = None
-                del state.traces
-                calls = self.summary.graph_calls - before[0], self.summary.eager_calls - before[1]
-                self.engine.stats.count("graph_calls", calls[0])
-                self.engine.stats.count("eager_calls", calls[1])
-                self.engine.stats.count("call_outs", self.summary.call_outs - before[2])
-                binder.end_step()
+    def own_work(self) -> Iterator[bool]:
+        """For tracing, loading and verifying. Gives whether that is outside a scope of the host's."""
+        self.check_not_capturing()
+        with self.run.host.outside_scopes() as is_outside:
+            yield is_outside
+        self.is_one_off = True
 
-    @contextmanager
-    def _serving_blocks(self, root: nn.Module) -> Iterator[None]:
-        single_layers = self._state.backend.serves_single_layers
-        with (
-            self._dispatcher.step(self._blocks),
-            self._binder.look_ahead.watching(root, self._entry_points, single_layers),
-        ):
-            yield
+    def check_not_capturing(self) -> None:
+        if self.backend.is_capturing():
+            raise LeftToHost(_CAPTURING)
 
-    def step_aside(self) -> None:
-        """For another compiler, which then runs the model."""
-        self._is_aside = True
-        self.summary.note(other_compilers.STEPPED_ASIDE)
 
-    def _begin(self, root: nn.Module) -> None:
-        state, options, blocks = self._state, self._state.options, self.engine.blocks
-        if (found := blocks.of_model(root)) is not self._blocks:
-            self._blocks = found
-            self._entry_points = list(map(weakref.ref, blocks.entry_points(root)))
-        turns = state.model.turns
-        if not self._has_begun or (self.is_endless and turns.calls >= CALLS_PER_RUN):
-            turns.begin_run()
-            self.measuring.begin_run()
-            self._whole_steps.begin_run()
-            if not self.ends_with_image:
-                state.begin_image()
-        turns.calls += 1
-        state.host.begin_step()
-        state.audit = state.audit if state.setup.is_trial else settings.audit()
-        if self.is_endless:
-            self._dispatcher.forget_setbacks()
-        if not self._has_begun:
-            self._has_begun = True
-            if options.mode == "reduce-overhead" and not state.backend.can_replay:
-                self.summary.note("reduce-overhead needs CUDA, so it acts as default here.")
-        if state.traces.share is None and state.traces.recent:
-            state.stopwatch = Stopwatch(state.backend)
+@dataclass(slots=True, eq=False)
+class Call:
+    """Of a block or of a whole model, through all its tries."""
 
-    def finish(self) -> Summary:
-        for part in (self._binder, self.measuring):
-            boundary.harmlessly(part.finish)
-        return self.summary
+    step: Step
+    path: str
+    module: nn.Module
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    may_capture: bool = True
+    # What its entry's guard has read.
+    values: Any = None
+    tape: Tape = NO_TAPE
+    # Whether a quick guard has matched it.
+    is_steady: bool = False
+    # From the look-up until its results are delivered.
+    entry: Entry | None = None
+    ruled_out: tuple[Entry, ...] = ()
+    shortages: int = 0
+
+    @property
+    def arguments(self) -> tuple[nn.Module, tuple[Any, ...], dict[str, Any]]:
+        return self.module, self.args, self.kwargs
+
+    def own_tape(self) -> Tape:
+        if self.tape is NO_TAPE:
+            self.tape = Tape(self.step.run.host.untraceable)
+        return self.tape
+
+    def outside_scopes(self) -> AbstractContextManager[bool]:
+        return self.step.run.host.outside_scopes()
+
+
+def _record_fallback(setup: Setup, host: Host, block: str, reason: Reason, cause: Exception) -> None:
+    boundary.harmlessly(setup.engine.stats.record_fallback, block, reason, host.name)
+    if isinstance(cause, CompileError) and setup.options.on_failure == "stop":
+        what = "stopped at" if cause.code is Code.AUDIT else "could not compile"
+        raise KilnError(
+            f"Kiln {what} {block}: {reason.text.rstrip('.')}. "
+            "Set on_failure to 'fall back' to run such blocks without Kiln."
+        ) from cause
+
+
+def record_failure(setup: Setup, host: Host, model: str, failure: CompileError) -> str:
+    """For one that has cost a whole model call its graphs, or has come after it. Gives words for the user."""
+    _record_fallback(setup, host, model, Reason(failure.code, str(failure)), failure)
+    setup.engine.unpatch_idle_models()
+    return f"{model} runs without Kiln: {str(failure).rstrip('.')}."

@@ -5,8 +5,6 @@ that the link's are still the ones to use.
 """
 
 import functools
-import threading
-import types
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -15,37 +13,46 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..capture.host import Cast
-from ..capture.signature import Refusal, Trace, call_block
-from ..diagnostics.stats import log
-from ..errors import AuditError, WrongResultError, first_line, is_out_of_memory
-from . import boundary, launch
-from .binder import Binder
-from .block_runs import BlockRuns
-from .linked import Member
-from .links import Link, Linker, NotInPlaceError
-from .matching import Call
-from .run_state import RunState, Served
-from .tape import Tape
+from ..backends.graph import Artifact, Graph
+from ..errors import Code, WrongResultError, first_line, is_out_of_memory
+from ..private import len_torch_dispatch_stack
+from ..report.reasons import Reason
+from ..report.stats import log
+from ..trace import tracer
+from ..trace.host import Cast
+from ..trace.signature import Trace, call_block
+from . import boundary
+from .audit import failed_audit
+from .compare import Comparison, HostError, NothingToCompareError, root_cause
+from .dispatch import Dispatcher, Observed
+from .entries import Link, State
+from .execution import MismatchError, deliver, execute, with_index_check
+from .forwards import RootForward
+from .linked import Linked
+from .run import Call, Run, Step
 
 # Tracing a whole model takes seconds, so a resolution gets only so many tries.
 _MAX_LINKS = 6
 # A run stops looking after this many calls in a row whose weights were not in place.
 _MAX_MISSES = 4
+_BY_BLOCKS, _REPLAY = "block by block", "replay"
+_UNLINKED = Reason(Code.UNTRACEABLE, "it runs block by block")
+
+Serving = Callable[[], AbstractContextManager[Any]]
 
 
 class WholeSteps:
-    # For the length of a step. Inside it, graphs serve the blocks.
-    _serving_blocks: Callable[[], AbstractContextManager[Any]]
-    # For the length of a call of the model: makes that call.
-    _forward: Callable[[], Any]
+    """Lives for one run."""
 
-    def __init__(self, run: RunState, binder: Binder) -> None:
-        self._run, self._linker = run, Linker(run, binder.graphs_for)
-        self._runs = BlockRuns(run)
-        is_tuned = run.options.autotune and "tuning" not in run.disabled
-        self._is_wanted = (is_tuned or run.options.mode == "reduce-overhead") and "runs" not in run.disabled
-        self._confirmed: weakref.WeakSet[Link] = weakref.WeakSet()
+    # For the length of a step. Inside it, graphs serve the blocks.
+    _serving: Serving
+
+    def __init__(self, run: Run, dispatcher: Dispatcher) -> None:
+        self._run, self._dispatcher = run, dispatcher
+        is_tuned = run.options.autotune and run.options.tries_replay and "tuning" not in run.disabled
+        self._is_wanted = (is_tuned or run.replays_blocks) and "runs" not in run.disabled
+        # The links that this run may use, each with whether its next call is to be audited.
+        self._confirmed: weakref.WeakKeyDictionary[Link, bool] = weakref.WeakKeyDictionary()
         self.begin_run()
 
     def begin_run(self) -> None:
@@ -53,133 +60,131 @@ class WholeSteps:
         self._misses, self._is_promising = 0, False
 
     @contextmanager
-    def step(self, root: nn.Module, serving_blocks: Callable[[], AbstractContextManager[Any]]) -> Iterator[None]:
+    def step(self, step: Step, root: nn.Module, serving: Serving) -> Iterator[None]:
         run = self._run
-        is_on = self._is_wanted and run.backend.can_replay and self._misses < _MAX_MISSES and run.audit != "all"
+        is_on = self._is_wanted and step.backend.can_replay and self._misses < _MAX_MISSES and step.audit != "all"
         if not is_on or "forward" in vars(root) or not any(block.path for block in run.engine.blocks.of_model(root)):
-            with serving_blocks():
+            with serving():
                 yield
             return
         # With Kiln in front of its blocks the model cannot be traced, so that waits until the call needs it.
-        waits, calls, inside = run.traces.goes_through_root, self._calls(), list[int]()
+        waits, inside = step.entries.goes_through_root, list[int]()
 
-        def serve(call: Call, is_wrapped: bool) -> Any:
+        def serve(args: tuple[Any, ...], kwargs: dict[str, Any], is_wrapped: bool) -> Any:
             def through_graphs(forward: Callable[[], Any]) -> Any:
-                self._forward = forward
                 if is_wrapped:
-                    with self._serving_blocks():
+                    with self._serving():
                         return forward()
-                return self._call(call) if waits else self._observed()[0]
+                call = Call(step, "", root, args, kwargs)
+                return self._call(call, forward) if waits else self._by_blocks(step, forward)[0]
 
-            before, own = self._calls(), functools.partial(call[0].forward, *call[1], **call[2])
+            before = _calls(step)
+            own = functools.partial(call_block, root, args, kwargs) if is_wrapped else _forward(root, args, kwargs)
             try:
-                own = functools.partial(call_block, *call) if is_wrapped else own
                 return boundary.around(run.host, through_graphs, own, functools.partial(run.fall_back, ""))
             finally:
-                vars(self).pop("_forward", None)
-                inside.append(self._calls() - before)
+                inside.append(_calls(step) - before)
 
-        self._serving_blocks = serving_blocks if waits else ExitStack
+        self._serving = serving if waits else ExitStack
         try:
-            with ExitStack() if waits else serving_blocks(), _RootForward(root, serve):
+            with ExitStack() if waits else serving(), RootForward(root, serve):
                 yield
         finally:
-            del self._serving_blocks
-        run.traces.goes_through_root = 0 < sum(inside) == self._calls() - calls
+            del self._serving
+        step.entries.goes_through_root = 0 < sum(inside) == _calls(step)
 
-    def _calls(self) -> int:
-        return self._run.summary.graph_calls + self._run.summary.eager_calls
-
-    def _call(self, call: Call) -> Any:
-        run = self._run
-        if torch.is_grad_enabled() or torch._C._len_torch_dispatch_stack() or run.backend.is_capturing():
-            return self._observed()[0]
-        run.host.check_cancel()
-        link, values = self._match(call) if self._is_promising or not self._misses else (None, [])
-        if link is None:
-            may_link = self._is_promising and run.traces.links_made < _MAX_LINKS
-            return self._link(call) if may_link else self._observed()[0]
-        if link.binding is None:
+    def _call(self, call: Call, forward: Callable[[], Any]) -> Any:
+        step = call.step
+        if torch.is_grad_enabled() or len_torch_dispatch_stack() or step.backend.is_capturing():
+            return self._by_blocks(step, forward)[0]
+        self._run.host.check_cancel()
+        link = self._look_up(call) if self._is_promising or not self._misses else None
+        if link is None and self._is_promising and step.entries.links_made < _MAX_LINKS:
+            return self._link(call, forward)
+        if link and link.state is State.LEFT_TO_HOST:
             self._misses = _MAX_MISSES
-            return self._observed()[0]
-        if link not in self._confirmed or any(each and each.graph.failure for each in link.served_by):
-            return self._confirm(link, values)
-        if link.runs:
-            return self._in_runs(link, values)
-        if run.stopwatch:
-            run.stopwatch.mark()
-        if (outputs := self._attempt(link, lambda: self._linker.compute(link, values))) is None:
-            run.stopwatch = None
-            return self._observed()[0]
-        if run.stopwatch:
-            run.stopwatch.mark()
-        return self._delivered(link, values, outputs)
+        elif link and (link not in self._confirmed or not link.is_current()):
+            return self._confirm(link, call, forward)
+        elif link and (outputs := self._attempt(link, functools.partial(self._execute, link, call))) is not None:
+            result = deliver(link.trace, call.values, outputs)
+            step.linked += filter(None, link.blocks)
+            step.eager_calls += link.blocks.count(None)
+            return result
+        if link and self._confirmed.pop(link, None) and link.reason and link.reason.code is Code.AUDIT:
+            text = "the replay of a whole step no longer gives the result of its blocks. The replay"
+            self._run.fall_back("", failed_audit(self._run, "", text))
+        return self._by_blocks(step, forward)[0]
 
-    def _in_runs(self, link: Link, values: list[Any]) -> Any:
-        run, tape, binding = self._run, Tape(self._run.host.untraceable), link.binding
-        assert binding
-        run.stopwatch = None
+    def _look_up(self, call: Call) -> Link | None:
+        for link in call.step.entries.links:
+            if link.policy == self._run.options and (values := link.signature.match(*call.arguments)):
+                call.values = values
+                return link
+        return None
 
-        def compute() -> list[Any]:
-            is_audit = bool(binding.verified) and run.audit != "off" and run.model.turns.takes(binding.graph.name, "")
-            if is_audit or not binding.verified:
-                try:
-                    self._runs.check(link, values, tape)
-                except WrongResultError:
-                    if is_audit:
-                        mismatches.append(link)
-                    raise
-                run.engine.stats.count("audits", is_audit)
-                binding.verified.add("in place")
-            return [self._delivered(link, values, self._runs.compute(link, values, tape))]
-
-        mismatches: list[Link] = []
+    def _execute(self, link: Link, call: Call) -> list[Any] | None:
+        is_new = link.state is State.UNVERIFIED
+        if not (is_new or self._confirmed[link]):
+            return execute(link, call)
         try:
-            if self._are_in_place(link.trace.casts_for(values)) and (results := self._attempt(link, compute)):
-                run.summary.call_outs += len(tape.entries)
-                return results[0]
-            tape.rewind()
-            if mismatches:
-                self._withdraw(link)
-            if not tape.entries:
-                return self._observed()[0]
-            # Only the host's own code is sure to make the calls on the tape in their order.
-            run.summary.eager_calls += len(link.served_by)
-            with tape.replaying():
-                return self._forward()
-        finally:
-            tape.close()
+            outputs = Comparison(link, call, functools.partial(self._again, call.step)).run(tolerances=link.tolerances)
+        except WrongResultError as mismatch:
+            if is_new:
+                raise
+            link.reason = Reason(Code.AUDIT, str(mismatch))
+            return None
+        self._confirmed[link] = False
+        self._run.engine.stats.count("audits", not is_new)
+        if is_new:
+            link.verified.add("in place")
+            call.step.is_one_off = True
+            if self._run.options.autotune and self._faster_way(link, call) == _BY_BLOCKS:
+                link.reason = _UNLINKED
+        return execute(link, call) if outputs is None else outputs
 
-    def _delivered(self, link: Link, values: list[Any], outputs: list[torch.Tensor]) -> Any:
-        run, result = self._run, launch.deliver(link.trace, values, outputs)
-        for binding in filter(None, link.served_by):
-            binding.calls += 1
-        run.summary.eager_calls += (set_aside := link.served_by.count(None))
-        run.summary.graph_calls += len(link.served_by) - set_aside
-        return result
-
-    def _match(self, call: Call) -> tuple[Link | None, list[Any]]:
-        for link in self._run.traces.links:
-            if link.options == self._run.options and (values := link.signature.match(*call)):
-                return link, values
-        return None, []
-
-    def _observed(self, is_linked: bool = False) -> tuple[Any, list[Served] | None]:
-        """Makes the call block by block. Gives what served them, unless other code had a part in it."""
-        run = self._run
-        served = run.served = []
-        calls, run.replays_blocks = self._calls(), run.replays_blocks and not is_linked
+    def _again(self, step: Step, root: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """What a link is compared with: the model on its blocks' graphs, each of which is held against the host."""
+        served, eager_calls = len(step.served), step.eager_calls
         try:
-            with self._serving_blocks():
-                result = self._forward()
+            with self._serving(), self._dispatcher.observing(may_capture=False):
+                return call_block(root, args, kwargs)
         finally:
-            run.served, run.replays_blocks = None, run.options.mode == "reduce-overhead"
-        if len(served) != self._calls() - calls or any(each.trace.call_outs for each in served):
+            step.eager_calls = eager_calls
+            del step.served[served:]
+
+    def _faster_way(self, link: Link, call: Call) -> str:
+        tuner, key = call.step.backend.tuner, ("step", link.trace.program.key())
+        if chosen := tuner.recall(key):
+            return chosen
+        replayed = link.executable
+
+        def launch(executable: Any) -> None:
+            link.executable = executable
+            execute(link, call)
+
+        try:
+            # This one is captured.
+            launch(replayed)
+            ways = {_BY_BLOCKS: link.plain, _REPLAY: replayed}
+            return tuner.choose(key, {name: functools.partial(launch, way) for name, way in ways.items()})
+        finally:
+            link.executable = replayed
+            # Its capture goes, in case it has lost.
+            call.step.backend.release()
+
+    def _by_blocks(
+        self, step: Step, forward: Callable[[], Any], is_linked: bool = False
+    ) -> tuple[Any, list[Observed] | None]:
+        """Also gives what served the blocks, unless other code had a part in it."""
+        before = _calls(step)
+        with self._serving(), self._dispatcher.observing(may_capture=not is_linked) as observed:
+            result = forward()
+        if len(observed) != _calls(step) - before or any(each.has_call_outs for each in observed):
             self._misses, self._is_promising = _MAX_MISSES, False
             return result, None
-        self._is_promising = bool(served) and self._are_in_place([cast for each in served for cast in each.casts])
+        self._is_promising = bool(observed) and self._are_in_place([cast for each in observed for cast in each.casts])
         self._misses = 0 if self._is_promising and self._misses < _MAX_MISSES else self._misses + 1
-        return result, served
+        return result, observed
 
     def _are_in_place(self, casts: list[Cast]) -> bool:
         def ask() -> bool:
@@ -188,132 +193,71 @@ class WholeSteps:
 
         return bool(self._attempt(None, ask))
 
-    def _link(self, call: Call) -> Any:
-        run = self._run
-        run.traces.links_made += 1
-        with run.own_work():
-            traced = self._attempt(None, lambda: self._linker.trace(call))
+    def _link(self, call: Call, forward: Callable[[], Any]) -> Any:
+        """The next call verifies it."""
+        run, step = self._run, call.step
+        step.entries.links_made += 1
+        run.engine.stats.count("traces")
+        with step.own_work():
+            traced = self._attempt(None, lambda: tracer.trace_whole(run.host, *call.arguments))
         if traced is None:
             self._misses = _MAX_MISSES
-            return self._observed()[0]
-        signature, make = traced
-        if isinstance(signature, Refusal) and run.options.mode == "reduce-overhead":
-            with run.own_work():
-                cut = self._attempt(None, lambda: self._runs.trace(call))
-            if cut:
-                return self._link_runs(cut)
-        link, values = Link(signature, run.options), signature.match(*call)
-        result, served = self._observed(is_linked=bool(make and values))
-        if make and values and served:
+            return self._by_blocks(step, forward)[0]
+        (trace, types, starts), link = traced, Link(traced[0], run.name, run.options)
+        if not (isinstance(trace, Trace) and not trace.written and trace.program.is_on_one_device()):
+            log.debug("Kiln runs %s block by block: %s", run.name, link.reason or "its arguments rule out a replay")
+            link.reason = _UNLINKED
+        result, observed = self._by_blocks(step, forward, is_linked=not link.reason)
 
-            def complete() -> Link:
-                with run.own_work():
-                    return self._linker.complete(link, make, _members(served), values, result)
+        def attach() -> None:
+            program, blocks = trace.program, list(filter(None, link.blocks))
+            plain = Linked(trace, types, starts, blocks)
+            replayed = with_index_check(step.backend.replayed(plain, program, run.name), program, trace.literal_inputs)
+            # Its graph was never built, and is not stored.
+            link.attach(Graph(program.key(), b"", Artifact("linked", None, None, []), list), [], plain, replayed)
 
-            link.served_by = [each.binding for each in served]
-            link = self._attempt(link, complete) or link
-        run.traces.links = (link, *run.traces.links)
-        self._confirmed.add(link)
+        if observed and not link.reason:
+            link.blocks = [each.entry for each in observed]
+            link.graphs = [entry.graph for entry in link.blocks if entry]
+            with step.own_work():
+                self._attempt(link, attach)
+        link.reason = link.reason or (None if link.graph else _UNLINKED)
+        step.entries.links, self._confirmed[link] = (link, *step.entries.links), False
         return result
 
-    def _link_runs(self, trace: Trace) -> Any:
-        run = self._run
-        if trace.is_unfinished:
-            with self._runs.learning():
-                return self._observed()[0]
-        result, served = self._observed()
-        link = Link(trace, run.options, served_by=[each.binding for each in served or ()])
-        with run.own_work():
-            link = self._attempt(link, lambda: self._runs.complete(link, _members(served or []))) or link
-        run.traces.links = (link, *run.traces.links)
-        self._confirmed.add(link)
-        return result
-
-    def _confirm(self, link: Link, values: list[Any]) -> Any:
-        run, linker, outputs = self._run, self._linker, None
-        assert link.binding
-        if run.audit != "off" and not link.runs and run.model.turns.takes(link.binding.graph.name, ""):
-            with run.own_work():
-                outputs = self._attempt(link, lambda: linker.compute(link, values))
-        result, served = self._observed(is_linked=True)
-        if is_current := served is not None and [each.binding for each in served] == link.served_by:
-            self._confirmed.add(link)
+    def _confirm(self, link: Link, call: Call, forward: Callable[[], Any]) -> Any:
+        step = call.step
+        is_audited = step.audit != "off" and self._run.model.audits.takes(link.graph.name, "")
+        result, observed = self._by_blocks(step, forward, is_linked=True)
+        if observed is not None and [each.entry for each in observed] == link.blocks and link.is_current():
+            self._confirmed[link] = is_audited
         else:
-            run.traces.links = tuple(each for each in run.traces.links if each is not link)
-        if outputs:
-            with run.own_work():
-                agrees = (
-                    self._attempt(link, lambda: linker.agrees(link, values, result, outputs)) if is_current else None
-                )
-                outputs.clear()
-            run.engine.stats.count("audits", agrees is not None)
-            if agrees is False:
-                self._withdraw(link)
+            step.entries.links = tuple(each for each in step.entries.links if each is not link)
         return result
-
-    def _withdraw(self, link: Link) -> None:
-        link.binding = None
-        failure = AuditError(
-            "an audit found that the replay of a whole step no longer gives the result of its blocks. "
-            "The replay was withdrawn. Earlier steps or images may be affected."
-        )
-        log.error("Kiln: %s: %s", self._run.name, failure)
-        self._run.engine.stats.count("audit_failures")
-        self._run.fall_back("", failure)
 
     def _attempt(self, link: Link | None, work: Callable[[], Any]) -> Any:
         """None if it failed. Nothing that the caller can see has changed then."""
         run = self._run
         try:
             return work()
-        except NotInPlaceError:
+        except (MismatchError, NothingToCompareError):
             return None
-        except Exception as error:
-            if run.host.is_cancel(error):
-                raise
+        except Exception as raised:
+            if run.host.is_cancel(error := root_cause(raised)):
+                raise error from None
             log.info("Kiln runs %s block by block: %s", run.name, first_line(error))
-            lacks_memory = is_out_of_memory(error)
-        if link:
-            link.binding = None
+            lacks_memory, is_hosts = is_out_of_memory(error), isinstance(raised, HostError)
+            del error
+        if link and (lacks_memory or not is_hosts):
+            link.reason = _UNLINKED
         if lacks_memory:
             run.engine.empty_pool()
         return None
 
 
-def _members(served: list[Served]) -> list[Member]:
-    return [Member(trace.program, trace.output_types, binding) for trace, binding, _ in served if binding]
+def _calls(step: Step) -> int:
+    return len(step.served) + len(step.linked) + step.eager_calls
 
 
-class _RootForward:
-    """Stands as the model's `forward` for a step, but not during its own calls. A pack may wrap it, or keep it."""
-
-    def __init__(self, root: nn.Module, serve: Callable[[Call, bool], Any]) -> None:
-        self.__wrapped__ = types.MethodType(type(root).forward, root)
-        self._root, self._thread, self._beneath = root, threading.get_ident(), vars(root).get("forward")
-        self._serve: Callable[[Call, bool], Any] | None = serve
-        self._is_busy = False
-
-    def __enter__(self) -> None:
-        vars(self._root)["forward"] = self
-
-    def __exit__(self, *raised: object) -> None:
-        self._serve = None
-        self._lift()
-
-    def _lift(self) -> bool:
-        if is_on_top := (attributes := vars(self._root)).get("forward") is self:
-            del attributes["forward"]
-            if self._beneath is not None:
-                attributes["forward"] = self._beneath
-        return is_on_top
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._serve is None or self._is_busy or threading.get_ident() != self._thread:
-            return self.__wrapped__(*args, **kwargs)
-        self._is_busy, was_on_top = True, self._lift()
-        try:
-            return self._serve((self._root, args, kwargs), not was_on_top)
-        finally:
-            self._is_busy = False
-            if was_on_top and vars(self._root).get("forward") is self._beneath:
-                self.__enter__()
+def _forward(root: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any]:
+    return functools.partial(root.forward, *args, **kwargs)

@@ -11,7 +11,7 @@ from pathlib import Path
 import filelock
 
 from .. import settings
-from ..diagnostics.stats import log
+from ..report.stats import log
 from . import signing
 from .files import PARTIAL_SUFFIX, write_atomically
 

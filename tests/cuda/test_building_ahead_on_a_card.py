@@ -12,8 +12,8 @@ from devkit.models import on_card
 from devkit.models.checks import assert_matches, compiled
 from devkit.toys import Residual, Stack, counted, noise, seeded
 from kiln.engine.backends.cuda.backend import CudaBackend
-from kiln.engine.capture.host import Host
 from kiln.engine.runtime.engine import DEFAULT
+from kiln.engine.trace.host import Host
 
 pytestmark = pytest.mark.own_workers
 

@@ -16,11 +16,11 @@ from kiln.engine.backends import graph
 from kiln.engine.backends.cuda.epilogues import GeluEpilogue
 from kiln.engine.backends.cuda.joined_linears import JoinedLinears
 from kiln.engine.backends.cuda.write_back import deferred, with_updates
-from kiln.engine.capture.host import Host
-from kiln.engine.capture.trace import trace
 from kiln.engine.ir import execute
 from kiln.engine.passes.joins import JoinedLast, SeparateLinears
-from kiln.engine.runtime import launch
+from kiln.engine.runtime import execution
+from kiln.engine.trace.host import Host
+from kiln.engine.trace.tracer import trace
 
 
 @pytest.fixture(autouse=True)
@@ -251,14 +251,14 @@ def test_a_call_that_fails_after_its_graph_has_left_the_argument_alone(monkeypat
     module, x, other = seeded(Writes("twice")), noise(5, 64), noise(5, 64, seed=1)
     fast, failures = kiln.compile_module(copy.deepcopy(module)), [torch.OutOfMemoryError("CUDA out of memory")]
 
-    def as_types(*args, original=launch.as_types):
+    def as_types(*args, original=execution.as_types):
         if failures:
             raise failures.pop()
         return original(*args)
 
     with counted() as rose:
         fast(x.clone(), other)
-        monkeypatch.setattr(launch, "as_types", as_types)
+        monkeypatch.setattr(execution, "as_types", as_types)
         fast(actual := x.clone(), other)
         module(x, other)
     assert not failures and rose["graph_calls"] == 2 and relative_error(actual, x) < 1e-5

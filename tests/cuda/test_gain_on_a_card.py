@@ -4,7 +4,7 @@ import pytest
 
 import kiln
 from devkit.toys import Residual, Stack, counted, noise, seeded
-from kiln.engine.runtime.turns import CALLS_PER_RUN
+from kiln.engine.runtime.models import CALLS_PER_RUN
 
 pytestmark = pytest.mark.mock_card
 

@@ -14,7 +14,7 @@ from devkit.models import on_card
 from devkit.models.checks import assert_matches, compiled
 from devkit.paths import ROOT
 from devkit.toys import DEVICE, Residual, Stack, counted, noise, seeded
-from kiln.engine.build import worker
+from kiln.engine.compile import worker
 from kiln.engine.runtime.engine import DEFAULT
 
 pytestmark = pytest.mark.own_workers

@@ -13,8 +13,8 @@ from devkit.matrix import wide
 from devkit.meter import loaded_graphs, relative_error
 from devkit.models import on_card
 from devkit.models.checks import assert_matches, compiled, counting
-from kiln.engine.build import look_ahead
-from kiln.engine.build.jobs import Job
+from kiln.engine.compile import look_ahead
+from kiln.engine.compile.jobs import Job
 from kiln.engine.runtime.dispatch import Dispatcher
 from kiln.engine.runtime.engine import DEFAULT
 from kiln.engine.store.cache import Cache
@@ -164,7 +164,7 @@ def test_an_exception_in_any_call_into_the_host_leaves_nothing_behind(family, dy
 
         def attempt(is_cold, chosen=None, error=ValueError):
             if is_cold:
-                DEFAULT.traces.clear()
+                DEFAULT.entries.clear()
                 for graph in graphs:
                     graph.passed.clear()
             # The resident layers come over again, and get their LoRA in this run.

@@ -157,42 +157,27 @@ def test_a_mode_that_rules_out_cuda_graphs_captures_none():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("winner", ["block by block", "replay", "channels-last"])
-def test_max_autotune_times_replay_and_channels_last(winner, monkeypatch, restart):
+@pytest.mark.parametrize("winner", ["block by block", "replay"])
+def test_max_autotune_times_replay(winner, monkeypatch, restart):
     from devkit.card import control
     from kiln.engine.runtime import linked
 
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    layouts = []
-
-    def outputs(member, inputs, original=linked._outputs):
-        results = original(member, inputs)
-        layouts.append("channels-last" if member.original else "block by block")
-        assert results[0].is_contiguous(memory_format=torch.channels_last) == bool(member.original)
-        control.tick(control.Launch(layouts[-1]))
-        return results
+    def ticking(*args, original=linked._launch):
+        control.tick(control.Launch("block by block"))
+        return original(*args)
 
     def served():
         model, x = seeded(Stack(Convolving(), Convolving(), Convolving())), noise(2, 8, 6, 10)
         fast = kiln.compile_module(copy.deepcopy(model), options={"mode": "max-autotune", "sizes": "per-resolution"})
         with torch.no_grad():
-            for _ in range(4):
+            for _ in range(5):
                 fast(x)
-            layouts.clear()
-            assert fast(x).is_contiguous()
-        return "replay" if "replay" in steady_launches(model, fast, x) else (layouts or ["block by block"])[0]
+        return "replay" if "replay" in steady_launches(model, fast, x) else "block by block"
 
-    def cost(launch):
-        is_way = launch.name in ("block by block", "replay", "channels-last")
-        return is_way * (1 if launch.name == winner != "block by block" else 30 if launch.name == "replay" else 10)
-
-    monkeypatch.setattr(linked, "_outputs", outputs)
-    with launches(cost):
-        model = seeded(Stack(Convolving(), Convolving(), Convolving()))
-        first = kiln.compile_module(model, options={"mode": "max-autotune", "sizes": "per-resolution"})
-        with torch.no_grad():
-            first(noise(2, 8, 6, 10)), first(noise(2, 8, 6, 10))
-    assert "cuda:0 graphs" not in DEFAULT.pool_sizes()
-    assert served() == winner
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    monkeypatch.setattr(linked, "_launch", ticking)
+    with launches(lambda launch: {"block by block": 10, "replay": 1 if winner == "replay" else 90}.get(launch.name, 0)):
+        assert served() == winner
+    assert ("cuda:0 graphs" in DEFAULT.pool_sizes()) == (winner == "replay")
     restart()
     assert served() == winner

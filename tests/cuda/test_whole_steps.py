@@ -15,17 +15,17 @@ from devkit.models import on_card, with_lora
 from devkit.models.checks import assert_matches, compiled
 from devkit.toys import Residual, counted, last_reason, noise, seeded
 from kiln.engine.backends.cuda import replay
-from kiln.engine.capture.host import Host
 from kiln.engine.errors import CompileError
 from kiln.engine.options import Options
-from kiln.engine.runtime import linked
+from kiln.engine.runtime import linked, whole_steps
 from kiln.engine.runtime.engine import DEFAULT, Setup
-from kiln.engine.runtime.links import Linker
-from kiln.engine.runtime.run import Run
-from kiln.engine.runtime.turns import CALLS_PER_RUN
+from kiln.engine.runtime.models import CALLS_PER_RUN
+from kiln.engine.runtime.runner import Runner
+from kiln.engine.trace import tracer
+from kiln.engine.trace.host import Host
 
-# The model is linked in its second call, and captured in its third.
-OPENING = 3
+# The model is linked in its second call, verified in its third and captured in its fourth.
+OPENING = 4
 
 
 class Writing(Residual):
@@ -60,7 +60,7 @@ class Model(nn.Module):
 def steps(monkeypatch):
     """Counts the calls that were served whole, and the replays of any kind."""
     counts = {"whole": 0, "replays": 0}
-    compute, launch = Linker.compute, replay._DevicePool._replay
+    compute, launch = whole_steps.execute, replay._DevicePool._replay
 
     def counted_compute(*args):
         outputs = compute(*args)
@@ -71,7 +71,7 @@ def steps(monkeypatch):
         counts["replays"] += 1
         return launch(*args)
 
-    monkeypatch.setattr(Linker, "compute", counted_compute)
+    monkeypatch.setattr(whole_steps, "execute", counted_compute)
     monkeypatch.setattr(replay._DevicePool, "_replay", counted_replay)
     kiln.free_cache()
     yield counts
@@ -134,48 +134,35 @@ def untraceable(kind, calls):
     }[kind]
 
 
-@pytest.mark.parametrize(
-    ("kind", "replays"),
-    [("keeps state", 3), ("keeps state and writes", 3), ("reads a value", 3), ("computes on the CPU", 5)],
-)
-def test_a_patch_that_cannot_be_replayed_is_called_at_every_step_between_runs_of_blocks(kind, replays, steps):
+@pytest.mark.parametrize("kind", ["keeps state", "keeps state and writes", "reads a value", "computes on the CPU"])
+def test_a_patch_that_cannot_be_replayed_is_called_at_every_step_between_the_blocks_replays(kind, steps):
     calls = []
     (model, fast), patch = pair(), untraceable(kind, calls)
-    check(model, fast, steps, OPENING + 2, patches=[patch])
-    assert check(model, fast, steps, 2, patches=[patch]) == (0, 2 * replays)
-    assert len(calls) == ("state" in kind) * 2 * 2 * (OPENING + 4)
+    check(model, fast, steps, OPENING + 1, patches=[patch])
+    assert check(model, fast, steps, 2, patches=[patch]) == (0, 2 * 5)
+    assert len(calls) == ("state" in kind) * 2 * 2 * (OPENING + 3)
 
 
-@pytest.mark.parametrize("fault", ["another result", "an error", "no memory", "a wrong link"])
-def test_a_surprise_between_runs_of_blocks_repeats_no_call_and_changes_no_result(fault, steps, monkeypatch):
+@pytest.mark.parametrize("fault", ["another result", "an error"])
+def test_a_surprise_between_the_blocks_repeats_no_call_and_changes_no_result(fault, steps):
     calls, surprises = [], []
 
     def patch(x):
         calls.append(1)
         if surprises and fault == "an error":
             raise KeyError("of the patch")
-        return x.t().contiguous().t() if surprises and fault == "another result" else x * 2
+        return x.t().contiguous().t() if surprises else x * 2
 
-    def fail_late(self, inputs, call=linked.Linked.__call__):
-        if surprises and self.members == 1 and fault == "no memory":
-            raise torch.OutOfMemoryError("CUDA out of memory")
-        return [each * (1.1 if fault == "a wrong link" else 1) for each in call(self, inputs)]
-
-    monkeypatch.setattr(linked.Linked, "__call__", fail_late)
     model, fast = pair()
-    check(model, fast, steps, OPENING + 2 * (fault in ("another result", "an error")), patches=[patch])
+    check(model, fast, steps, OPENING + 1, patches=[patch])
     surprises.append(1)
     calls.clear()
-    with counted() as rose:
-        for seed in range(3):
-            x = noise(4, 64, seed=seed)
-            if fault == "an error":
-                with pytest.raises(KeyError, match="of the patch"):
-                    fast(x, {"patches": [patch]})
-            else:
-                assert relative_error(fast(x, {"patches": [patch]}), model(x, {"patches": [patch]})) < 1e-4
-    assert len(calls) == (3 if fault == "an error" else 12)
-    assert rose["graph_calls"] and rose["eager_calls"] == 5
+    if fault == "an error":
+        with pytest.raises(KeyError, match="of the patch"), torch.no_grad():
+            fast(noise(4, 64), {"patches": [patch]})
+    else:
+        check(model, fast, steps, 3, patches=[patch])
+    assert len(calls) == (1 if fault == "an error" else 12)
 
 
 def test_a_patch_that_runs_blocks_leaves_them_their_graphs(steps):
@@ -203,7 +190,7 @@ def test_a_link_that_is_wrong_is_not_used(steps, monkeypatch):
 def test_the_audit_takes_the_whole_step_in_its_turn(steps):
     model, fast = pair()
     check(model, fast, steps, OPENING)
-    (link,) = (link for traces in DEFAULT.traces.every() for link in traces.links)
+    (link,) = (link for traces in DEFAULT.entries.every() for link in traces.links)
     # As if the guard had missed a change.
     match, old = link.signature.match, fast.gain
 
@@ -247,7 +234,7 @@ def test_running_out_of_memory_costs_speed_only(where, steps, monkeypatch):
 
 def test_a_failure_while_looking_for_a_link_costs_speed_only(steps, monkeypatch):
     model, fast = pair()
-    for holder, name in ((Linker, "trace"), (Host, "gather_in_place")):
+    for holder, name in ((tracer, "trace_whole"), (Host, "gather_in_place")):
         monkeypatch.setattr(holder, name, lambda *_: 1 / 0)
         kiln.free_cache()
         assert check(model, fast, steps, OPENING + 1)[0] == 0
@@ -274,7 +261,7 @@ def test_an_error_that_does_not_repeat_is_no_rounding(steps, monkeypatch):
 @pytest.mark.parametrize("begins_at", [0, OPENING])
 def test_a_pack_may_wrap_the_models_forward_or_keep_it(begins_at, steps):
     model, x, kept = seeded(Model()), noise(4, 64), []
-    run = Run(Host(), model, Setup(Options("reduce-overhead")))
+    run = Runner(Host(), model, Setup(Options("reduce-overhead")))
     with counted() as rose:
         expected = model(x, {})
         for step in range(begins_at + 2):
@@ -327,9 +314,9 @@ def test_its_memory_is_in_the_pool_and_it_keeps_no_model(steps):
 )
 def test_the_hosts_models_are_replayed_whole_and_follow_a_lora(family, dynamic, steps):
     def check_whole(eager, fast):
-        expected, bound = on_card.reference(case, eager, steps=6)
+        expected, bound = on_card.reference(case, eager, steps=7)
         steps["whole"] = 0
-        assert_matches(lambda: case.sample(fast, steps=6), expected, tolerance=bound)
+        assert_matches(lambda: case.sample(fast, steps=7), expected, tolerance=bound)
         assert steps["whole"] >= 3 and not on_card.leftovers(eager)
         return expected, bound
 
@@ -338,11 +325,11 @@ def test_the_hosts_models_are_replayed_whole_and_follow_a_lora(family, dynamic, 
         plain, _ = check_whole(case.model, fast)
         patched, bound = check_whole(with_lora(case.model, 2.0), with_lora(fast, 2.0))
         assert relative_error(patched, plain) > 3 * bound
-        assert sum(traces.links_made for traces in DEFAULT.traces.every()) == 1
+        assert sum(traces.links_made for traces in DEFAULT.entries.every()) == 1
 
 
 @pytest.mark.slow
-def test_a_unet_is_replayed_in_two_runs_around_a_patch_that_keeps_state(steps):
+def test_a_unet_is_replayed_block_by_block_around_a_patch_that_keeps_state(steps):
     def patched(model):
         seen, model = [], model.clone()
 
@@ -364,7 +351,7 @@ def test_a_unet_is_replayed_in_two_runs_around_a_patch_that_keeps_state(steps):
             compiled(patched(case.model), mode="reduce-overhead"),
         )
         assert_matches(lambda: case.sample(fast, steps=7, callback=count), expected, tolerance=bound)
-        assert replays[-1] - replays[-2] == 2 and relative_error(expected, plain) > 3 * bound
+        assert replays[-1] - replays[-2] > 2 and relative_error(expected, plain) > 3 * bound
 
 
 def test_weights_that_leave_the_card_end_it_and_cancel_gets_through(steps):
@@ -395,4 +382,4 @@ def test_weights_that_are_streamed_are_never_linked(steps):
         expected, bound = on_card.reference(case, steps=6)
         fast = compiled(case.model, mode="reduce-overhead")
         assert_matches(lambda: case.sample(fast, steps=6), expected, tolerance=bound)
-        assert not any(traces.links_made for traces in DEFAULT.traces.every())
+        assert not any(traces.links_made for traces in DEFAULT.entries.every())

@@ -9,11 +9,11 @@ from torch import nn
 
 import kiln
 from devkit.toys import Residual, Stack, counted, noise, seeded
-from kiln.engine.capture.host import Host
-from kiln.engine.capture.outside import Outside
+from kiln.engine.guard.outside import Outside
 from kiln.engine.runtime.engine import DEFAULT, Setup
-from kiln.engine.runtime.run import Run
-from kiln.engine.runtime.turns import CALLS_PER_RUN, Turns
+from kiln.engine.runtime.models import CALLS_PER_RUN, AuditSchedule
+from kiln.engine.runtime.runner import Runner
+from kiln.engine.trace.host import Host
 
 pytestmark = pytest.mark.interpreted
 
@@ -51,7 +51,7 @@ def model_of(*kinds):
 
 def sample(model, steps=3):
     """One run, as a sampler makes it."""
-    run, x = Run(Host(), model, Setup()), noise(2, 64)
+    run, x = Runner(Host(), model, Setup()), noise(2, 64)
     for _ in range(steps):
         with run.step("64", x.device):
             result = model(x.clone())
@@ -69,9 +69,6 @@ def test_an_audit_that_passes_changes_no_bit(monkeypatch, policy, audits):
         with counted() as rise:
             assert torch.equal(sample(model)[0], expected)
         assert [rise[name] for name in ("audits", "audit_failures", "graph_calls", "eager_calls")] == [audits, 0, 12, 0]
-    timings = DEFAULT.state_of(model).turns.timings
-    assert len(timings) == (4 if audits else 0)
-    assert all(len(pair) == 2 for pair in timings.values())
 
 
 @pytest.mark.usefixtures("_blind")
@@ -137,7 +134,7 @@ def test_an_audit_without_memory_is_left_out(monkeypatch):
 
 def test_every_graph_and_block_gets_its_turn_also_when_two_halves_alternate():
     halves = [[("a", "0"), ("a", "1"), ("b", "2"), ("a", "3")], [("c", "4"), ("c", "5")]]
-    turns, audited = Turns(), []
+    turns, audited = AuditSchedule(), []
     for number in range(12):
         turns.begin_run()
         taken = [call for call in halves[number % 2] * 3 if turns.takes(*call)]

@@ -17,9 +17,9 @@ from devkit.paths import ROOT
 from devkit.toys import DEVICE, Residual, counted, noise, seeded
 from kiln.engine import settings
 from kiln.engine.backends.interpreter import Interpreter
-from kiln.engine.capture.host import Host
 from kiln.engine.runtime.engine import Engine, Setup
-from kiln.engine.runtime.run import Run
+from kiln.engine.runtime.runner import Runner
+from kiln.engine.trace.host import Host
 
 
 class Mixture(nn.Module):
@@ -108,7 +108,7 @@ def test_a_change_to_a_pass_or_to_what_it_imports_builds_again(tmp_path, monkeyp
         importlib.invalidate_caches()
         monkeypatch.setattr(Interpreter, "passes", lambda *_: [importlib.import_module(f"{package}.main").Nothing()])
         engine = Engine()
-        with torch.no_grad(), Run(Host(), module, Setup(engine=engine)).step("7", x.device):
+        with torch.no_grad(), Runner(Host(), module, Setup(engine=engine)).step("7", x.device):
             module(x)
         assert engine.stats.counters()["graph_calls"] == 1
         return engine.stats.counters()["compiles"]

@@ -13,12 +13,12 @@ from devkit import jobs
 from devkit.meter import relative_error
 from devkit.toys import DEVICE, Residual, Stack, counted, noise, seeded
 from kiln.engine.backends.interpreter import Interpreter
-from kiln.engine.capture.host import Host
+from kiln.engine.hosts import saving
 from kiln.engine.options import Options
-from kiln.engine.runtime import saving
 from kiln.engine.runtime.engine import DEFAULT, Setup
-from kiln.engine.runtime.run import Run
+from kiln.engine.runtime.runner import Runner
 from kiln.engine.store.cache import Cache
+from kiln.engine.trace.host import Host
 
 pytestmark = pytest.mark.interpreted
 
@@ -46,7 +46,7 @@ class Unheard(Residual):
 @torch.no_grad()
 def sample(model, when, sizes="per-resolution"):
     """Returns the run's summary."""
-    run, x = Run(Host(), model, Setup(Options(when=when, sizes=sizes))), noise(4, 64)
+    run, x = Runner(Host(), model, Setup(Options(when=when, sizes=sizes))), noise(4, 64)
     for _ in range(3):
         with run.step("4", DEVICE):
             result = model(x)
@@ -66,7 +66,7 @@ def test_graphs_on_disk_serve_the_first_run_beside_a_refused_block(place):
 
 def test_only_the_blocks_that_lack_a_graph_go_to_the_host_and_the_model_is_not_walked(monkeypatch):
     sample(seeded(Stack(Residual(), Residual())), "now")
-    monkeypatch.setattr("kiln.engine.build.look_ahead.dry_run", lambda *_: pytest.fail("it traced the whole model"))
+    monkeypatch.setattr("kiln.engine.compile.look_ahead.dry_run", lambda *_: pytest.fail("it traced the whole model"))
     monkeypatch.setenv("KILN_PREBUILD", "1")
     model = seeded(Stack(Unheard(), Residual(), Branching(), Residual()))
     first = sample(model, "background")
@@ -79,7 +79,7 @@ def test_only_the_blocks_that_lack_a_graph_go_to_the_host_and_the_model_is_not_w
 def test_tracing_for_building_ahead_is_spread_over_the_runs(monkeypatch, tmp_path):
     monkeypatch.setenv("KILN_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("KILN_PREBUILD", "1")
-    monkeypatch.setattr("kiln.engine.build.ahead._BACKGROUND_S", 1e-9)
+    monkeypatch.setattr("kiln.engine.compile.ahead._BACKGROUND_S", 1e-9)
     monkeypatch.setattr(DEFAULT.graphs, "_first_shapes", {})
     kiln.free_cache()
     model, built = seeded(Stack(Residual(), Unheard())), []

@@ -10,10 +10,10 @@ import kiln
 from devkit.meter import loaded_graphs, relative_error
 from devkit.toys import DEVICE, Residual, counted, noise, seeded
 from kiln.engine.backends.index_check import IndexCheck
-from kiln.engine.capture import trace
-from kiln.engine.capture.host import Host
 from kiln.engine.ir import execute
 from kiln.engine.passes.clamp import ClampedIndices
+from kiln.engine.trace import tracer as trace
+from kiln.engine.trace.host import Host
 
 pytestmark = [
     pytest.mark.interpreted,

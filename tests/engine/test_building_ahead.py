@@ -25,15 +25,14 @@ from devkit.meter import relative_error
 from devkit.paths import ROOT
 from devkit.toys import DEVICE, Residual, Stack, counted, last_reason, noise, seeded
 from kiln.engine.backends.interpreter import Interpreter
-from kiln.engine.build.ahead import Prebuilds
-from kiln.engine.capture.host import Host
+from kiln.engine.compile.ahead import Prebuilds
 from kiln.engine.errors import KilnError
 from kiln.engine.hosts import attach
 from kiln.engine.hosts.console import Console
 from kiln.engine.options import Options
 from kiln.engine.runtime.engine import DEFAULT, Engine
-from kiln.engine.runtime.status import status
 from kiln.engine.store import cache
+from kiln.engine.trace.host import Host
 
 pytestmark = pytest.mark.own_workers
 
@@ -106,9 +105,9 @@ def test_a_wrong_setting_is_named(monkeypatch):
 def test_a_restart_builds_what_is_missing_without_tracing_for_it(monkeypatch):
     model = seeded(Stack(Unheard()))
     with monkeypatch.context() as patch:
-        patch.setattr("kiln.engine.build.ahead.Prebuilds.start", lambda _: None)
+        patch.setattr("kiln.engine.compile.ahead.Prebuilds.start", lambda _: None)
         assert call(restarted(model))["prebuilds"] == 0
-    monkeypatch.setattr("kiln.engine.build.ahead.Planner._make", lambda *_: pytest.fail("it planned again"))
+    monkeypatch.setattr("kiln.engine.compile.ahead.Planner._make", lambda *_: pytest.fail("it planned again"))
     assert [call(restarted(model))["prebuilds"] for _ in range(2)] == [1, 0]
     rose = call(restarted(model), 2, 9)
     assert (rose["compiles"], rose["graph_calls"]) == (0, 1)
@@ -116,7 +115,7 @@ def test_a_restart_builds_what_is_missing_without_tracing_for_it(monkeypatch):
 
 @pytest.mark.interpreted
 def test_a_failure_in_planning_costs_nothing(monkeypatch):
-    monkeypatch.setattr("kiln.engine.build.other_sizes.variations", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr("kiln.engine.compile.other_sizes.variations", lambda *_, **__: 1 / 0)
     rose = call(kiln.compile_module(seeded(Stack(Unheard()))))
     assert (rose["graph_calls"], rose["fallbacks"], rose["prebuilds"]) == (1, 0, 0)
 
@@ -240,7 +239,7 @@ def test_a_script_that_is_done_exits_and_takes_its_worker_along(compiler):
         (RuntimeError("g++: internal compiler error: File size limit exceeded signal terminated program as"), False),
         (MemoryError(), False),
         (subprocess.CalledProcessError(1, "gcc"), False),
-        (RuntimeError("CUDA error: all CUDA-capable devices are busy or unavailable"), False),
+        (torch.AcceleratorError("CUDA error: all CUDA-capable devices are busy or unavailable"), False),
     ],
 )
 def test_a_failure_outlasts_a_restart_unless_its_cause_may_pass(error, is_remembered, sizes, monkeypatch):
@@ -255,7 +254,7 @@ def test_a_failure_outlasts_a_restart_unless_its_cause_may_pass(error, is_rememb
     rose = call(second := restarted(model, sizes=sizes))
     assert (rose["eager_calls"], rose["graph_calls"]) == (is_remembered, not is_remembered)
     if is_remembered:
-        told = [status(attach.attachment_of(each).setup.engine)["fallbacks"] for each in (first, second)]
+        told = [attach.attachment_of(each).setup.engine.status()["fallbacks"] for each in (first, second)]
         assert told[0] == told[1] and "no rule for this operator" in told[1][0]["reason"]
         kiln.free_cache()
         assert call(restarted(model, sizes=sizes))["graph_calls"] == 1
@@ -276,5 +275,5 @@ def test_a_failure_stands_until_the_compiler_or_kiln_changes(compiler, monkeypat
     assert [starts_after_a_restart() for _ in range(2)] == [1, 0]
     os.utime(compiler.path, (1, 1))
     assert [starts_after_a_restart() for _ in range(2)] == [1, 0]
-    monkeypatch.setattr("kiln.engine.build.failures.engine_hash", lambda: "a later release")
+    monkeypatch.setattr(DEFAULT.backend(DEVICE), "cache", cache.Cache("1a7e20"))
     assert starts_after_a_restart() == 1

@@ -11,9 +11,9 @@ import kiln
 from devkit.meter import relative_error
 from devkit.scripted import scripted
 from devkit.toys import counted, last_reason, noise
-from kiln.engine.capture.host import Host
-from kiln.engine.capture.trace import trace
-from kiln.engine.runtime import launch
+from kiln.engine.runtime.execution import Compiled
+from kiln.engine.trace.host import Host
+from kiln.engine.trace.tracer import trace
 
 pytestmark = pytest.mark.interpreted
 
@@ -266,7 +266,7 @@ def test_a_call_outs_exception_passes_through_and_the_next_call_is_served(error,
 @pytest.mark.parametrize("failures, eager_calls", [((-1,), 0), ((-1, 1), 1)])
 def test_a_retry_after_running_out_of_memory_calls_nothing_again(failures, eager_calls, monkeypatch):
     monkeypatch.setenv("KILN_AUDIT", "off")
-    run_kernel, launches, setup, failing_at = launch.run_kernel, [], CALLED["two"][1], []
+    run_kernel, launches, setup, failing_at = Compiled.__call__, [], CALLED["two"][1], []
     compared(setup)
 
     def failing(*args):
@@ -275,7 +275,7 @@ def test_a_retry_after_running_out_of_memory_calls_nothing_again(failures, eager
             raise torch.OutOfMemoryError("full")
         return run_kernel(*args)
 
-    monkeypatch.setattr(launch, "run_kernel", failing)
+    monkeypatch.setattr(Compiled, "__call__", failing)
     compared(setup)
     # In the piece between the last block call's two call-outs.
     failing_at += [2 * len(launches) + offset for offset in failures]

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import kiln
-from devkit.meter import loaded_graphs, relative_error
+from devkit.meter import entries, loaded_graphs, relative_error
 from devkit.toys import DEVICE, Residual, Stack, counted, last_reason, noise, seeded
 from kiln.engine.ir import flags
 from kiln.engine.runtime.engine import DEFAULT
@@ -60,9 +60,8 @@ def test_the_result_that_was_verified_serves_the_call(writes, tmp_path, monkeypa
     # As if it had passed at other sizes only.
     monkeypatch.setenv("KILN_CACHE_DIR", str(tmp_path))
     graph.passed = {"another size"}
-    for trace in (trace for cache in DEFAULT.traces.every() for trace in cache.traces()):
-        for binding in trace.bindings.values():
-            binding.verified.clear()
+    for entry in entries():
+        entry.verified.clear()
     theirs, mine = arguments(), arguments()
     with counted() as rise:
         expected, actual = module(*theirs), compiled(*mine)
@@ -219,7 +218,7 @@ def test_threads_share_models_and_graphs():
 
 
 def test_the_dry_run_asks_for_every_graph_at_once(tmp_path, monkeypatch):
-    from kiln.engine.build.look_ahead import LookAhead
+    from kiln.engine.compile.look_ahead import LookAhead
 
     class ReturnsATurnedView(Residual):
         def forward(self, x):

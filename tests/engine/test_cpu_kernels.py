@@ -1,6 +1,5 @@
 """The native kernels against torch's, on awkward shapes, and the choice between them."""
 
-import json
 import math
 import random
 import sys
@@ -23,8 +22,9 @@ pytestmark = pytest.mark.skipif(DEVICE.type != "cpu" or sys.platform == "win32",
 PRECISIONS = (torch.float32, torch.bfloat16, torch.float16)
 
 
-def choices_in(folder):
-    return tuning.Choices(folder, DEFAULT.backend(torch.device("cpu")))
+@pytest.fixture
+def tuner(nothing_cached):
+    return DEFAULT.backend(torch.device("cpu")).tuner
 
 
 @pytest.fixture(scope="module")
@@ -147,28 +147,26 @@ class AllKernels(nn.Module):
         (torch.bfloat16, "matmul", "matmul", 2**-7),
     ],
 )
-def test_graphs_follow_the_remembered_choices(tmp_path, monkeypatch, dtype, linear, method, tolerance):
-    monkeypatch.setenv("KILN_CACHE_DIR", str(tmp_path))
-    kiln.free_cache()
+def test_graphs_follow_the_remembered_choices(tmp_path, tuner, dtype, linear, method, tolerance):
     choices = {
         f"convolution {dtype} 32x32x16x64": "winograd",
         f"linear {dtype} 256x64x64": linear,
         f"attention {dtype} 1024x1024x40": "onednn",
     }
-    path = choices_in(tmp_path).path
-    path.write_text(json.dumps(choices))
+    for choice in choices.items():
+        tuner.remember(*choice)
     module, x = seeded(AllKernels()).to(dtype), noise(1, 16, 33, 33).to(dtype)
     with counted() as rise:
         expected = module(x)
         assert relative_error(kiln.compile_module(module)(x), expected) < tolerance
     assert rise["graph_calls"] == 1
-    assert json.loads(path.read_text()) == choices
+    assert {key: tuner.recall(key) for key in choices} == choices
     stored = b"".join(file.read_bytes() for file in tmp_path.glob("*.kiln"))
     assert all(f"kernels.{name}(".encode() in stored for name in ("winograd", method, "attention"))
     assert (b"kernels.matmul(" in stored, b"kernels.linear(" in stored) == (linear == "matmul", linear == "onednn")
 
 
-def test_tuning_gives_native_code_float32_whatever_the_default_type(tmp_path, monkeypatch):
+def test_tuning_gives_native_code_float32_whatever_the_default_type(tuner, monkeypatch):
     from kiln.engine.backends.cpu import rules
 
     given = {}
@@ -176,16 +174,15 @@ def test_tuning_gives_native_code_float32_whatever_the_default_type(tmp_path, mo
     def noting(name):
         return SimpleNamespace(**{name: lambda x, _, bias: given.setdefault(name, []).extend([x, bias])})
 
-    def measure(candidates):
+    def measure(key, candidates):
         for name in candidates.keys() & {"matmul", "winograd"}:
             candidates[name]()
         return "torch"
 
-    monkeypatch.setenv("KILN_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(rules, "native_kernels", noting)
-    monkeypatch.setattr(tuning, "_measure", measure)
+    monkeypatch.setattr(tuner, "choose", measure)
     rewrites, x, weight, image = (
-        rules.Rules(choices_in(tmp_path), False),
+        rules.Rules(tuner, False),
         noise(256, 256),
         noise(64, 64, 3, 3),
         noise(1, 64, 32, 32),
@@ -201,42 +198,46 @@ def test_tuning_gives_native_code_float32_whatever_the_default_type(tmp_path, mo
     assert {one.dtype for one in given["matmul"] + given["winograd"] if one is not None} == {torch.float32}
 
 
-def test_the_faster_kernel_is_measured_once_and_a_missing_one_is_passed_over(tmp_path):
+def test_the_faster_kernel_is_measured_once_and_a_missing_one_is_passed_over(tuner, tmp_path):
+    from kiln.engine.backends.cpu.rules import Rules
+
     def missing():
         raise RuntimeError("not on this processor")
 
     candidates = {"torch": lambda: sum(range(200_000)), "missing": missing, "quick": lambda: None}
-    assert choices_in(tmp_path).fastest("sum", lambda: candidates) == "quick"
-    assert choices_in(tmp_path).fastest("sum", missing) == "quick"
-    choices_in(tmp_path).path.write_bytes(b"\0\0")
-    assert choices_in(tmp_path).fastest("sum", lambda: candidates) == "quick"
+    assert Rules(tuner, False)._fastest("sum", lambda: candidates) == "quick"
+    assert Rules(tuner, False)._fastest("sum", missing) == "quick"
+    (stored,) = tmp_path.glob("*.kiln")
+    stored.write_bytes(b"\0\0")
+    assert Rules(tuner, False)._fastest("sum", lambda: candidates) == "quick"
 
 
 @pytest.mark.parametrize(("share", "choice"), [(0.8, "other"), (1.2, "torch")])
-def test_one_fast_moment_of_the_machine_does_not_decide(tmp_path, monkeypatch, share, choice):
+@pytest.mark.parametrize("moment", [1, 2])
+def test_one_fast_moment_of_the_machine_does_not_decide(tuner, monkeypatch, share, choice, moment):
     """The slower kernel gets the moment, and with it the best single time."""
-    costs, timed = {"torch": 1, "other": share}, []
+    costs, timed = {"torch": 1e-3, "other": share * 1e-3}, []
 
-    def time(run):
-        timed.append(name := run())
-        return costs[name] / (2 if name != choice and timed.count(name) == 2 else 1)
+    def seconds(_, name):
+        timed.append(name)
+        return costs[name] / (2 if name != choice and timed.count(name) == moment else 1)
 
-    monkeypatch.setattr(tuning, "_time", time)
-    candidates = {"torch": lambda: "torch", "other": lambda: "other"}
-    assert choices_in(tmp_path).fastest("sum", lambda: candidates) == choice
+    monkeypatch.setattr(tuning.ThreadClock, "seconds", seconds)
+    assert tuner.choose("sum", {name: name for name in costs}) == choice
 
 
 @pytest.mark.parametrize(
     ("costs", "choice", "timings_of_torch"),
     [
-        ({"torch": 1, "barely quicker": 0.97}, "torch", 7),
-        ({"torch": math.inf, "slow": 2, "quick": 1}, "quick", 2),
-        ({"torch": 40, "quick": 1}, "quick", 2),
+        ({"torch": 1e-3, "barely quicker": 0.97e-3}, "torch", 3),
+        ({"torch": 1e-3, "quicker": 0.9e-3}, "quicker", 7),
+        ({"torch": math.inf, "slow": 2, "quick": 1}, "quick", 3),
+        ({"torch": 40, "quick": 1}, "quick", 3),
         ({"torch": math.inf, "missing": math.inf}, "torch", 1),
     ],
 )
-def test_close_missing_and_hopeless_kernels(tmp_path, monkeypatch, costs, choice, timings_of_torch):
+def test_close_missing_and_hopeless_kernels(tuner, monkeypatch, costs, choice, timings_of_torch):
     timed = []
-    monkeypatch.setattr(tuning, "_time", lambda name: timed.append(name) or costs[name])
-    assert choices_in(tmp_path).fastest("sum", lambda: {name: name for name in costs}) == choice
+    monkeypatch.setattr(tuning.ThreadClock, "seconds", lambda _, name: timed.append(name) or costs[name])
+    assert tuner.choose("sum", {name: name for name in costs}) == choice
     assert timed.count("torch") == timings_of_torch

@@ -8,8 +8,8 @@ import torch
 import kiln
 from devkit.paths import ROOT
 from devkit.toys import Residual, Stack, counted, noise, seeded
-from kiln.engine.diagnostics.reasons import Reason, pack_of
 from kiln.engine.errors import Code
+from kiln.engine.report.reasons import Reason, pack_of
 
 pytestmark = pytest.mark.interpreted
 

@@ -21,10 +21,10 @@ from devkit.compiler import hurry, until, workers_of
 from devkit.meter import relative_error
 from devkit.toys import DEVICE, Residual, Stack, counted, noise, seeded
 from kiln.engine import forks
-from kiln.engine.capture.host import Substitute
-from kiln.engine.capture.recorder import Recorder
 from kiln.engine.hosts.diffusers.host import HOST
 from kiln.engine.runtime.engine import DEFAULT
+from kiln.engine.trace.host import Substitute
+from kiln.engine.trace.recorder import Recorder
 
 pytestmark = [
     pytest.mark.own_workers,
@@ -93,7 +93,7 @@ def test_a_step_and_a_trace_of_another_thread_are_undone_in_the_child(monkeypatc
     monkeypatch.setattr(forks, "_PATIENCE_S", 0.01)
     model, holder = kiln.compile_module(seeded(Stack(Residual(), Residual()))), types.SimpleNamespace(cast=abs)
     monkeypatch.setattr(HOST, "substitutes", lambda _: [Substitute(holder, "cast", round)])
-    DEFAULT.traces.clear()
+    DEFAULT.entries.clear()
     record = Recorder.record
 
     def step(pause):

@@ -9,14 +9,14 @@ import torch
 
 import kiln
 from devkit.toys import DEVICE, Residual, Stack, counted, noise, seeded
-from kiln.engine.capture.host import Host
-from kiln.engine.diagnostics import payoff
-from kiln.engine.diagnostics.gain import Gain
-from kiln.engine.diagnostics.report import report
-from kiln.engine.runtime import compare, estimate, stages
+from kiln.engine.report import estimate, payoff
+from kiln.engine.report.gain import Gain
+from kiln.engine.report.text import report
+from kiln.engine.runtime import compare
 from kiln.engine.runtime.engine import Engine, Setup
-from kiln.engine.runtime.run import Run
-from kiln.engine.runtime.status import status
+from kiln.engine.runtime.execution import Compiled
+from kiln.engine.runtime.runner import Runner
+from kiln.engine.trace.host import Host
 
 pytestmark = pytest.mark.interpreted
 
@@ -34,7 +34,7 @@ def rig(monkeypatch):
     monkeypatch.delenv("KILN_AUDIT", raising=False)
     rig = SimpleNamespace(now=0.0, host={Residual: 2.0, Wide: 3.0}, host_calls=0, engine=Engine(), pace=1)
     rig.model = seeded(Stack(Residual(), Residual(), Residual(), Wide()))
-    compute, call_block = stages.compute, compare.call_block
+    compute, call_block = Compiled.__call__, compare.call_block
 
     def graph(*args):
         rig.now += rig.pace
@@ -48,14 +48,14 @@ def rig(monkeypatch):
     backend = rig.engine.backend(DEVICE)
     monkeypatch.setattr(backend, "timestamp", lambda: rig.now)
     monkeypatch.setattr(backend, "elapsed", lambda stamps: [stamp - stamps[0] for stamp in stamps])
-    monkeypatch.setattr(stages, "compute", graph)
+    monkeypatch.setattr(Compiled, "__call__", graph)
     monkeypatch.setattr(compare, "call_block", host)
     return rig
 
 
 @torch.no_grad()
 def sample(rig, steps=STEPS, outside=0, between=0, rows=2, skips=()):
-    run, x = Run(Host(), rig.model, Setup(engine=rig.engine)), noise(rows, 64)
+    run, x = Runner(Host(), rig.model, Setup(engine=rig.engine)), noise(rows, 64)
     for number in range(steps):
         with run.step(str(rows), x.device):
             rig.now += outside * rig.pace
@@ -80,7 +80,7 @@ def test_the_second_image_has_a_figure_for_the_whole_step(rig, time):
     assert second.speedup == expected(sum(time.values())) and torch.equal(rig.result, result)
     assert second.saved_seconds == pytest.approx(5 * STEPS - 3, abs=1.5)
     assert str(second).startswith("Estimate: a step is about") and "Compiling cost" in str(second)
-    assert status(rig.engine)["gains"] == [second.fields()] and str(second) in report(status(rig.engine))
+    assert rig.engine.status()["gains"] == [second.fields()] and str(second) in report(rig.engine.status())
 
 
 def test_timing_the_host_spares_the_first_run_and_comes_to_an_end(rig):
@@ -126,7 +126,7 @@ def test_no_gain_is_called_that(rig, host, state):
     rig.host = dict.fromkeys(rig.host, host)
     gain = sample(rig) and sample(rig)
     assert gain.state == state and "no gain" in str(gain) and "saves" not in str(gain)
-    assert "can do without Kiln" in report(status(rig.engine))
+    assert "can do without Kiln" in report(rig.engine.status())
 
 
 def test_auditing_every_call_is_no_gain_and_auditing_none_gives_no_figure(rig, monkeypatch):
@@ -143,7 +143,7 @@ def test_a_failure_in_measuring_costs_no_image(rig, monkeypatch):
 
     sample(rig)
     result = rig.result
-    monkeypatch.setattr(compare.Comparison, "time_host", fail)
+    monkeypatch.setattr(compare.Comparison, "time_reference", fail)
     assert sample(rig).state == "tie" and torch.equal(rig.result, result)
     monkeypatch.setattr(estimate, "step_seconds", fail)
     assert sample(rig) is None and torch.equal(rig.result, result)
@@ -151,7 +151,7 @@ def test_a_failure_in_measuring_costs_no_image(rig, monkeypatch):
 
 def test_the_cost_of_compiling_is_that_of_the_graphs_whenever_they_were_built(rig):
     first = sample(rig, steps=1)
-    graphs = {b.graph for cache in rig.engine.traces.every() for t in cache.traces() for b in t.bindings.values()}
+    graphs = {entry.graph for cache in rig.engine.entries.every() for entry in cache.with_graphs()}
     assert len(graphs) == 2 and first.compile_seconds == sum(graph.artifact.seconds for graph in graphs) > 0
     older = graphs.pop()
     older.artifact = older.artifact._replace(seconds=None)
@@ -179,19 +179,26 @@ def test_a_compiled_module_has_its_gain_in_the_report():
 
 
 def test_a_replayed_step_is_set_against_one_that_went_block_by_block():
-    by_blocks = estimate.Step(Counter(a=2), seconds=5, in_blocks=4, calls=[("a", 2), ("a", 2)])
-    steps = [by_blocks, *[estimate.Step(seconds=1, is_replayed=True)] * 3]
+    by_blocks = estimate.StepTimes(Counter(a=2), seconds=5, in_blocks=4, calls=[("a", 2), ("a", 2)])
+    steps = [by_blocks, *[estimate.StepTimes(seconds=1, is_replayed=True)] * 3]
     assert estimate.step_seconds(steps, {"a": 1.5}.get) == (2, 7)
-    steps[0] = dataclasses.replace(by_blocks, seconds=6, audits_replay=True)
-    assert estimate.step_seconds(steps, {"a": 1.5}.get) == (2.25, 7)
+    # An audit of the replay counts against Kiln.
+    steps[1] = dataclasses.replace(steps[1], seconds=6)
+    assert estimate.step_seconds(steps, {"a": 1.5}.get) == (3.25, 7)
+
+
+def test_the_share_of_a_step_in_graphs_leaves_the_audit_out(rig):
+    assert sample(rig, outside=12).in_graphs == 0.25
+    assert [row["in_graphs"] for row in rig.engine.status()["shares"]] == [0.25]
+    assert "spends 75% of its time outside graphs" in report(rig.engine.status())
 
 
 def test_the_report_follows_a_users_questions_and_its_advice_fits(rig):
     sample(rig), sample(rig)
-    text = report(status(rig.engine))
+    text = report(rig.engine.status())
     titles = [line for line in text.splitlines() if line[:1].isalpha()]
     assert titles == ["The gain:", "What limits the gain:", "What to do:", "Details:"]
-    for each in (text, report(status(Engine()))):
+    for each in (text, report(Engine().status())):
         assert "`after`" not in each and "node" not in each and ("GPU" not in each or DEVICE.type != "cpu")
 
 

@@ -17,13 +17,13 @@ from devkit.compiler import Compiler, has_ended, until, workers_of
 from devkit.meter import relative_error
 from devkit.toys import DEVICE, Residual, Stack, counted, last_reason, noise, seeded
 from kiln.engine import forks, leftovers
-from kiln.engine.build.jobs import _BuildThread
-from kiln.engine.capture.host import Substitute
-from kiln.engine.capture.recorder import Recorder
+from kiln.engine.compile.jobs import _BuildThread
 from kiln.engine.hosts.diffusers.host import HOST
 from kiln.engine.ir import flags
 from kiln.engine.runtime.engine import DEFAULT
 from kiln.engine.store import cache
+from kiln.engine.trace.host import Substitute
+from kiln.engine.trace.recorder import Recorder
 
 pytestmark = pytest.mark.interpreted
 needs_posix = pytest.mark.skipif(sys.platform == "win32" or DEVICE.type != "cpu", reason="needs the stand-in compiler")
@@ -95,7 +95,7 @@ def test_ctrl_c_at_any_point(is_first_call, monkeypatch, tmp_path):
         for _ in range(4):
             check_served(model, eager, x)
         if is_first_call:
-            DEFAULT.traces.clear()
+            DEFAULT.entries.clear()
             cache.clear()
 
     counts = [prepare() or call_with(None, 0, lambda: model(x)) for _ in range(3)]
@@ -125,7 +125,7 @@ def test_a_second_ctrl_c_ends_a_trace_at_once(monkeypatch):
             press_ctrl_c()
             survived.append(press)
 
-    DEFAULT.traces.clear()
+    DEFAULT.entries.clear()
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Recorder, "record", stuck)
         model(x)

@@ -9,8 +9,8 @@ import kiln
 from devkit.meter import relative_error
 from devkit.scripted import scripted
 from devkit.toys import counted, last_reason, noise
-from kiln.engine.capture import labels
-from kiln.engine.capture.host import Host
+from kiln.engine.trace import labels
+from kiln.engine.trace.host import Host
 
 pytestmark = pytest.mark.interpreted
 
@@ -106,7 +106,7 @@ def at_each_place(statements, monkeypatch):
     monkeypatch.setattr(Host, "labels", frozenset({"index", "place"}))
     # Nothing but the guard stands between a label and a wrong result.
     monkeypatch.setenv("KILN_AUDIT", "off")
-    monkeypatch.setattr("kiln.engine.runtime.verify.verify", lambda *_: None)
+    monkeypatch.setattr("kiln.engine.runtime.audit._first_comparison", lambda *_, **__: None)
     source = SOURCE.format(statements="\n".join(" " * 8 + line for line in statements.splitlines()))
 
     def outcome(script, run, index, place):

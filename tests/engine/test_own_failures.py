@@ -38,7 +38,7 @@ def halve(y):
 
 
 REACHED = [each for each in stages.FUNCTIONS if not each.endswith("Measuring.finish")]
-REACHED_AGAIN = [each for each in REACHED if not each.endswith(("add_index_check", "Stopwatch.share"))]
+REACHED_AGAIN = [each for each in REACHED if not each.endswith("with_index_check")]
 
 
 @pytest.mark.parametrize(("function", "after"), [*product(REACHED, [0]), *product(REACHED_AGAIN, [1])])
@@ -60,7 +60,7 @@ def test_a_fault_at_any_stage_costs_only_speed(function, after, caplog):
     assert (rose["graph_calls"], rose["eager_calls"]) == (2, 0)
 
 
-@pytest.mark.parametrize("function", ["capture.blocks:BlockFinder.of_model", "capture.guard:Guard.__init__"])
+@pytest.mark.parametrize("function", ["trace.blocks:BlockFinder.of_model", "guard.guard:Guard.__init__"])
 def test_the_status_has_the_reason_and_stop_raises(function):
     model = seeded(Stack(Residual(), Residual()))
     with stages.failing(function), torch.no_grad():
@@ -72,7 +72,7 @@ def test_the_status_has_the_reason_and_stop_raises(function):
 
 def test_a_report_that_fails_costs_nothing():
     model = kiln.compile_module(seeded(Stack(Residual(), Residual())))
-    with stages.failing("diagnostics.stats:Stats.record_fallback") as raised, stages.failing("ir.flags:current"):
+    with stages.failing("report.stats:Stats.record_fallback") as raised, stages.failing("ir.flags:current"):
         with torch.no_grad():
             assert torch.equal(model(noise(4, 64)), model.forward(noise(4, 64))) and raised
 
@@ -80,14 +80,14 @@ def test_a_report_that_fails_costs_nothing():
 def test_the_models_own_error_is_not_taken_for_kilns_and_the_model_runs_once():
     model, calls = kiln.compile_module(seeded(Stack(Residual(), Residual()))), []
     model.blocks[1].register_forward_pre_hook(lambda *_: calls.append(1) or {}["mine"])
-    with stages.failing("runtime.binder:Binder.end_step"), torch.no_grad(), pytest.raises(KeyError, match="mine"):
+    with stages.failing("compile.supplier:Supplier.end_step"), torch.no_grad(), pytest.raises(KeyError, match="mine"):
         model(noise(4, 64))
     assert calls == [1]
 
 
 def test_the_self_test_passes_here_and_finds_a_guard_that_is_blind(monkeypatch):
     assert self_test.problem.__wrapped__(always=True) is None
-    monkeypatch.setattr("kiln.engine.capture.outside.Outside._guard_entries", lambda *_: None)
+    monkeypatch.setattr("kiln.engine.guard.outside.Outside._guard_entries", lambda *_: None)
     monkeypatch.setattr(self_test, "is_tested", lambda: False)
     assert "wrong result after another global" in self_test.problem.__wrapped__()
 
@@ -110,8 +110,8 @@ print(json.dumps(kiln.status()["fallbacks"]))
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ("del torch._C._get_fp32_precision_getter", "Kiln itself failed"),
-        ("del torch._C._get_fp32_precision_getter; torch.__version__ = '9.0.0'", "self-test failed on torch 9.0"),
+        ("del torch._library.custom_ops.OPDEFS; torch.__version__ = '9.0.0'", "self-test failed on torch 9.0"),
+        ("torch._C._get_fp32_precision_getter = None", "Kiln itself failed"),
         ("del torch._C._dynamo.guards.TensorGuards", "self-test failed.*TensorGuards"),
     ],
 )

@@ -7,10 +7,10 @@ from torch import nn
 
 from devkit.toys import noise
 from kiln.engine.backends.inductor import FxGraph
-from kiln.engine.capture.host import Host
-from kiln.engine.capture.trace import trace
 from kiln.engine.passes.heads import MergedHeads
 from kiln.engine.passes.rewrite import replace_operators
+from kiln.engine.trace.host import Host
+from kiln.engine.trace.tracer import trace
 
 
 class MergesHeads(nn.Module):

@@ -14,11 +14,11 @@ from torch import nn
 import kiln
 from devkit.meter import relative_error
 from devkit.toys import Residual, Stack, counted, noise, seeded
-from kiln.engine.capture import trace as capture
-from kiln.engine.capture import versions
-from kiln.engine.capture.host import Host
-from kiln.engine.capture.quick_guard import QuickGuard
-from kiln.engine.capture.signature import Signature, Trace
+from kiln.engine.guard import versions
+from kiln.engine.guard.quick_guard import QuickGuard
+from kiln.engine.trace import tracer
+from kiln.engine.trace.host import Host
+from kiln.engine.trace.signature import Signature, Trace
 
 pytestmark = [
     pytest.mark.interpreted,
@@ -138,7 +138,7 @@ CHANGES = {
 
 
 def confirmed(block, call, traced=None):
-    traced = traced or capture.trace(Host(), block, *call)
+    traced = traced or tracer.trace(Host(), block, *call)
     assert isinstance(traced, Trace), traced.reason
     quick_guard = QuickGuard(traced.guard, traced.match(block, *call))
     return traced, quick_guard if quick_guard.confirm(traced.match(block, *call)) else None

@@ -9,12 +9,12 @@ import torch
 import kiln
 from devkit.toys import DEVICE, Residual, Stack, counted, noise, seeded
 from kiln.engine.backends.base import Backend
-from kiln.engine.build import failures, jobs
-from kiln.engine.capture.host import Host
+from kiln.engine.compile import failures, jobs
 from kiln.engine.errors import RejectedError
-from kiln.engine.runtime import launch
 from kiln.engine.runtime.engine import DEFAULT, Setup
-from kiln.engine.runtime.run import Run
+from kiln.engine.runtime.execution import Compiled
+from kiln.engine.runtime.runner import Runner
+from kiln.engine.trace.host import Host
 
 pytestmark = [pytest.mark.interpreted, pytest.mark.usefixtures("nothing_cached")]
 
@@ -29,7 +29,7 @@ def served(model):
     return rose["graph_calls"]
 
 
-@pytest.mark.parametrize(("holder", "name"), [(launch, "run_kernel"), (Backend, "kernel"), (Backend, "compile")])
+@pytest.mark.parametrize(("holder", "name"), [(Compiled, "__call__"), (Backend, "kernel"), (Backend, "compile")])
 def test_graphs_come_back_after_a_shortage_of_memory(holder, name, monkeypatch):
     def full(*_):
         raise torch.OutOfMemoryError("out of memory")
@@ -101,7 +101,7 @@ def test_cancelling_one_run_leaves_a_job_that_another_waits_for(monkeypatch):
             job.build_here()
 
     def sample(host):
-        run = Run(host, model := stack(), Setup(), lambda *_: host.is_waiting.set())
+        run = Runner(host, model := stack(), Setup(), lambda *_: host.is_waiting.set())
         with torch.no_grad(), run.step("64", DEVICE):
             model(noise(4, 64))
         return run.summary

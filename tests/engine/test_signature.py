@@ -13,12 +13,11 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 import kiln
 from devkit.meter import relative_error
 from devkit.toys import Residual, Stack, counted, noise, seeded
-from kiln.engine.backends.base import Backend
-from kiln.engine.capture.host import Host
-from kiln.engine.capture.signature import Refusal, Trace
-from kiln.engine.capture.trace import trace
 from kiln.engine.ir import execute, fakes
-from kiln.engine.runtime import launch
+from kiln.engine.runtime.execution import deliver
+from kiln.engine.trace.host import Host
+from kiln.engine.trace.signature import Refusal, Trace
+from kiln.engine.trace.tracer import trace
 
 pytestmark = pytest.mark.interpreted
 
@@ -83,8 +82,8 @@ def generated_pair(seed):
 
 
 def interpret(traced, values):
-    kernel = functools.partial(execute.run, traced.program)
-    return launch.deliver(traced, values, launch.compute(Host(), Backend(traced.device), traced, values, kernel, []))
+    inputs = traced.pick_inputs([*values, *traced.rest])
+    return deliver(traced, values, list(execute.run(traced.program, inputs)))
 
 
 @pytest.mark.parametrize("seed", range(3 * len(STEPS)))

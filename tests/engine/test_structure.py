@@ -1,23 +1,28 @@
 """The shape of the engine: which way imports point, who knows of devices, and where state lives."""
 
 import ast
+import graphlib
 import re
+import sys
+from collections import Counter
+from pathlib import Path
 
 import pytest
 import torch
 
 from devkit.paths import ROOT
 from devkit.toys import Residual, Stack, counted, noise, seeded
-from kiln.engine.capture.host import Host
+from kiln.engine import private
+from kiln.engine.guard import versions
 from kiln.engine.runtime.engine import Engine, Setup
-from kiln.engine.runtime.run import Run
-from kiln.engine.runtime.status import status
+from kiln.engine.runtime.runner import Runner
+from kiln.engine.trace.host import Host
 
 ENGINE = ROOT / "engine"
 FILES = {file.relative_to(ENGINE).as_posix(): ast.parse(file.read_bytes()) for file in ENGINE.rglob("*.py")}
 # Each may import only those before it.
-ORDER = "__init__ errors forks leftovers options settings diagnostics ir store capture passes backends".split()
-ORDER += ["build", "runtime", "hosts", "api", "self_test", "idle_api"]
+ORDER = "__init__ private errors forks leftovers stalls threads options settings report ir store guard callouts".split()
+ORDER += ["trace", "passes", "backends", "compile", "runtime", "hosts", "api", "self_test", "idle_api"]
 # A GPU graph may hold loops for the CPU, so `cuda` may import `cpu`.
 APART = {"cpu": "cuda", "comfy": "diffusers", "diffusers": "comfy"}
 # Calls whose results, once made, never change.
@@ -41,6 +46,31 @@ def test_imports_point_one_way():
                 assert target[1] != APART.get(own[1]), (name, target)
             if target[:2] in (["backends", "cpu"], ["backends", "cuda"]):
                 assert (own[0] == "backends" and len(own) > 2) or name == "backends/choose.py", (name, target)
+
+
+def test_no_folder_has_a_circle_of_imports():
+    def files(name):
+        paths = ("/".join(part) + ".py" for target in imported_by(name) for part in (target, target[:-1]))
+        return {path for path in paths if path in FILES}
+
+    graphlib.TopologicalSorter({name: files(name) for name in FILES}).prepare()
+
+
+def test_no_two_classes_have_one_name():
+    names = Counter(node.name for tree in FILES.values() for node in tree.body if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_torchs_private_names_are_reached_through_one_module_and_all_exist():
+    is_private = re.compile(r"torch(?!\.ops\.)(\.\w+)*\._[a-zA-Z]").match
+    for name, tree in FILES.items():
+        for node in ast.walk(tree):
+            if isinstance(node, ast.ImportFrom | ast.Import):
+                module = getattr(node, "module", None)
+                assert not any(is_private(".".join(filter(None, (module, each.name)))) for each in node.names), name
+            assert not (isinstance(node, ast.Attribute) and is_private(ast.unparse(node))), (name, ast.unparse(node))
+    for device_type in ("cpu", "cuda"):
+        private.check(device_type)
 
 
 def test_few_files_outside_the_back_ends_ask_what_the_device_is():
@@ -67,20 +97,41 @@ def test_all_process_wide_state_is_listed_in_the_manual():
 
 
 @pytest.mark.interpreted
+def test_a_steady_block_call_enters_few_functions():
+    model, x, entered = seeded(Stack(Residual())), noise(5, 64), set()
+    runner = Runner(Host(), model, Setup(engine=Engine()))
+
+    def note(frame, event, _):
+        file = Path(frame.f_code.co_filename)
+        # The interpreter stands for the graph.
+        if event == "call" and file.is_relative_to(ENGINE) and file != ENGINE / "ir" / "execute.py":
+            entered.add((file, frame.f_code))
+
+    for step in range(8):
+        with torch.no_grad(), runner.step("5", x.device):
+            sys.setprofile(note if step == 7 else None)
+            model(x)
+            sys.setprofile(None)
+    entered = {(file, code) for file, code in entered if file.name != "look_ahead.py" and code.co_name[0] != "<"}
+    assert runner.summary.graph_calls == 8
+    assert 0 < len(entered) <= 12 and len({file for file, _ in entered}) <= 6 or not versions.RELIABLE, entered
+
+
+@pytest.mark.interpreted
 def test_two_engines_share_nothing():
     first, second, model, x = Engine(), Engine(), seeded(Stack(Residual(), Residual())), noise(5, 64)
-    untouched = status(second)
+    untouched = second.status()
 
     def sample(engine):
         before = engine.stats.counters()
-        with Run(Host(), model, Setup(engine=engine)).step("5", x.device):
+        with Runner(Host(), model, Setup(engine=engine)).step("5", x.device):
             result = model(x)
         torch.testing.assert_close(result, model(x))
         return {name: count - before[name] for name, count in engine.stats.counters().items()}
 
     with counted() as default_rose:
         assert sample(first)["graph_calls"] == 2
-        assert status(second) | {"disk": None} == untouched | {"disk": None} and not second.state_of(model).used
+        assert second.status() | {"disk": None} == untouched | {"disk": None} and not second.state_of(model).used
         assert sample(second)["traces"] == 1
         assert first.free()["graphs"] == 1 and second.graphs.count() == 1
         rose = sample(second)

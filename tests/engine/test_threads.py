@@ -13,7 +13,7 @@ import kiln
 from devkit.compiler import until
 from devkit.meter import relative_error, warnings_in
 from devkit.toys import Residual, Stack, counted, noise, seeded
-from kiln.engine.runtime import stalls
+from kiln.engine import stalls
 from kiln.engine.runtime.engine import DEFAULT
 
 pytestmark = pytest.mark.interpreted
@@ -80,7 +80,7 @@ def test_a_helper_thread_does_not_wait_for_the_call_that_waits_for_it(target, wa
     monkeypatch.setattr(stalls, "_PATIENCE", 3)
     # With no graph at hand the model is also run on proxies, under the trace lock.
     monkeypatch.setenv("KILN_CACHE_DIR", str(tmp_path))
-    DEFAULT.traces.clear()
+    DEFAULT.entries.clear()
     eager = seeded(Tiled(target, wait))
     check(kiln.compile_module(copy.deepcopy(eager)), eager, graph_calls=2)
     assert sum("helper threads" in line for line in warnings_in(caplog)) == (target != "block")

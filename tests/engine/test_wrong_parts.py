@@ -8,10 +8,10 @@ from torch import nn
 
 import kiln
 from devkit.toys import DEVICE, Residual, counted, last_reason, noise, seeded
-from kiln.engine.capture.host import Host
-from kiln.engine.capture.trace import trace
 from kiln.engine.ir import distance
 from kiln.engine.runtime.engine import DEFAULT
+from kiln.engine.trace.host import Host
+from kiln.engine.trace.tracer import trace
 
 pytestmark = [pytest.mark.interpreted, pytest.mark.usefixtures("nothing_cached")]
 

@@ -121,8 +121,8 @@ def test_upcast_attention_is_kept_when_the_user_asks_for_it(host, monkeypatch):
     import comfy.ldm.modules.attention as attention
     import comfy.ops
 
-    from kiln.engine.capture.trace import trace
     from kiln.engine.hosts.comfy.host import HOST
+    from kiln.engine.trace.tracer import trace
 
     layer = attention.CrossAttention(32, heads=2, dim_head=16, dtype=torch.float16, operations=comfy.ops.manual_cast)
     x = torch.ones(1, 8, 32, dtype=torch.float16)

@@ -10,9 +10,9 @@ import pytest
 import torch
 from torch import nn
 
-from kiln.engine.capture.host import Host
-from kiln.engine.capture.signature import Refusal, Trace
-from kiln.engine.capture.trace import trace
+from kiln.engine.trace.host import Host
+from kiln.engine.trace.signature import Refusal, Trace
+from kiln.engine.trace.tracer import trace
 
 X = torch.ones(2, 4)
 

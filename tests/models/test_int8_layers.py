@@ -10,7 +10,6 @@ import kiln
 from devkit.models.checks import assert_matches
 from devkit.models.weights import noise
 from kiln.engine.backends.cpu import int8
-from kiln.engine.backends.cpu.tuning import Choices
 from kiln.engine.runtime.engine import DEFAULT
 
 INNER, OUTER = 256, 72
@@ -45,9 +44,9 @@ def through_kiln(module, x, **options):
     from kiln.engine.hosts.comfy.host import HOST
     from kiln.engine.options import Options
     from kiln.engine.runtime.engine import Setup
-    from kiln.engine.runtime.run import Run
+    from kiln.engine.runtime.runner import Runner
 
-    with Run(HOST, module, Setup(Options(**options))).step(str(x.shape), x.device):
+    with Runner(HOST, module, Setup(Options(**options))).step(str(x.shape), x.device):
         return module(x)
 
 
@@ -75,7 +74,7 @@ def test_a_cpu_computes_the_layer_inside_the_graph(form, monkeypatch):
 def test_either_product_gives_eagers_result(tmp_path, monkeypatch, choice):
     monkeypatch.setenv("KILN_CACHE_DIR", str(tmp_path))
     kiln.free_cache()
-    Choices(tmp_path, DEFAULT.backend(torch.device("cpu"))).path.write_text(json.dumps({"linear int8": choice}))
+    DEFAULT.backend(torch.device("cpu")).tuner.remember("linear int8", choice)
     layer, x = int8_layer(**FORMS["a scale for each row, no bias"]), rows(9)
     assert_matches(lambda: through_kiln(layer, x), layer(x))
     stored = b"".join(file.read_bytes() for file in tmp_path.glob("*.kiln"))

@@ -9,8 +9,8 @@ import kiln
 from devkit.models import load_case, with_lora
 from devkit.models.card import CARD, Card
 from devkit.models.checks import assert_differs, assert_matches, compiled
-from kiln.engine.capture.host import Cast
-from kiln.engine.capture.signature import Signature
+from kiln.engine.trace.host import Cast
+from kiln.engine.trace.signature import Signature
 
 pytestmark = pytest.mark.interpreted
 

@@ -30,7 +30,7 @@ def test_the_image_is_the_hosts(host, stage, tmp_path, monkeypatch, caplog):
     assert torch.equal(case.sample(steps=4), expected)
 
 
-@pytest.mark.parametrize("function", ["runtime.run:Run.__init__", "capture.guard:Guard.__init__"])
+@pytest.mark.parametrize("function", ["runtime.run:Run.__init__", "guard.guard:Guard.__init__"])
 def test_a_vae_decodes_as_usual(host, function):
     vae, latent = load_vae("kl"), noise("latent", (1, 4, 4, 4), 0)
     kiln.free_cache()

@@ -84,7 +84,7 @@ def test_a_replaced_attention_is_traced_and_takes_other_strengths_and_tensors(ho
 
 
 def test_the_look_ahead_gets_past_packed_weights_and_attention_kernels(host, monkeypatch, tmp_path):
-    from kiln.engine.build.look_ahead import LookAhead
+    from kiln.engine.compile.look_ahead import LookAhead
 
     case, ends = stacks.packed_case("flux", 8), []
     monkeypatch.setattr(LookAhead, "run", lambda *args, run=LookAhead.run: ends.append(run(*args)))

@@ -11,7 +11,7 @@ from devkit.matrix import wide
 from devkit.meter import assert_same, counting
 from devkit.models import load_case
 from devkit.models.checks import assert_matches, compiled
-from kiln.engine.diagnostics.peak_memory import trim_heap
+from kiln.engine.report.peak_memory import trim_heap
 from kiln.engine.runtime.engine import DEFAULT
 
 pytestmark = pytest.mark.slow

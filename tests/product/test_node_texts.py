@@ -6,7 +6,6 @@ import pytest
 
 from devkit import prompts
 from devkit.events import progress_texts
-from devkit.host import OLDEST
 from devkit.lab import fresh
 from devkit.server import PromptError
 
@@ -114,15 +113,3 @@ def test_a_report_gives_no_advice_on_an_earlier_workflow(server):
     advice = shown.partition("Details")[0]
     assert all(name in advice for name in ("UNetModel", "AutoencoderKL", "ControlNet", "SD1ClipModel"))
     assert not re.search("Flux|GPU|`after`|--use", advice)
-
-
-@pytest.mark.slow
-@pytest.mark.interpreted
-def test_the_oldest_host_gives_no_notice_of_a_prompt_and_its_texts_are_right_too(start_server):
-    old = start_server(host=OLDEST)
-    for prefix in "ab":
-        prompt = prompts.sampling("flux", prompts.compile_model(), seed=fresh()) | {
-            "report": prompts.node("KilnReport")
-        }
-        shown = texts(old, prompts.renamed(prompt, prefix.__add__))
-    assert all(RAN.search(shown[node]) and "Estimate: " in shown[node] for node in ("bmodel_1", "breport"))

@@ -11,7 +11,7 @@ import torch
 from devkit import prompts
 from devkit.events import progress_texts
 from devkit.paths import ROOT
-from kiln.engine.diagnostics import doctor, prerequisites
+from kiln.engine.report import doctor, prerequisites
 from kiln.engine.runtime.engine import DEFAULT
 
 
@@ -107,9 +107,9 @@ def test_an_old_comfyui_is_told_to_update(host, monkeypatch, caplog):
     import comfyui_version
     import nodes
 
-    monkeypatch.setattr(comfyui_version, "__version__", "0.3.40")
+    monkeypatch.setattr(comfyui_version, "__version__", "0.29.4")
     assert not asyncio.run(nodes.load_custom_node(str(ROOT)))
-    assert "Kiln needs ComfyUI 0.16.3 or later, and this is 0.3.40. Update it" in caplog.records[-1].message
+    assert "Kiln needs ComfyUI 0.30 or later, and this is 0.29.4. Update it" in caplog.records[-1].message
 
 
 def test_on_an_old_torch_a_workflow_runs_and_says_what_to_do(start_server, tmp_path):
@@ -164,6 +164,6 @@ def test_start_up_loads_neither_the_engine_nor_cuda(tmp_path):
     result = subprocess.run([sys.executable, "-c", START_UP], cwd=tmp_path, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert ".nodes.compiling" in result.stdout
-    heavy = (".engine.runtime", ".engine.capture", ".engine.compiler", ".engine.cpu", ".engine.store")
+    heavy = (".engine.runtime", ".engine.trace", ".engine.compile", ".engine.backends", ".engine.store")
     loaded = result.stdout.splitlines()
     assert not [name for name in loaded if name.startswith(("torch", "triton")) or any(part in name for part in heavy)]

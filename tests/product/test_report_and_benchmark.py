@@ -75,8 +75,8 @@ def test_advice_on_an_attention_flag_is_given_only_where_it_is_set(host, monkeyp
 
     from devkit.models import load_case
     from devkit.models.checks import compiled
-    from kiln.engine.diagnostics.reasons import Reason
     from kiln.engine.errors import Code
+    from kiln.engine.report.reasons import Reason
     from kiln.engine.runtime.engine import DEFAULT
 
     case = load_case("flux")

@@ -8,7 +8,7 @@ import pytest
 
 from devkit import prompts
 from devkit.compiler import until
-from devkit.lab import Lab, flux, fresh
+from devkit.lab import flux, fresh
 from devkit.server import HttpError
 
 
@@ -27,17 +27,7 @@ def renumbered(prompt):
     return json.loads(text)
 
 
-@pytest.fixture(scope="module", params=["current", pytest.param("0.16.3", marks=pytest.mark.slow)])
-def either_host(request):
-    if request.param == "current":
-        yield request.getfixturevalue("lab")
-    else:
-        with Lab(host=request.param) as old:
-            yield old
-
-
-def test_new_values_and_numbers_are_no_workflow_change(either_host):
-    lab = either_host
+def test_new_values_and_numbers_are_no_workflow_change(lab):
     lab.compiled(flux(prompts.lora("flux")))
     lab.sample(flux(prompts.lora("flux")))
     changed = flux(prompts.lora("flux", 0.5))
@@ -50,8 +40,7 @@ def test_new_values_and_numbers_are_no_workflow_change(either_host):
     assert rose["pool_frees"] == 1 and not rose["compiles"]
 
 
-def test_another_workflow_empties_the_pool_when_it_starts_and_not_when_it_is_queued(either_host):
-    lab = either_host
+def test_another_workflow_empties_the_pool_when_it_starts_and_not_when_it_is_queued(lab):
     first = lab.queue(flux() | {"pause": prompts.node("Pause", number=fresh(), after=["sampler", 0])})
     lab.wait_for_pause()
     second = flux() | {"pause": prompts.node("Pause", number=fresh())}
@@ -73,8 +62,7 @@ def test_another_workflow_empties_the_pool_when_it_starts_and_not_when_it_is_que
     assert back["disk_loads"] and not back["compiles"]
 
 
-def test_the_hosts_free_empties_the_pool_and_kiln_keeps_no_model(either_host):
-    lab = either_host
+def test_the_hosts_free_empties_the_pool_and_kiln_keeps_no_model(lab):
     for request in ({"unload_models": True}, {"free_memory": True}):
         lab.sample(flux())
         assert pool(lab) and lab.get("/faults/census?DoubleStreamBlock")["DoubleStreamBlock"]
@@ -84,8 +72,7 @@ def test_the_hosts_free_empties_the_pool_and_kiln_keeps_no_model(either_host):
     assert lab.status()["graphs"]
 
 
-def test_the_pool_goes_when_the_host_is_short_of_room(either_host):
-    lab = either_host
+def test_the_pool_goes_when_the_host_is_short_of_room(lab):
     lab.sample(flux())
     lab.post("/faults/need-room", {"times": 0.01})
     assert pool(lab)
@@ -93,16 +80,14 @@ def test_the_pool_goes_when_the_host_is_short_of_room(either_host):
     assert pool(lab) == 0
 
 
-def test_free_cache_as_the_last_node_runs_on_every_queue(either_host):
-    lab = either_host
+def test_free_cache_as_the_last_node_runs_on_every_queue(lab):
     prompt = flux() | {"free": prompts.node("KilnFreeCache", value=["sampler", 0])}
     (text,) = lab.run(prompt)["outputs"]["free"]["text"]
     assert not text.startswith("Freed 0") and pool(lab) == 0 and lab.status()["graphs"] == []
     assert lab.run(prompt)["outputs"]["free"]["text"] == ["Freed 0 bytes and 0 graphs."]
 
 
-def test_free_cache_as_a_pass_through_does_not_make_later_nodes_run_again(either_host):
-    lab = either_host
+def test_free_cache_as_a_pass_through_does_not_make_later_nodes_run_again(lab):
     prompt = flux(prompts.node("KilnFreeCache"))
     prompt["model_2"]["inputs"] = {"value": ["model_1", 0]}
     assert lab.sample(prompt).rose["graph_calls"]

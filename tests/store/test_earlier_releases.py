@@ -13,25 +13,25 @@ from devkit.paths import ROOT
 # call every kernel that it had.
 _CHOICES = {
     **{f"convolution {side}x{side}x16x64": "winograd" for side in (8, 32)},
-    **{f"linear torch.float32 {rows}x64x64": "onednn" for rows in (16, 256)},
+    **{f"linear torch.float32 {rows}x64x64": "matmul" for rows in (16, 256)},
     **{f"attention torch.float32 {tokens}x{tokens}x40": "onednn" for tokens in (64, 512)},
+    "linear int8": "matmul",
 }
-_OWN_KERNELS = {key: choice.replace("onednn", "matmul") for key, choice in _CHOICES.items()}
-RELEASES = {"14cb6e6": _CHOICES, "f59ca35": _OWN_KERNELS | {"linear int8": "matmul"}, "bb7f03c": {}}
+RELEASES = {"f59ca35": _CHOICES, "bb7f03c": {}}
 # The script's blocks, and what their saved graphs call.
 CALLS = {
-    ("14cb6e6", "Block"): [b"kernels.winograd(", b"kernels.linear(", b"kernels.attention("],
-    ("14cb6e6", "Quantised"): [b"comfy_kitchen.int8_linear.default("],
     ("f59ca35", "Block"): [b"kernels.winograd(", b"kernels.matmul("],
     ("f59ca35", "Quantised"): [b"kernels.matmul("],
     # Its smallest graph is one native call.
     ("f59ca35", "Small"): [b"kiln_direct"],
     # Its check of an index would abort the process.
     ("f59ca35", "Gathers"): [b"index out of bounds"],
+    ("bb7f03c", "Block"): [],
+    ("bb7f03c", "Quantised"): [],
     # It has a graph for each whole scale of an IP-Adapter.
     ("bb7f03c", "Adapter"): [],
 }
-USUAL = [("14cb6e6", "Block"), ("f59ca35", "Block"), ("bb7f03c", "Adapter")]
+USUAL = [("f59ca35", "Block"), ("f59ca35", "Small"), ("bb7f03c", "Adapter")]
 
 # Runs under both releases, from the root of each.
 _SCRIPT = """

@@ -12,10 +12,10 @@ import torch
 from torch import nn
 
 from devkit.compiler import until, workers_of
-from kiln.engine.capture.host import Host
 from kiln.engine.options import Options
 from kiln.engine.runtime.engine import DEFAULT, Setup
-from kiln.engine.runtime.run import Run
+from kiln.engine.runtime.runner import Runner
+from kiln.engine.trace.host import Host
 
 pytestmark = pytest.mark.own_workers
 
@@ -46,7 +46,7 @@ class PadsOddLengths(Scale):
 def sample(module, length=16, steps=1, host=None, **options):
     """One run, checked against eager. Returns how far each counter rose."""
     before = Counter(DEFAULT.stats.counters())
-    run = Run(host or Host(), module, Setup(Options(**{"sizes": "per-resolution"} | options)))
+    run = Runner(host or Host(), module, Setup(Options(**{"sizes": "per-resolution"} | options)))
     x = torch.randn(length, 4, generator=torch.Generator().manual_seed(length))
     with torch.inference_mode():
         for _ in range(steps):
@@ -64,7 +64,7 @@ def compiles(module, length=16, **options):
 
 def unload():
     """As after a restart, but the worker stays, since starting one takes longer than these tests."""
-    DEFAULT.traces.clear()
+    DEFAULT.entries.clear()
     DEFAULT.graphs.forget_failures()
     gc.collect()
     assert DEFAULT.graphs.count() == 0
@@ -178,7 +178,7 @@ def test_a_graph_that_never_finishes_is_tried_twice_and_not_on_each_step(monkeyp
     # No worker can even start in this time.
     monkeypatch.setenv("KILN_COMPILE_TIMEOUT", "0.05")
     started = []
-    monkeypatch.setattr("kiln.engine.build.worker.tempfile.mkdtemp", noting_folders(started))
+    monkeypatch.setattr("kiln.engine.compile.worker.tempfile.mkdtemp", noting_folders(started))
     module = Scale()
     for tries in (1, 2, 2):
         rose = sample(module, steps=3)

@@ -9,7 +9,7 @@ import torch
 from devkit import golden
 from devkit.host import is_pinned
 from kiln.engine.backends.base import Backend
-from kiln.engine.build.graphs import exact_name, generic_name
+from kiln.engine.compile.graphs import exact_name, generic_name
 from kiln.engine.ir.program import Program
 
 GOLDEN = json.loads(Path(__file__).with_name("golden.json").read_text(encoding="utf-8"))

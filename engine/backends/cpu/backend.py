@@ -1,41 +1,34 @@
 """The CPU's back end: Inductor's C++ and Kiln's tuned kernels, with activations in a pool."""
 
-from collections.abc import Iterator, Set
+from collections.abc import Callable, Iterator, Set
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 
-from ... import settings
-from ...diagnostics import prerequisites
-from ...diagnostics.peak_memory import trim_heap
 from ...ir.program import Program
 from ...ir.sizes import Expr
 from ...passes.base import Pass
 from ...passes.clamp import ClampedIndices
 from ...passes.heads import MergedHeads
+from ...report import prerequisites
+from ...report.peak_memory import trim_heap
 from ..base import Backend
 from ..graph import Artifact, Kernel
-from . import int8, native, pool, widen
+from ..tuner import Tuner
+from . import int8, native, pool, tuning, widen
 from .facts import processor
 from .strips import InStrips
-from .tuning import Choices
-
-
-class TunedKernels(Pass):
-    """Sends linear layers, attention and convolutions to the fastest kernel that this machine has for them."""
-
-    def __init__(self, backend: Backend, autotune: bool) -> None:
-        self._backend, self._autotune = backend, autotune
-
-    def __call__(self, program: Program) -> Program:
-        from .rules import Rules
-
-        return Rules(Choices(settings.cache_dir(), self._backend), self._autotune).apply(program)
+from .tuned_kernels import TunedKernels
 
 
 class CpuBackend(Backend):
     serves_single_layers = True
+    builders = ("build.py",)
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self.tuner = Tuner(tuning.ThreadClock(), tuning.RULES, lambda: self.cache, lambda: self.identity)
 
     def missing_toolchain(self) -> str | None:
         return prerequisites.missing_toolchain("cpu")
@@ -47,7 +40,7 @@ class CpuBackend(Backend):
         return int8.marked(program)
 
     def passes(self, autotune: bool) -> list[Pass]:
-        return [TunedKernels(self, autotune), MergedHeads(), ClampedIndices()]
+        return [TunedKernels(self.tuner, autotune), MergedHeads(), ClampedIndices()]
 
     def build(self, program: Program, autotune: bool) -> tuple[str, Any, list[Expr]]:
         from .build import build
@@ -57,9 +50,9 @@ class CpuBackend(Backend):
     def load(self, artifact: Artifact) -> Kernel:
         return native.load(artifact.code, {})
 
-    def launch_scope(self, cast_dtypes: Set[torch.dtype]) -> AbstractContextManager[Any]:
+    def launch_scope(self, cast_dtypes: Set[torch.dtype]) -> Callable[[], AbstractContextManager[Any]]:
         # Casts share the pool's pages. From the C heap they would leave it larger after every block.
-        return _widening() if widen.exists() and not widen.DTYPES.isdisjoint(cast_dtypes) else pool.Serving()
+        return pool.Serving if widen.DTYPES.isdisjoint(cast_dtypes) else _widening
 
     def reference_scope(self, program: Program) -> AbstractContextManager[Any]:
         # The host's block takes its memory from elsewhere, so what the pool and the heap keep would add to the peak.
@@ -76,5 +69,5 @@ class CpuBackend(Backend):
 
 @contextmanager
 def _widening() -> Iterator[None]:
-    with pool.Serving(), widen.ByTable():
+    with pool.Serving(), widen.ByTable() if widen.exists() else nullcontext():
         yield

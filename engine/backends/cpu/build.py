@@ -6,10 +6,9 @@ Torch's own artifact leaves the built kernels out, and it starts the C++ compile
 import pickle
 from typing import Any
 
-from torch.utils._pytree import tree_leaves
-
 from ...ir.program import Program
 from ...ir.sizes import Expr
+from ...private import tree_leaves
 from ..inductor import FxGraph
 from ..wrapper import split
 from . import kernels, toolchain

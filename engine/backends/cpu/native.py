@@ -59,11 +59,9 @@ def _open_in(parent: Path | None, name: str, binary: bytes) -> ctypes.CDLL:
 
 def bind(library: ctypes.CDLL, name: str, types: list[str]) -> Callable[..., None]:
     """A function that takes tensors for pointers. The native one returns an error message or null."""
-    return _caller(tuple(types))(_bare(library, name, types))
-
-
-def _bare(library: ctypes.CDLL, name: str, types: list[str]) -> Callable[..., bytes | None]:
-    return ctypes.CFUNCTYPE(ctypes.c_char_p, *map(_C_TYPES.__getitem__, types))((name, library))
+    native = ctypes.CFUNCTYPE(ctypes.c_char_p, *map(_C_TYPES.__getitem__, types))((name, library))
+    vars(function := _caller(tuple(types))(native))["native"] = native
+    return function
 
 
 @functools.cache
@@ -102,10 +100,9 @@ def load(code: dict[str, Any], other_kernels: dict[str, Any]) -> Callable[[list[
     spec = importlib.util.spec_from_loader("kiln_graph", _Source(code["wrapper"]))
     assert spec and spec.loader
     module = importlib.util.module_from_spec(spec)
-    bare = {name: _bare(libraries[library], name, types) for name, (library, types) in code["functions"].items()}
-    functions = {name: _caller(tuple(types))(bare[name]) for name, (_, types) in code["functions"].items()}
-    vars(module).update(functions, **other_kernels, **pickle.loads(code["constants"]))
-    # Small graphs in older files call their functions bare.
-    vars(module).update(kernels=kernels.Kernels(functions), bare=bare, check=_check)
+    functions = {name: bind(libraries[library], name, types) for name, (library, types) in code["functions"].items()}
+    vars(module).update(
+        functions, kernels=kernels.Kernels(functions), **other_kernels, **pickle.loads(code["constants"])
+    )
     spec.loader.exec_module(module)
     return module.call  # type: ignore[no-any-return]

@@ -13,9 +13,10 @@ from ...ir.fakes import hint
 from ...ir.program import Program
 from ...passes.heads import ATTENTION, merging_attention
 from ...passes.rewrite import replace_operators
+from ...private import disable_current_modes, int_mm, is_amx_tile_supported, is_avx512_bf16_supported
+from ..tuner import Candidates, Tuner
 from . import int8, native, toolchain
 from .kernels import NATIVE, Kernels
-from .tuning import Candidates, Choices
 
 # Operators exist in the worker only, to carry these calls through Inductor. A loaded graph calls `Kernels` directly.
 _operators = torch.library.Library("kiln", "FRAGMENT")
@@ -63,16 +64,23 @@ def _is_little(*sizes: Any) -> bool:
 
 def has_bfloat16_vectors() -> bool:
     """Zen 4 and later, for instance. Where there is AMX too, torch's attention uses that."""
-    has_instructions = torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported()
+    has_instructions = is_avx512_bf16_supported() and not is_amx_tile_supported()
     return has_instructions and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
 class Rules:
     """Each takes an operator's arguments, and returns its result computed another way, or None to leave it as it is."""
 
-    def __init__(self, choices: Choices, autotune: bool) -> None:
-        self._choices = choices
-        self._autotune = autotune
+    def __init__(self, tuner: Tuner, autotune: bool) -> None:
+        self._tuner, self._autotune = tuner, autotune
+        self._chosen: dict[str, str] = {}
+
+    def _fastest(self, key: str, candidates: Callable[[], Candidates]) -> str:
+        """The first candidate is torch's own. Their inputs are made only to measure."""
+        if key not in self._chosen:
+            with disable_current_modes():
+                self._chosen[key] = self._tuner.recall(key) or self._tuner.choose(key, candidates())
+        return self._chosen[key]
 
     def apply(self, program: Program) -> Program:
         rules: dict[str, Callable[..., Tensor | None]] = {
@@ -119,7 +127,7 @@ class Rules:
 
         # Laying out a weight takes as long as multiplying some rows with it.
         little = _is_little(math.prod(x.shape[:-1]) + 16, *weight.shape)
-        choice = "matmul" if little else self._choices.fastest(f"linear {x.dtype} {rows}x{inner}x{outer}", candidates)
+        choice = "matmul" if little else self._fastest(f"linear {x.dtype} {rows}x{inner}x{outer}", candidates)
         result: Tensor
         if choice == "onednn":
             result = torch.ops.kiln.linear(x.contiguous(), weight.contiguous(), bias)
@@ -140,15 +148,15 @@ class Rules:
             a, b = _ones(64, 1024), torch.ones(1024, 1024, dtype=torch.int8)
             narrow = a.to(torch.int8)
             return {
-                "torch": lambda: torch._int_mm(narrow, b.t()),
+                "torch": lambda: int_mm(narrow, b.t()),
                 "matmul": lambda: native_kernels("matmul").matmul(a, b, None),
             }
 
         # One size for all, even with max-autotune: at a model's own, the slow one would take minutes to time.
-        if toolchain.own_library("matmul").result() and self._choices.fastest("linear int8", candidates) == "matmul":
+        if toolchain.own_library("matmul").result() and self._fastest("linear int8", candidates) == "matmul":
             result: Tensor = torch.ops.kiln.matmul(x.contiguous(), weight.contiguous(), None)
             return result
-        return torch._int_mm(x.to(torch.int8), weight.contiguous().t()).float()
+        return int_mm(x.to(torch.int8), weight.contiguous().t()).float()
 
     def attention(
         self,
@@ -181,7 +189,7 @@ class Rules:
             }
 
         key = f"attention {q.dtype} {queries}x{keys}x{width}"
-        choice = "onednn" if _is_little(*q.shape, k.shape[2], 16) else self._choices.fastest(key, candidates)
+        choice = "onednn" if _is_little(*q.shape, k.shape[2], 16) else self._fastest(key, candidates)
         if choice != "onednn" or not toolchain.own_library("attention").result():
             return None
         factor = int(q.shape[3]) ** -0.5 if scale is None else float(scale)
@@ -228,7 +236,7 @@ class Rules:
                 "winograd": lambda: native_kernels("winograd").winograd(last, filters, offsets),
             }
 
-        choice = self._choices.fastest(f"convolution {x.dtype} {side}x{side}x{inner}x{outer}", candidates)
+        choice = self._fastest(f"convolution {x.dtype} {side}x{side}x{inner}x{outer}", candidates)
         if choice != "winograd" or not toolchain.own_library("winograd").result():
             return None
         result: Tensor = torch.ops.kiln.winograd(x.float().contiguous(), weight, _offsets(weight, bias))

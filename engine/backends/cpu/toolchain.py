@@ -9,9 +9,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch._inductor import codecache, config, cpu_vec_isa, exc
 
 from ...ir.program import digest
+from ...private import (
+    CppCodeCache,
+    CppCompileError,
+    CppPythonBindingsCodeCache,
+    VecISA,
+    codecache,
+    config,
+    valid_vec_isa_list,
+)
 from ...store.cache import Cache
 from ...store.sources import source_hash
 from .facts import processor
@@ -26,13 +34,13 @@ HELPERS = ("pool", "widen")
 _background = ThreadPoolExecutor(1)
 
 
-class _Library(codecache.CppCodeCache):
+class _Library(CppCodeCache):
     cache: dict[str, Any] = {}  # noqa: RUF012
-    cpp_compile_command_flags = codecache.CppPythonBindingsCodeCache.cpp_compile_command_flags
+    cpp_compile_command_flags = CppPythonBindingsCodeCache.cpp_compile_command_flags
 
     @classmethod
     def _get_uncompiled_header(cls, device: str) -> str | None:
-        return codecache.CppPythonBindingsCodeCache._get_uncompiled_header(device)
+        return CppPythonBindingsCodeCache._get_uncompiled_header(device)
 
     @classmethod
     def _load_library(cls, path: str, key: str) -> Any:
@@ -47,14 +55,14 @@ def graph_library(source: str) -> bytes:
     prepare()
     try:
         return compile_library(source)
-    except exc.CppCompileError as error:
+    except CppCompileError as error:
         # Its own first line says only that there was an error.
         causes = re.findall(r"^.*(?:error\b|cannot find).*$", error.output, flags=re.M)
         raise RuntimeError(f"C++: {(causes or ['no message'])[0][-200:]}") from error
 
 
 def _cache() -> Cache:
-    return Cache(source_hash(prepare.__wrapped__)[:6])
+    return Cache(source_hash([Path(__file__)])[:6])
 
 
 def _cache_name(*parts: object) -> str:
@@ -73,9 +81,9 @@ def prepare() -> None:
         try:
             compile_library('#include <torch/csrc/inductor/cpp_prefix.h>\nextern "C" void trial() {}')
             _cache().write(mark, b"")
-        except exc.CppCompileError:
+        except CppCompileError:
             config.cpp.vec_isa_ok = None
-            cpu_vec_isa.valid_vec_isa_list.cache_clear()
+            valid_vec_isa_list.cache_clear()
 
 
 def _precompile_without_linking() -> None:
@@ -86,7 +94,7 @@ def _precompile_without_linking() -> None:
 
 def _remember_probes() -> None:
     """Some extensions are probed whatever the setting. Only passes are kept, since a failure may not last."""
-    probe = cpu_vec_isa.VecISA.check_build
+    probe = VecISA.check_build
 
     def check_build(isa: Any, code: str) -> bool:
         mark = _cache_name("probe", isa.build_arch_flags(), code)
@@ -96,7 +104,7 @@ def _remember_probes() -> None:
             _cache().write(mark, b"")
         return True
 
-    cpu_vec_isa.VecISA.check_build = check_build
+    VecISA.check_build = check_build
 
 
 def start_helpers() -> None:
@@ -118,7 +126,7 @@ def own_library(name: str) -> "Future[bytes | None]":
         if binary is None:
             try:
                 binary = compile_library("".join(Path(__file__).with_name(f).read_text("utf-8") for f in files))
-            except exc.CppCompileError as error:
+            except CppCompileError as error:
                 print(error, file=sys.stderr)
                 return None
             _cache().write(_cache_name(name), binary)

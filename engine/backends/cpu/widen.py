@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from ...private import DispatchKey, DispatchKeySet, TorchDispatchMode
 
 DTYPES = frozenset({torch.float8_e4m3fn, torch.float8_e5m2})
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -55,5 +56,5 @@ class ByTable(TorchDispatchMode):
             if func.namespace != "aten" and all(type(v) in _PLAIN for v in asked if isinstance(v, Tensor)):
                 # A custom operator that dequantises makes the conversion inside.
                 with self:
-                    return func.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args, **kwargs)
+                    return func.redispatch(DispatchKeySet(DispatchKey.CPU), *args, **kwargs)
         return func(*args, **kwargs)

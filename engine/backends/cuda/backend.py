@@ -9,28 +9,28 @@ from typing import Any
 import torch
 
 from ... import settings
-from ...capture.host import Host
-from ...capture.signature import Trace
-from ...diagnostics import prerequisites
 from ...ir.program import Program
 from ...ir.sizes import Expr
 from ...passes.base import Pass
 from ...passes.heads import MergedHeads
 from ...passes.joins import JoinedLast, SeparateLinears
+from ...report import prerequisites
 from ..base import Backend
-from ..graph import Artifact, Binding, Kernel
+from ..executable import Executable
+from ..graph import Artifact, Kernel
 from . import write_back
 from .epilogues import GeluEpilogue
 from .joined_linears import JoinedLinears
 from .kitchen import KitchenElementwise, QuantisedLayers
-from .load import TritonGraph, load_torchs_artifact
-from .replay import Replayer
+from .load import TritonGraph
+from .replay import Replayed, Replayer
 
 _ROOM = 4 * 2**30
 
 
 class CudaBackend(Backend):
     worker_uses_device = True
+    builders = ("build.py", "write_back.py")
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
@@ -40,7 +40,7 @@ class CudaBackend(Backend):
 
     @functools.cached_property
     def serves_single_layers(self) -> bool:  # type: ignore[override]
-        """Not without a compiler: a graph file from an earlier release has none for them, and has to go on working."""
+        """Not without a compiler, since a graph file may have none for them."""
         return "layers" not in settings.disabled() and not (self.unsupported() or self.missing_toolchain())
 
     def unsupported(self) -> str | None:
@@ -90,16 +90,12 @@ class CudaBackend(Backend):
 
     def load(self, artifact: Artifact) -> Kernel:
         with torch.inference_mode(False):
-            return (
-                TritonGraph(self, artifact.code) if artifact.kind == "triton" else load_torchs_artifact(artifact.code)
-            )
+            return TritonGraph(artifact.code, self.cache, self.identity, self.tuner)
 
-    def replayed(
-        self, host: Host, module: torch.nn.Module, trace: Trace, binding: Binding, captures: bool = True
-    ) -> Kernel:
-        if not (self.can_replay and trace.is_on_one_device):
-            return binding.graph.kernel
-        return functools.partial(self._replayer.run, host, module, trace, binding, captures)
+    def replayed(self, inner: Executable, program: Program, name: str) -> Executable:
+        return (
+            Replayed(self._replayer, inner, program, name) if self.can_replay and program.is_on_one_device() else inner
+        )
 
     def is_capturing(self) -> bool:
         return self.can_replay and torch.cuda.is_current_stream_capturing()

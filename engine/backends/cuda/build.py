@@ -7,12 +7,9 @@ import pickle
 from pathlib import Path
 from typing import Any
 
-from torch._inductor import config
-from torch._inductor.async_compile import AsyncCompile
-from torch._inductor.codecache import PyCodeCache
-
 from ...ir.program import Program
 from ...ir.sizes import Expr
+from ...private import AsyncCompile, PyCodeCache, config
 from .. import wrapper
 from ..cpu import toolchain
 from ..inductor import FxGraph

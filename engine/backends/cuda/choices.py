@@ -13,6 +13,7 @@ from ... import settings
 from ...ir.distance import agree
 from ...ir.execute import with_strides
 from ...ir.program import ATTENTION_BACKENDS, Program
+from ...private import addmm_activation, gelu_
 from ..tuner import Tuner
 
 Candidates = dict[str, Callable[..., Tensor]]
@@ -118,12 +119,12 @@ def _attend(kind: str, scale: float | None, strides: tuple[int, ...], *tensors: 
 
 
 def gelu_afterwards(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    return torch._C._nn.gelu_(torch.addmm(bias, x, weight.t()), approximate="tanh")  # type: ignore[no-any-return, attr-defined]
+    return gelu_(torch.addmm(bias, x, weight.t()), approximate="tanh")  # type: ignore[no-any-return, attr-defined]
 
 
 def _gelu_as_epilogue(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """cuBLASLt's, which is the tanh approximation."""
-    return torch._addmm_activation(bias, x, weight.t(), use_gelu=True)
+    return addmm_activation(bias, x, weight.t(), use_gelu=True)
 
 
 _LINEAR_GELU: Candidates = {"a separate GELU": gelu_afterwards, "a GELU epilogue": _gelu_as_epilogue}

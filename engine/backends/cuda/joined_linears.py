@@ -5,7 +5,6 @@ from typing import Any
 
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.utils._pytree import tree_map_only
 
 from ...ir.program import Program
 from ...ir.values import Values, hoisted, operands_of
@@ -13,6 +12,7 @@ from ...passes.base import Pass
 from ...passes.heads import ATTENTION
 from ...passes.joins import CAT, LINEAR
 from ...passes.rewrite import Rewriter
+from ...private import tree_map_only
 from .operators import operator
 from .products import joined_linear
 

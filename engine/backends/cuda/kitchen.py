@@ -10,6 +10,7 @@ from ...ir import execute
 from ...ir.program import Program
 from ...passes.base import Pass
 from ...passes.rewrite import replace_operators
+from ...private import int_mm
 
 _NORMS = ("adaln", "rms_adaln")
 # Their forms that make a new tensor are opened by the tracer, and so are part of a graph's name.
@@ -83,7 +84,7 @@ def _int8_linear(
     rows = x.reshape(-1, inputs).float()
     steps = (rows.abs().amax(-1, keepdim=True) / 127).clamp(min=1e-30)
     integers = (rows / steps).round().clamp(-128, 127).to(torch.int8)
-    sums = torch._int_mm(integers.contiguous(), weight.contiguous().t())
+    sums = int_mm(integers.contiguous(), weight.contiguous().t())
     result = sums * (steps * weight_scale.float().reshape(-1))
     result = result if bias is None else result + bias.float().reshape(-1)
     return result.to(_dtype(code)).reshape(*x.shape[:-1], outputs)

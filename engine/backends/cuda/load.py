@@ -3,8 +3,6 @@
 import hashlib
 import json
 import pickle
-import sys
-import tempfile
 import threading
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,9 +12,9 @@ import torch
 from ... import settings
 from ...ir.program import digest
 from ...ir.sizes import span
-from ..base import Backend
+from ...store.cache import Cache
 from ..cpu import native
-from ..graph import Kernel, Update
+from ..tuner import Tuner
 from . import write_back
 from .choices import Choices
 from .products import joined_linear
@@ -38,16 +36,16 @@ class StoredKernel(NamedTuple):
 class TritonGraph:
     """Inductor times a kernel's launch settings at its first launch. The winners are kept for this kind of card."""
 
-    def __init__(self, backend: Backend, code: dict[str, Any]) -> None:
+    def __init__(self, code: dict[str, Any], cache: Cache, identity: str, tuner: Tuner) -> None:
         stored = {name: StoredKernel(*fields) for name, fields in code["kernels"].items()}
         content = hashlib.sha256(b"".join(kernel.pickled for kernel in stored.values())).hexdigest()
-        self._cache, self._mark = backend.cache, digest("launch settings", content, backend.identity)
+        self._cache, self._mark = cache, digest("launch settings", content, identity)
         winners = json.loads(self._cache.read(self._mark) or "{}")
-        with _folder() as folder:
+        with settings.scratch_folder() as folder:
             kernels = {name: _loaded(kernel, winners.get(name), Path(folder)) for name, kernel in stored.items()}
         self._untuned = {name: kernel for name, kernel in kernels.items() if len(kernel.launchers) > 1}
         self._tuning = threading.Lock()
-        own = {"choices": Choices(backend.tuner), "joined_linear": joined_linear}
+        own = {"choices": Choices(tuner), "joined_linear": joined_linear}
         self._call, self._sizes = native.load(code, kernels | own), code["sizes"]
         self._recipe: write_back.Recipe | None = code.get("updates")
 
@@ -56,16 +54,6 @@ class TritonGraph:
         return bool(self._untuned)
 
     def __call__(self, inputs: list[Any]) -> Any:
-        if not self._recipe:
-            return self.deferring(inputs)
-        count, written = self._recipe
-        targets, results = [inputs[self._sizes + number] for number, *_ in written], self.deferring(inputs)
-        for place, target in enumerate(targets, count):
-            if isinstance(results[place], Update):
-                results[place] = results[place].write(target, torch.empty_like(target))
-        return results
-
-    def deferring(self, inputs: list[Any]) -> Any:
         for index in range(self._sizes, len(inputs)):
             if inputs[index].data_ptr() % _ALIGNMENT:
                 inputs[index] = _moved(inputs[index])
@@ -83,14 +71,9 @@ class TritonGraph:
             return outputs
 
 
-def _folder() -> "tempfile.TemporaryDirectory[str]":
-    # A virus scanner may still have a file open.
-    return tempfile.TemporaryDirectory(prefix="kiln-", dir=settings.temporary_dir(), ignore_cleanup_errors=True)
-
-
 def _loaded(stored: StoredKernel, winner: str | None, folder: Path) -> Any:
     def from_source() -> Any:
-        from torch._inductor.codecache import PyCodeCache
+        from ...private import PyCodeCache
 
         return getattr(PyCodeCache.load(stored.source), stored.name)
 
@@ -113,27 +96,3 @@ def _moved(tensor: torch.Tensor) -> torch.Tensor:
     """The same layout in new memory, which is aligned."""
     layout = tensor.shape, tensor.stride()
     return tensor.as_strided((span(*layout),), (1,)).clone().as_strided(*layout)
-
-
-def load_torchs_artifact(code: bytes) -> Kernel:
-    """Torch's own artifact, which files from earlier releases hold for a GPU."""
-    from torch._inductor import CompiledArtifact, config
-    from torch._inductor.codecache import PyCodeCache
-
-    before = set(map(id, PyCodeCache.modules))
-    with _folder() as folder, config.patch(compile_threads=1):
-        path = Path(folder) / "artifact"
-        path.write_bytes(code)
-        compiled = CompiledArtifact.load(path=str(path), format="binary")
-    modules = [module for module in PyCodeCache.modules if id(module) not in before]
-    # From here on the graph alone holds its modules, so dropping it frees them.
-    for module in modules:
-        PyCodeCache.modules.remove(module)
-        PyCodeCache.modules_no_attr.pop(module.__file__, None)
-        PyCodeCache.linemaps.pop(module.__file__, None)
-        sys.modules.pop(module.__name__, None)
-
-    def kernel(inputs: list[Any], held: list[Any] = modules) -> Any:
-        return compiled(*inputs)
-
-    return kernel

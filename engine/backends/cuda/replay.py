@@ -15,14 +15,13 @@ from typing import Any
 
 import torch
 
-from ...capture.host import Host
-from ...capture.signature import Trace
-from ...diagnostics.stats import log
 from ...errors import first_line
 from ...ir.distance import agree
 from ...ir.execute import copy_into
+from ...ir.program import Program
 from ...ir.sizes import span
-from ..graph import Binding
+from ...report.stats import log
+from ..executable import Caller, Executable, as_tensors
 
 _ALIGNMENT = 512
 # Weights that are streamed or cast keep moving. After this many captures in quick succession a block makes no more.
@@ -99,73 +98,86 @@ class _Capture:
         return 0 if self.replays >= _SHORT_CAPTURE_REPLAYS else self.wasted + (self.replay is not None)
 
 
+class Replayed:
+    """The executable that replays another. Each module that it serves has a capture of its own."""
+
+    def __init__(self, replayer: "Replayer", inner: Executable, program: Program, name: str) -> None:
+        self._replayer, self.inner, self.program, self.name = replayer, inner, program, name
+        self.activations = sorted(set(range(len(program.inputs))) - set(program.weights))
+
+    def __call__(self, inputs: Sequence[Any], call: Caller) -> list[Any]:
+        return self._replayer.run(self, inputs, call)
+
+    def launch(self, inputs: Sequence[Any], call: Caller) -> list[torch.Tensor]:
+        return as_tensors(self.inner(inputs, call), inputs, self.program)
+
+
 class _DevicePool:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.recorder = CudaRecorder(device)
         self.staging = torch.empty(0, dtype=torch.uint8, device=device)
-        self.captures: weakref.WeakKeyDictionary[Binding, weakref.WeakKeyDictionary[Any, _Capture]]
+        self.captures: weakref.WeakKeyDictionary[Replayed, weakref.WeakKeyDictionary[Any, _Capture]]
         self.captures = weakref.WeakKeyDictionary()
 
     def size(self) -> int:
         return self.staging.numel() + int(self.recorder.bytes)
 
-    def run(self, host: Host, module: Any, trace: Trace, binding: Binding, captures: bool, arguments: list[Any]) -> Any:
-        inputs = arguments[len(binding.sizes) :]
-        addresses = [inputs[index].data_ptr() for index in trace.program.weights]
-        by_block = self.captures.setdefault(binding, weakref.WeakKeyDictionary())
-        capture = by_block.get(module)
-        if not captures:
-            is_ready = capture and capture.replay and capture.addresses == addresses
-            return self._replay(trace, capture, inputs) if capture and is_ready else binding.graph.kernel(arguments)
+    def run(self, work: Replayed, inputs: Sequence[Any], call: Caller) -> list[Any]:
+        addresses = [inputs[index].data_ptr() for index in work.program.weights]
+        by_block = self.captures.setdefault(work, weakref.WeakKeyDictionary())
+        capture = by_block.get(call.module)
         if capture is None or capture.addresses != addresses:
             # The first call at these addresses is an ordinary one: only weights that stay put are worth a capture.
-            by_block[module] = _Capture(addresses, capture.wasted_after_move() if capture else 0)
-            return binding.graph.kernel(arguments)
+            if call.may_capture:
+                by_block[call.module] = _Capture(addresses, capture.wasted_after_move() if capture else 0)
+            return work.inner(inputs, call)
         if capture.wasted >= _MAX_SHORT_CAPTURES or torch.cuda.is_current_stream_capturing():
-            return binding.graph.kernel(arguments)
+            return work.inner(inputs, call)
         if capture.replay:
             capture.replays += 1
-            return self._replay(trace, capture, inputs)
-        expected = binding.graph.kernel(list(arguments))
+            return self._replay(work, capture, inputs)
+        if not call.may_capture:
+            return work.inner(inputs, call)
+        expected = work.launch(inputs, call)
         try:
-            with host.outside_scopes():
-                self._capture(trace, binding, capture, inputs, expected)
+            with call.outside_scopes():
+                self._capture(work, capture, inputs, expected, call)
                 # The recorder's warm-up has left the right results there, which would pass for a replay's.
                 self.staging.fill_(255)
-                if not all(map(agree, self._replay(trace, capture, inputs), expected)):
+                if not all(map(agree, self._replay(work, capture, inputs), expected)):
                     raise RuntimeError("the replay gave another result")
         except Exception as error:
-            log.warning("Kiln runs %s without CUDA graph replay: %s", binding.block, first_line(error))
+            log.warning("Kiln runs %s without CUDA graph replay: %s", work.name, first_line(error))
             capture.replay, capture.wasted = None, _MAX_SHORT_CAPTURES
         return expected
 
-    def _capture(self, trace: Trace, binding: Binding, capture: _Capture, inputs: list[Any], outputs: Any) -> None:
-        if name := next((name for name, *_ in trace.program.ops if _WAITS.match(name)), None):
+    def _capture(self, work: Replayed, capture: _Capture, inputs: Sequence[Any], outputs: Any, call: Caller) -> None:
+        if name := next((name for name, *_ in work.program.ops if _WAITS.match(name)), None):
             raise RuntimeError(f"{name} waits for the device")
         used = sum(bool(each.replay) for by_block in self.captures.values() for each in by_block.values())
         if len(self.recorder.graphs) - used > max(used, _MAX_UNUSED):
             self._forget_captures()
             self.recorder.close()
             self.recorder = CudaRecorder(self.device)
-        staged = self._stage([*(inputs[index] for index in trace.activations), *outputs])
-        capture.inputs, capture.outputs = staged[: len(trace.activations)], staged[len(trace.activations) :]
+        staged = self._stage([*(inputs[index] for index in work.activations), *outputs])
+        capture.inputs, capture.outputs = staged[: len(work.activations)], staged[len(work.activations) :]
         static = list(inputs)
-        for index, buffer in zip(trace.activations, capture.inputs, strict=True):
+        for index, buffer in zip(work.activations, capture.inputs, strict=True):
             copy_into(buffer, inputs[index])
             static[index] = buffer
-        kernel, sizes, results = binding.graph.kernel, binding.sizes, capture.outputs
+        results = capture.outputs
 
-        def work() -> None:
-            for buffer, output in zip(results, kernel([*sizes, *static]), strict=True):
+        def launch() -> None:
+            for buffer, output in zip(results, work.launch(static, call), strict=True):
                 copy_into(buffer, output)
 
-        capture.replay = self.recorder.capture(work)
+        capture.replay = self.recorder.capture(launch)
 
-    def _replay(self, trace: Trace, capture: _Capture, inputs: list[Any]) -> list[torch.Tensor]:
+    def _replay(self, work: Replayed, capture: _Capture, inputs: Sequence[Any]) -> list[torch.Tensor]:
         assert capture.replay
         self.recorder.begin()
-        for buffer, index in zip(capture.inputs, trace.activations, strict=True):
+        for buffer, index in zip(capture.inputs, work.activations, strict=True):
             copy_into(buffer, inputs[index])
         capture.replay()
         outputs = [buffer.clone() for buffer in capture.outputs]
@@ -198,12 +210,12 @@ class Replayer:
         self._device, self._lock = device, threading.RLock()
         self._pool: _DevicePool | None = None
 
-    def run(self, host: Host, module: Any, trace: Trace, binding: Binding, captures: bool, arguments: list[Any]) -> Any:
+    def run(self, work: Replayed, inputs: Sequence[Any], call: Caller) -> list[Any]:
         with self._lock:
-            if not (captures or self._pool):
-                return binding.graph.kernel(arguments)
+            if not (call.may_capture or self._pool):
+                return work.inner(inputs, call)
             self._pool = self._pool or _DevicePool(self._device)
-            return self._pool.run(host, module, trace, binding, captures, arguments)
+            return self._pool.run(work, inputs, call)
 
     def size(self) -> int:
         pool = self._pool

@@ -8,7 +8,7 @@ from typing import Any
 
 from ...ir.program import Operand, Program
 from ...ir.values import Values
-from ..graph import Update
+from ..executable import Update
 
 # How many outputs the block has. Then for each input that it writes into: its number, and where among the graph's
 # results its new value stands, or else its value so far, the addend and perhaps a factor.

@@ -2,8 +2,8 @@
 
 from comfy.cli_args import args
 
-from ...diagnostics.reasons import Reason
 from ...errors import Code
+from ...report.reasons import Reason
 
 _CHUNKED_ATTENTION = ("use_split_cross_attention", "use_quad_cross_attention")
 

@@ -7,8 +7,8 @@ import comfy.ldm.modules.diffusionmodules.model as vae_model
 import torch
 from comfy.cli_args import args
 
-from ...capture.host import Substitute
-from ...capture.plain import unwrapped
+from ...guard.plain import unwrapped
+from ...trace.host import Substitute
 from . import contract
 
 # Chunks under 32 MiB would come from the C heap, which the results between them then keep from being reused.

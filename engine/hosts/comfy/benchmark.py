@@ -8,10 +8,10 @@ from typing import Any
 import comfy.model_management
 import torch
 
-from ...diagnostics import payoff
-from ...diagnostics.peak_memory import PeakMemory
-from ...diagnostics.summary import Summary
 from ...ir.distance import between
+from ...report import payoff
+from ...report.peak_memory import PeakMemory
+from ...report.summary import Summary
 from ...runtime.engine import DEFAULT
 from . import model as kiln_model
 from . import sampling

@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...diagnostics.gain import Gain
-from ...diagnostics.summary import Summary
+from ...report.gain import Gain
+from ...report.summary import Summary
 from . import workflow
 
 # These run in each prompt, and speak of that moment.
@@ -20,7 +20,7 @@ _FREED = "Kiln's cache has been freed since."
 
 
 @dataclass(eq=False)
-class Entry:
+class Message:
     text: str
     # Only for a run of a model.
     summary: Summary | None = None
@@ -42,7 +42,7 @@ class Card:
     kind: str
     signature: str
     # With the id and the name of the node that each came from.
-    entries: list[tuple[Entry, str, str]] = field(default_factory=list)
+    entries: list[tuple[Message, str, str]] = field(default_factory=list)
     progress: str = ""
 
 
@@ -88,13 +88,13 @@ class Board:
                         for owner in self.owners(card.signature, source):
                             self._put(self.cards[owner], entry, source)
 
-    def add(self, owner: str, entry: Entry, executing: str | None) -> None:
+    def add(self, owner: str, entry: Message, executing: str | None) -> None:
         source = self._listed(executing) or owner
         entry.prompt_id, entry.source = self.prompt_id, self._signatures[source]
         card = self.cards[owner]
         card.progress = ""
 
-        def stays(old: Entry, old_source: str) -> bool:
+        def stays(old: Message, old_source: str) -> bool:
             if old_source != source:
                 # What the node said before it was used gives way.
                 return old_source != owner and source != owner
@@ -108,7 +108,7 @@ class Board:
         if entry.summary or all(each[1] != source for each in card.entries):
             self._put(card, entry, source)
 
-    def _put(self, card: Card, entry: Entry, source: str) -> None:
+    def _put(self, card: Card, entry: Message, source: str) -> None:
         if all(each[0] is not entry for each in card.entries):
             node = self._prompt[source]
             title = meta.get("title") if isinstance(meta := node.get("_meta"), dict) else None

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 from ... import forks
-from ...diagnostics.stats import log
+from ...report.stats import log
 from . import contract, workflow
-from .board import Board, Entry
+from .board import Board, Message
 
 _KEPT = 256
 STOPPED = "It was stopped before it had finished."
@@ -77,7 +77,7 @@ class Boards:
                 return
             unfinished = [owner for owner, card in board.cards.items() if card.progress]
             for owner in unfinished:
-                board.add(owner, Entry(STOPPED, is_finished=False), _executing())
+                board.add(owner, Message(STOPPED, is_finished=False), _executing())
             self.running = None
             board.end()
             if board.cards:
@@ -93,7 +93,7 @@ class Boards:
             send("kiln.status", board.message(owner), board.client_id)
         send("kiln.texts", board.snapshot(), board.client_id)
 
-    def add(self, signature: str, entry: Entry, executing: str | None = None) -> None:
+    def add(self, signature: str, entry: Message, executing: str | None = None) -> None:
         with self._lock:
             if board := self.running:
                 executing = executing or _executing()
@@ -108,7 +108,7 @@ class Boards:
                     board.cards[owner].progress = text
                 self._publish(board, owners)
 
-    def reword(self, entry: Entry, text: str) -> None:
+    def reword(self, entry: Message, text: str) -> None:
         with self._lock:
             entry.text = text
             for board in self._kept:
@@ -136,3 +136,6 @@ class Boards:
     def snapshots(self, client_id: str) -> list[dict[str, Any]]:
         with self._lock:
             return [board.snapshot() for board in self._kept if board.client_id == client_id]
+
+
+boards = Boards()

@@ -7,7 +7,8 @@ import functools
 import importlib
 import inspect
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 _ABSENT = object()
@@ -21,14 +22,40 @@ class Feature(NamedTuple):
     # Each name, with None or with the way in which Kiln calls it. `a, b=` passes `a` by position and `b` by keyword,
     # `&` joins ways that must all fit, and `|` ways of which one must.
     uses: Mapping[str, str | None]
-    # Attributes of objects and keys of dicts, which exist only once a model is loaded, by a module that names them.
-    mentions: Mapping[str, str] = {}
+    # For attributes that only objects have: a probe that gives those which it finds, and the ones that Kiln needs.
+    probes: Mapping[Callable[[], set[str]], str] = {}
     # Parts that later hosts added. Each counts if the host has any of the names before it.
     later: tuple[tuple[str, "Feature"], ...] = ()
 
 
-def _if_present(name: str, way: str | None) -> tuple[str, Feature]:
-    return name, Feature("", {name: way})
+@functools.cache
+def _asked_of_a_layer() -> set[str]:
+    """By the host's cast, on the CPU."""
+    import torch
+
+    asked, norm = set(), find(f"{_OPS}:manual_cast.LayerNorm")
+
+    def note(layer: Any, name: str) -> Any:
+        asked.add(name)
+        return norm.__getattribute__(layer, name)
+
+    layer = type("Layer", (norm,), {"__getattribute__": note})(1, device="cpu", dtype=torch.float32)
+    asked.clear()
+    find(f"{_OPS}:cast_bias_weight")(layer, dtype=torch.float32, device=torch.device("cpu"))
+    return asked
+
+
+@functools.cache
+def _of_a_patcher() -> set[str]:
+    import torch
+
+    cpu = torch.device("cpu")
+    return set(dir(find(_PATCHER)(torch.nn.Module(), cpu, cpu)))
+
+
+@functools.cache
+def _of_a_lora() -> set[str]:
+    return set(dir(find("comfy.model_patcher:LowVramPatch")("", {})))
 
 
 _OPS, _MANAGEMENT, _PREFETCH = "comfy.ops", "comfy.model_management", "comfy.model_prefetch"
@@ -60,23 +87,10 @@ BLOCKS = Feature(
         _ATTENTION: None,
         "comfy.ldm.modules.diffusionmodules.model": None,
     },
-    {_OPS: "_v weight_function bias_function cuda_malloc"},
+    {_asked_of_a_layer: "_v weight_function bias_function"},
 )
 
 CLEAN_UP_LAYERS = "comfy_modules"
-_TRANSFERS = Feature(
-    "",
-    {
-        f"{_OPS}:cast_modules_with_vbar": "comfy_modules, dtype, device, bias_dtype, non_blocking",
-        f"{_PREFETCH}:cleanup_prefetched_modules": f"{CLEAN_UP_LAYERS} | module, comfy_modules",
-        f"{_PREFETCH}:PREFETCH_QUEUES": None,
-        f"{_PREFETCH}:make_prefetch_queue": None,
-        f"{_PREFETCH}:prefetch_queue_pop": None,
-        f"{_MANAGEMENT}:loaded_models": "",
-        "comfy.model_patcher:ModelPatcherDynamic.partially_unload_ram": "self, ram_to_unload",
-    },
-    {_OPS: "_prefetch signature xfer_dest", "comfy.model_patcher": "prepared_patches"},
-)
 _SCOPES = Feature(
     "",
     {
@@ -93,12 +107,18 @@ DYNAMIC_VRAM = Feature(
         "comfy_aimdo.model_vbar:vbar_fault": "alloc",
         "comfy_aimdo.model_vbar:vbar_signature_compare": "a, b",
         "comfy_aimdo.model_vbar:vbar_unpin": "alloc",
+        f"{_OPS}:cast_modules_with_vbar": "comfy_modules, dtype, device, bias_dtype, non_blocking",
+        f"{_PREFETCH}:cleanup_prefetched_modules": f"{CLEAN_UP_LAYERS} | module, comfy_modules",
+        f"{_PREFETCH}:PREFETCH_QUEUES": None,
+        f"{_PREFETCH}:make_prefetch_queue": None,
+        f"{_PREFETCH}:prefetch_queue_pop": None,
+        f"{_MANAGEMENT}:loaded_models": "",
+        "comfy.model_patcher:ModelPatcherDynamic.partially_unload_ram": "self, ram_to_unload",
     },
-    {_OPS: "_v_signature _lowvram_function"},
+    {_of_a_lora: "prepared_patches"},
     (
-        (f"{_PREFETCH} {_OPS}:cast_modules_with_vbar", _TRANSFERS),
         (f"{_PREFETCH}:malloc_graph_begin {_PREFETCH}:MALLOC_GRAPHS", _SCOPES),
-        _if_present(f"{_PREFETCH}:pause_malloc_graph", ""),
+        (f"{_PREFETCH}:pause_malloc_graph", Feature("", {f"{_PREFETCH}:pause_malloc_graph": ""})),
     ),
 )
 
@@ -113,11 +133,7 @@ MODEL = Feature(
         "comfy.patcher_extension:WrappersMP.PREPARE_SAMPLING": None,
         "comfy.patcher_extension:WrappersMP.APPLY_MODEL": None,
     },
-    {
-        "comfy.patcher_extension": "class_obj wrappers",
-        "comfy.model_base": "diffusion_model latent_format APPLY_MODEL",
-        "comfy.model_patcher": "load_device",
-    },
+    {_of_a_patcher: "load_device"},
 )
 
 _MARKS = {f"{_PATCHER}.clone": "self", f"{_PATCHER}.set_attachments": "self, key, attachment"}
@@ -128,7 +144,7 @@ VAE = Feature(
         **{f"comfy.sd:VAE.{name}": None for name in ("decode", "encode", "decode_tiled", "encode_tiled")},
         **_MARKS,
     },
-    {"comfy.sd": "first_stage_model patcher", "comfy.model_patcher": "attachments"},
+    {_of_a_patcher: "attachments"},
 )
 
 CLIP = Feature(
@@ -139,7 +155,7 @@ CLIP = Feature(
         "comfy.sd:CLIP.encode_from_tokens_scheduled": None,
         **_MARKS,
     },
-    {"comfy.sd": "cond_stage_model patcher", "comfy.model_patcher": "attachments"},
+    {_of_a_patcher: "attachments"},
 )
 
 CONTROL_NET = Feature(
@@ -153,10 +169,7 @@ CONTROL_NET = Feature(
         "comfy.controlnet:ControlLora": None,
         **_MARKS,
     },
-    {
-        "comfy.controlnet": "control_model control_model_wrapped previous_controlnet latent_format",
-        "comfy.model_patcher": "attachments",
-    },
+    {_of_a_patcher: "attachments"},
 )
 
 ATTENTION = Feature(
@@ -186,7 +199,7 @@ ROOM = Feature(
         "comfy.model_base:BaseModel.memory_required": None,
         "comfy.model_base:BaseModel.get_dtype": "self",
     },
-    {"comfy.model_patcher": "patches object_patches weight_wrapper_patches", "comfy.model_base": "manual_cast_dtype"},
+    {_of_a_patcher: "patches object_patches weight_wrapper_patches"},
 )
 
 SAMPLING = Feature(
@@ -199,27 +212,18 @@ SAMPLING = Feature(
     },
 )
 
-_CACHING = Feature(
-    "",
-    {
-        "comfy_api.latest._caching:CacheProvider.on_prompt_start": "self, prompt_id",
-        "comfy_api.latest._caching:CacheProvider.on_prompt_end": "self, prompt_id",
-        "comfy_api.latest:ComfyAPI_latest.Caching.register_provider": "self, provider",
-        "execution:PromptQueue.get_current_queue_volatile": "self",
-    },
-)
 PROMPTS = Feature(
     "a change of workflow frees no memory",
     {
         "comfy_api.latest:ComfyAPI": "",
-        "execution:PromptQueue.get": None,
-        "execution:PromptQueue.task_done": None,
+        "comfy_api.latest._caching:CacheProvider.on_prompt_start": "self, prompt_id",
+        "comfy_api.latest._caching:CacheProvider.on_prompt_end": "self, prompt_id",
+        "comfy_api.latest:ComfyAPI_latest.Caching.register_provider": "self, provider",
+        "execution:PromptQueue.get_current_queue_volatile": "self",
         "execution:PromptQueue.get_tasks_remaining": "self",
         "folder_paths:supported_pt_extensions": None,
         "folder_paths:folder_names_and_paths": None,
     },
-    {"server": "prompt_queue"},
-    (("comfy_api.latest._caching comfy_api.latest:ComfyAPI_latest.Caching", _CACHING),),
 )
 
 FILES = Feature(
@@ -237,7 +241,6 @@ FILES = Feature(
 STATUS = Feature(
     "Kiln's nodes show no text",
     {"server:PromptServer.send_sync": "self, event, data, sid", "comfy_execution.utils:get_executing_context": ""},
-    {"server": "client_id last_node_id", "comfy_execution.utils": "node_id"},
 )
 
 START_UP = Feature(
@@ -254,7 +257,8 @@ NODES = Feature(
     "Kiln's nodes do not load",
     {
         "comfy_api.latest:ComfyExtension": None,
-        "comfy_api.latest:io.ComfyNode": None,
+        "comfy_api.latest:io.ComfyNode.validate_inputs": None,
+        "comfy_api.latest:io.Input.get_io_type": None,
         "comfy_api.latest:io.NodeOutput": "value, ui=",
         "comfy_api.latest:io.Schema": "node_id=, display_name=, category=, description=, inputs=, outputs=, hidden=",
         "comfy_api.latest:io.Hidden.unique_id": None,
@@ -263,7 +267,6 @@ NODES = Feature(
             for kind in "AnyType Clip Combo Conditioning ControlNet Int Latent Model String Vae".split()
         },
     },
-    {"server": "instance routes", "comfy_api.latest._io": "get_io_type validate_inputs"},
 )
 
 FEATURES = (
@@ -297,8 +300,10 @@ def _changes(feature: Feature) -> Iterator[str]:
             yield f"has removed {dotted}"
         elif ways is not None and not fits(value, ways):
             yield f"has changed the parameters of {dotted}"
-    for module, words in feature.mentions.items():
-        yield from (f"no longer has {word} in {module}" for word in words.split() if not _names(module, word))
+    for probe, names in feature.probes.items():
+        # A probe that fails shows nothing. Verification still holds each graph against the host.
+        with suppress(Exception):
+            yield from (f"no longer has the attribute {name}" for name in names.split() if name not in probe())
     for names, part in feature.later:
         if any(find(name, _ABSENT) is not _ABSENT for name in names.split()):
             yield from _changes(part)
@@ -329,15 +334,3 @@ def _binds(signature: inspect.Signature, way: str) -> bool:
     except TypeError:
         return False
     return all(known.index(name) == place for place, name in enumerate(by_position) if name in known)
-
-
-@functools.cache
-def _names(module: str, word: str) -> bool:
-    try:
-        source = inspect.getsource(importlib.import_module(module))
-    except ImportError:
-        return False
-    except OSError:
-        # A host that ships without its source cannot be asked.
-        return True
-    return re.search(rf"\b{word}\b", source) is not None

@@ -11,7 +11,7 @@ import torch
 
 from ...runtime import boundary
 from . import marks
-from .model import Runs, resolution_of
+from .model import Runners, resolution_of
 
 
 def _set(target: Any, name: str, value: Any) -> None:
@@ -35,7 +35,7 @@ def _replaced(target: Any, name: str, value: Any) -> Iterator[None]:
 class _GetControl:
     def __init__(self, control: Any, mark: marks.Mark) -> None:
         self.mark, self.covered = mark, vars(control).get("get_control")
-        self.runs = Runs(mark.setup, mark.display)
+        self.runs = Runners(mark.setup, mark.display)
         self._control, self._get_control = control, control.get_control
 
     def __call__(self, x_noisy: torch.Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -1,20 +1,18 @@
 """Tells the user what a Kiln node is doing: on the node, and once for each run in the log."""
 
 import dataclasses
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from ...diagnostics.stats import log
-from ...diagnostics.summary import Summary
+from ...report.stats import log
+from ...report.summary import Summary
 from . import contract
-from .board import Entry
-from .boards import STOPPED, harmless, send, server
-from .lifecycle import boards
+from .board import Message
+from .boards import STOPPED, boards, harmless, send, server
 
 if TYPE_CHECKING:
-    from ...runtime.run import Run
+    from ...runtime.runner import Runner
 
 _BUILT = "The compiler has ended since, and the next run uses the graphs that it has built."
 
@@ -40,7 +38,7 @@ class Display:
     @harmless
     def show(self, text: str) -> None:
         if self.signature:
-            boards.add(self.signature, Entry(text))
+            boards.add(self.signature, Message(text))
         elif self.node_id is not None:
             send("kiln.status", {"node": self.node_id, "text": text}, getattr(server(), "client_id", None))
 
@@ -62,29 +60,28 @@ class Display:
     def progress(self, number: int, total: int) -> None:
         self.busy(f"Compiling graph {number} of {total}")
 
-    def finish(self, name: str, run: "Run", is_finished: bool = True) -> None:
+    def finish(self, name: str, run: "Runner", is_finished: bool = True) -> None:
         self._tell(name, run, run.finish(), is_finished)
 
     @harmless
-    def _tell(self, name: str, run: "Run", summary: Summary, is_finished: bool) -> None:
+    def _tell(self, name: str, run: "Runner", summary: Summary, is_finished: bool) -> None:
         changes = contract.problems(contract.ATTENTION, contract.ROOM, *([contract.PROMPTS] if server() else []))
         remarks = (*self.notes, *changes, *[STOPPED] * (not is_finished))
-        entry = Entry(" ".join((str(summary), *remarks)), summary, is_finished)
+        entry = Message(" ".join((str(summary), *remarks)), summary, is_finished)
         run.engine.stats.runs.append(f"{name}: {entry.text}")
         log.info("Kiln: %s: %s", name, entry.text)
         if self.collect:
             self.collect(summary)
         elif self.signature:
             boards.add(self.signature, entry)
-            if summary.background_ends:
-                threading.Thread(target=_follow, args=(entry, summary, remarks), name="kiln-text", daemon=True).start()
+            for ended in summary.background:
+                ended.add_done_callback(lambda _: _follow(entry, summary, remarks))
         else:
             self.show(f"{entry.text}\n{entry.gain}" if entry.gain else entry.text)
 
 
 @harmless
-def _follow(entry: Entry, summary: Summary, remarks: tuple[str, ...]) -> None:
-    for end in summary.background_ends:
-        end.wait()
-    past = dataclasses.replace(summary, in_background=0)
-    boards.reword(entry, " ".join((str(past), _BUILT, *remarks)))
+def _follow(entry: Message, summary: Summary, remarks: tuple[str, ...]) -> None:
+    if all(ended.done() for ended in summary.background):
+        past = dataclasses.replace(summary, background=[])
+        boards.reword(entry, " ".join((str(past), _BUILT, *remarks)))

@@ -4,8 +4,8 @@ import importlib
 import sys
 from pathlib import Path
 
-from ...diagnostics import prerequisites
 from ...errors import first_line
+from ...report import prerequisites
 from . import contract
 
 

@@ -11,8 +11,8 @@ import comfy.model_management
 import comfy.ops
 import torch
 
-from ...capture.host import Buffers, Cast, Host, RecordCast, Substitute, Weights
-from ...capture.plain import unwrapped
+from ...guard.plain import unwrapped
+from ...trace.host import Buffers, Cast, Host, RecordCast, Substitute, Weights
 from . import attention, contract, in_place, overlap, scopes, transfers, weights
 
 # comfy_kitchen's operators that are only elementwise arithmetic, which Inductor fuses with their neighbours.
@@ -72,8 +72,8 @@ class ComfyHost(Host):
         return attention.in_small_chunks()
 
     def untraceable(self) -> list[Callable[..., Any]]:
-        prefetch = [comfy.ops.cast_modules_with_vbar] if transfers.available() else []
-        return [unwrapped(comfy.ops.cast_bias_weight), comfy.model_management.get_free_memory, *prefetch]
+        casts = [unwrapped(comfy.ops.cast_bias_weight), contract.find("comfy.ops:cast_modules_with_vbar")]
+        return [*filter(None, casts), comfy.model_management.get_free_memory]
 
     def open_operator(self, operator: Any, args: Sequence[Any]) -> Callable[..., Any] | None:
         name = operator.overloadpacket.__name__

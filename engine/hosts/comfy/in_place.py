@@ -13,8 +13,9 @@ from typing import Any
 import comfy.ops
 import torch
 
-from ...capture.host import Buffers, Cast, Weights
-from ...capture.plain import unwrapped
+from ...guard.plain import unwrapped
+from ...private import foreach_copy_
+from ...trace.host import Buffers, Cast, Weights
 from . import contract
 
 # The layers for which the host's cast has been seen to hand back the very tensors that `take` would.
@@ -97,7 +98,7 @@ def gather(casts: Sequence[Cast], buffers: Buffers) -> Iterator[Weights | None]:
         found = (take(*cast, pins) or converted(*cast) for cast in casts)
         weights: list[Any] = list(takewhile(bool, found)) if has_hosts_cast() else []
         if (is_whole := len(weights) == len(casts)) and copies:
-            torch._foreach_copy_([target for target, _ in copies], [source for _, source in copies])
+            foreach_copy_([target for target, _ in copies], [source for _, source in copies])
         yield weights if is_whole else None
     finally:
         unpin(pins)

@@ -6,16 +6,15 @@ from typing import Any
 
 import folder_paths
 
-from ...diagnostics.stats import log
+from ...report.stats import log
 from . import contract, workflow
-from .boards import Boards
+from .boards import boards
 
 _MODEL_SUFFIXES = (".gguf", ".onnx", ".engine")
 _PART_NODES = ("KilnCompileVAE", "KilnCompileCLIP", "KilnCompileControlNet")
 
 # The nodes of the prompt that is running, or that ran last.
 running: workflow.Prompt = {}
-boards = Boards()
 _last: str | None = None
 _used_kiln = False
 
@@ -66,12 +65,9 @@ async def install(server: Any, is_off: Callable[[], Any]) -> None:
         log.warning("Kiln: %s", problem)
         return
     from comfy_api.latest import ComfyAPI
+    from comfy_api.latest._caching import CacheProvider
 
     queue = server.prompt_queue
-    if not hasattr(ComfyAPI(), "caching"):
-        _wrap_queue(queue, is_off)
-        return
-    from comfy_api.latest._caching import CacheProvider
 
     class PromptListener(CacheProvider):  # type: ignore[misc]
         """Caches nothing. This is the host's one public notice that a prompt is starting."""
@@ -94,20 +90,3 @@ async def install(server: Any, is_off: Callable[[], Any]) -> None:
             boards.end()
 
     await ComfyAPI().caching.register_provider(PromptListener())
-
-
-def _wrap_queue(queue: Any, is_off: Callable[[], Any]) -> None:
-    """Older hosts give no notice, but their executor takes a prompt from the queue just before it runs it."""
-    take, mark_done = queue.get, queue.task_done
-
-    def get(*args: Any, **kwargs: Any) -> Any:
-        taken = take(*args, **kwargs)
-        if taken is not None:
-            _notify(taken[0], is_off)
-        return taken
-
-    def task_done(*args: Any, **kwargs: Any) -> Any:
-        boards.end()
-        return mark_done(*args, **kwargs)
-
-    queue.get, queue.task_done = get, task_done

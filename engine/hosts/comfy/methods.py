@@ -13,7 +13,7 @@ import torch
 
 from ...runtime import boundary
 from . import contract, control_net, marks
-from .model import Runs
+from .model import Runners
 
 # Each is given the method, the object and the call's arguments.
 Wrappers = Mapping[str, Callable[..., Any]]
@@ -26,7 +26,7 @@ def _as_run(name: str | None, method: Callable[..., Any], part: Any, /, *args: A
         return method(part, *args, **kwargs)
     given = next((value for value in (*args, *kwargs.values()) if hasattr(value, "shape")), None)
     resolution = f"{name} {'x'.join(map(str, getattr(given, 'shape', ())[1:]))}" if name else "text"
-    runs, is_finished = Runs(mark.setup, mark.display), False
+    runs, is_finished = Runners(mark.setup, mark.display), False
     mark.active.add((thread, root))
     try:
         call = functools.partial(method, part, *args, **kwargs)

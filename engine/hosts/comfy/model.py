@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from comfy.patcher_extension import WrappersMP
 
-from ...diagnostics.stats import log
 from ...errors import CompileError
+from ...report.stats import log
 from ...runtime import boundary
 from ...runtime.engine import Setup
-from ...runtime.run import Run
-from ...runtime.run_state import record_failure
+from ...runtime.run import record_failure
+from ...runtime.runner import Runner
 from . import advice, block_room, room, scopes
 from .display import Display
 from .host import HOST
@@ -24,18 +24,18 @@ Place = tuple[str, torch.device]
 NOT_A_MODEL = "holds no diffusion model that takes ComfyUI's patches"
 
 
-class Runs:
+class Runners:
     """One for each model while a sampler, a VAE or a text encoder is at work. With several GPUs each has a copy."""
 
     def __init__(self, setup: Setup, display: Display) -> None:
         self._setup, self._display = setup, display
-        self._runs: dict[torch.nn.Module, Run] = {}
+        self._runs: dict[torch.nn.Module, Runner] = {}
         self._failures: dict[str, None] = {}
 
     def __bool__(self) -> bool:
         return bool(self._runs or self._failures)
 
-    def step(self, root: torch.nn.Module, place: Callable[[Run], Place], call: Callable[[], Any]) -> Any:
+    def step(self, root: torch.nn.Module, place: Callable[[Runner], Place], call: Callable[[], Any]) -> Any:
         """Makes a call of the model through graphs."""
 
         def through_graphs(call: Callable[[], Any]) -> Any:
@@ -48,11 +48,11 @@ class Runs:
 
         return boundary.around(HOST, through_graphs, call, report)
 
-    def _start(self, root: torch.nn.Module) -> Run:
+    def _start(self, root: torch.nn.Module) -> Runner:
         room.watch()
         scopes.watch()
         self._setup.engine.stats.advisers[HOST.name] = advice.remedy
-        run = Run(HOST, root, self._setup, self._display.progress)
+        run = Runner(HOST, root, self._setup, self._display.progress)
         run.measuring.times_host = self._display.collect is None
         return run
 
@@ -69,12 +69,12 @@ class ModelWrapper:
     def __init__(self, setup: Setup, display: Display) -> None:
         self.setup = setup
         self.display = display
-        self._runs: Runs | None = None
+        self._runs: Runners | None = None
 
     def sample(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
         if self._runs is not None:
             return executor(*args, **kwargs)
-        self._runs, is_finished = Runs(self.setup, self.display), False
+        self._runs, is_finished = Runners(self.setup, self.display), False
         try:
             result = executor(*args, **kwargs)
             is_finished = True
@@ -84,9 +84,9 @@ class ModelWrapper:
             boundary.harmlessly(runs.finish, is_finished)
 
     def apply_model(self, executor: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        model, runs = executor.class_obj, Runs(self.setup, self.display) if self._runs is None else self._runs
+        model, runs = executor.class_obj, Runners(self.setup, self.display) if self._runs is None else self._runs
 
-        def place(run: Run) -> Place:
+        def place(run: Runner) -> Place:
             # The stock node swaps its compiled modules in for the length of each call.
             if any(getattr(each, "__name__", "") == "apply_torch_compile_wrapper" for each in executor.wrappers):
                 run.step_aside()

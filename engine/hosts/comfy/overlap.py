@@ -13,13 +13,13 @@ import torch
 from ... import settings
 
 
-class _Step(threading.local):
+class _StepState(threading.local):
     is_on = True
     # Bytes on the card. Asking takes long, so a step asks once.
     room: float | None = None
 
 
-_step = _Step()
+_step = _StepState()
 
 
 def is_wanted() -> bool:

@@ -1,10 +1,9 @@
 """Compile Report's text, which speaks of the running prompt."""
 
-from ...diagnostics import report
+from ...report import text as report
 from ...runtime.engine import DEFAULT
-from ...runtime.status import status
 from . import lifecycle, workflow
-from .board import Board, Entry
+from .board import Board, Message
 from .display import Display
 from .host import HOST
 
@@ -27,18 +26,18 @@ def text(node_id: str | None, display: Display) -> str:
     """If more runs come after it, the node's own text is written again when the prompt ends."""
     board = lifecycle.boards.running
     if board is None:
-        return report.report(status(DEFAULT), DEFAULT.stats.runs)
+        return report.report(DEFAULT.status(), DEFAULT.stats.runs)
     known = _entries(board)
 
     def bring_up_to_date() -> None:
         if _entries(board) != known and display.signature:
-            lifecycle.boards.add(display.signature, Entry(_of_prompt(board, node_id, has_ended=True)), node_id)
+            lifecycle.boards.add(display.signature, Message(_of_prompt(board, node_id, has_ended=True)), node_id)
 
     lifecycle.boards.at_end(bring_up_to_date)
     return _of_prompt(board, node_id, has_ended=False)
 
 
-def _entries(board: Board) -> list[Entry]:
+def _entries(board: Board) -> list[Message]:
     return [entry for card in board.cards.values() if card.kind in _COMPILING for entry, *_ in card.entries]
 
 
@@ -65,4 +64,4 @@ def _of_prompt(board: Board, node_id: str | None, has_ended: bool) -> str:
     if not cards:
         findings.remarks.append(_NO_NODE)
         findings.advice.append(_ADD_NODE)
-    return report.write(status(DEFAULT), findings)
+    return report.write(DEFAULT.status(), findings)

@@ -15,13 +15,13 @@ from typing import Any
 from . import contract
 
 
-class _Thread(threading.local):
+class _ScopeState(threading.local):
     # Gives the malloc graph that this thread has paused, for as long as that lives.
     paused: Callable[[], Any] | None = None
     is_outside = False
 
 
-_thread = _Thread()
+_thread = _ScopeState()
 _wrappers: dict[str, Any] = {}
 
 

@@ -8,7 +8,6 @@ import functools
 import importlib
 import math
 import sys
-import traceback
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -18,15 +17,10 @@ import comfy.model_management as management
 import comfy.ops
 import torch
 
-from ...capture.host import Cast, Substitute
+from ...trace.host import Cast, Substitute
 from . import contract, overlap
 
 _PINNED = 2
-
-
-def available() -> bool:
-    """Older hosts stream one layer at a time."""
-    return hasattr(comfy.ops, "cast_modules_with_vbar")
 
 
 @functools.cache
@@ -91,6 +85,8 @@ class Transfer:
             with _sparing_prefetched():
                 self._stream = comfy.ops.cast_modules_with_vbar(self._layers, None, self._device, None, non_blocking)
             management.sync_stream(self._device, self._stream)
+            if not all({"signature", "resident"} <= layer._prefetch.keys() for layer in self._layers):
+                raise RuntimeError("its record of a transfer has changed")
         once = {layer for layer in self._layers if self._uses[layer] == 1}
         allow_repeats(layer for layer in self._uses if layer not in once)
 
@@ -133,7 +129,8 @@ def abandon(layers: list[Any]) -> None:
     with suppress(TypeError, ValueError):
         layers = layers + [layer for _, (_, prefetched) in _prefetched() for layer in prefetched]
     layers = [layer for layer in dict.fromkeys(layers) if "_v" in vars(layer)]
-    if any(frame.f_code.co_name == "cast_modules_with_vbar" for frame, _ in traceback.walk_tb(sys.exc_info()[2])):
+    # The host looks for a Cancel only between layers. Any other failure may have come in mid-transfer.
+    if not isinstance(sys.exc_info()[1], management.InterruptProcessingException):
         _drop_copies_in_ram(set(layers))
     for layer in layers:
         if (record := vars(layer).pop("_prefetch", None)) is None:

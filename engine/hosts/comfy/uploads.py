@@ -10,7 +10,7 @@ from typing import Any
 import comfy.model_management as management
 import torch
 
-from ...capture.host import Cast
+from ...trace.host import Cast
 from . import overlap
 
 

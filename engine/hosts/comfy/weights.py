@@ -8,10 +8,10 @@ import comfy.model_management as management
 import comfy.ops
 from comfy.cli_args import args
 
-from ...capture.host import Cast, RecordCast
-from ...capture.plain import unwrapped
-from ...diagnostics.stats import log
 from ...errors import GatherError, first_line, is_out_of_memory
+from ...guard.plain import unwrapped
+from ...report.stats import log
+from ...trace.host import Cast, RecordCast
 from . import in_place, transfers, uploads
 
 
@@ -99,7 +99,7 @@ class _Gathering:
             return
         due = {place: cast for place, cast in enumerate(casts) if weights[place] is None}
         streamed = [cast for cast in due.values() if is_dynamic(cast.layer) and _is_streamed(cast)]
-        if streamed and transfers.available():
+        if streamed:
             self._transfer = transfers.Transfer(streamed)
             self._transfer.start()
         offloaded = [cast for cast in due.values() if not is_dynamic(cast.layer) and uploads.is_offloaded(cast)]
@@ -124,9 +124,7 @@ class _Gathering:
 
     def _is_in_shared_buffer(self, cast: Cast) -> bool:
         """A stream's buffer goes to the next layer but one. With CUDA's own allocator each layer gets new memory."""
-        if is_dynamic(cast.layer):
-            return self._transfer is None and _is_streamed(cast)
-        if args.cuda_malloc or not management.NUM_STREAMS:
+        if is_dynamic(cast.layer) or args.cuda_malloc or not management.NUM_STREAMS:
             return False
         stored = (cast.layer.weight, cast.layer.bias)
         return any(each is not None and each.device != cast.arguments["device"] for each in stored)

@@ -9,8 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ...diagnostics.stats import log
 from ...options import CHOICES, OptionError, Options, WithoutReplay
+from ...report.stats import log
 
 GivenOptions = Mapping[str, Any] | str | None
 

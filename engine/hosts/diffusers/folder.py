@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from ...diagnostics.stats import log
 from ...errors import GraphFileError
-from ...runtime import saving
+from ...report.stats import log
 from ...runtime.engine import DEFAULT
+from .. import saving
 from . import arguments, parts
-from .pipeline import PipeT, compile_pipe, plan_of
+from .pipeline import PipeT, compile_pipe, setup_of
 
 # Not plain `.safetensors`: the folder may hold weights too, under the names of the parts.
 _SUFFIX = ".kiln.safetensors"
@@ -49,18 +49,18 @@ def load_pipe(pipe: PipeT, dir: str | os.PathLike[str] = "cached_pipe", *, ignor
     """
     parts.check_pipeline(pipe)
     ignored, folder = parts.read_ignores(pipe, ignores), arguments.folder(dir)
-    plan = plan_of(pipe) or plan_of(compile_pipe(pipe, ignores=ignored))
-    assert plan is not None
-    wanted = {name: module for name, module in plan.follow().items() if not parts.is_ignored(name, ignored)}
+    setup = setup_of(pipe) or setup_of(compile_pipe(pipe, ignores=ignored))
+    assert setup is not None
+    wanted = {name: module for name, module in setup.follow().items() if not parts.is_ignored(name, ignored)}
     paths = {name: path for name in wanted if os.path.exists(path := folder / (name + _SUFFIX))}
     problems = [] if paths or not wanted else [_why_nothing(folder, wanted)]
     for name, path in paths.items():
         try:
             # No device is named, because the pipeline may be moved or offloaded after this.
-            plan.saved[name] = plan.saved.get(name, {}) | saving.load(DEFAULT, path, wanted[name], None)
+            setup.saved[name] = setup.saved.get(name, {}) | saving.load(DEFAULT, path, wanted[name], None)
         except GraphFileError as error:
             problems.append(f"Kiln cannot use {path}: {error}")
-    if problems and plan.options and plan.options.on_failure == "stop":
+    if problems and setup.options and setup.options.on_failure == "stop":
         raise GraphFileError(" ".join(problems))
     if problems:
         log.warning("%s What is missing is compiled on first use, and save_pipe then writes it.", " ".join(problems))

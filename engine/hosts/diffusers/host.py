@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...capture.host import Buffers, Cast, Host, Loan, Weights
-from ...runtime.interrupts import HeldInterrupt
+from ...trace.host import Buffers, Cast, Host, Onload, Weights
+from ..interrupts import HeldInterrupt
 from . import memory_savers
 
 _RECORDING_HOOK = ("transformers.utils.output_capturing", "output_capturing_hook")
@@ -54,16 +54,16 @@ class DiffusersHost(Host):
     def is_factor(self, holder: Any, name: Any) -> bool:
         return name == "scale" and isinstance(holder, nn.Module) and "to_k_ip" in holder._modules
 
-    def loan(self, layer: Any) -> Loan | None:
-        return memory_savers.loan(layer)
+    def onload(self, layer: Any) -> Onload | None:
+        return memory_savers.onload(layer)
 
     @contextmanager
     def gather(self, casts: Sequence[Cast]) -> Iterator[Weights]:
-        with ExitStack() as loans:
+        with ExitStack() as onloads:
             yield [
                 (self._strength(layer, arguments["key"], arguments["device"]),)
                 if "key" in arguments
-                else loans.enter_context(memory_savers.lent(layer, arguments["names"]))
+                else onloads.enter_context(memory_savers.onloaded(layer, arguments["names"]))
                 for layer, arguments in casts
             ]
 

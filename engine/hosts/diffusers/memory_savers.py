@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...capture.host import Loan
+from ...trace.host import Onload
 
 _GROUP = "diffusers.hooks.group_offloading.GroupOffloadingHook"
 _TRACKER = "diffusers.hooks.group_offloading.LayerExecutionTrackerHook"
@@ -58,7 +58,7 @@ def _is_local(hook: Any, layer: nn.Module) -> bool:
     return kind == _TRACKER or (kind == _CASTING and not children)
 
 
-def loan(layer: nn.Module) -> Loan | None:
+def onload(layer: nn.Module) -> Onload | None:
     hooks = _hooks(layer)
     if not hooks or not all(_is_local(hook, layer) for hook in hooks):
         return None
@@ -68,11 +68,11 @@ def loan(layer: nn.Module) -> Loan | None:
     )
     names = tuple(name for name, tensor in (layer._parameters | layer._buffers).items() if tensor is not None)
     settings = (("cast_input_dtype_enabled", False),) if _LORA_CASTING in kinds else ()
-    return Loan(names, None if device is None else torch.device(device), settings)
+    return Onload(names, None if device is None else torch.device(device), settings)
 
 
 @contextmanager
-def lent(layer: nn.Module, names: tuple[str, ...]) -> Iterator[tuple[torch.Tensor, ...]]:
+def onloaded(layer: nn.Module, names: tuple[str, ...]) -> Iterator[tuple[torch.Tensor, ...]]:
     entered = []
     try:
         for hook in _hooks(layer) or ():

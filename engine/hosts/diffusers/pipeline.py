@@ -17,7 +17,7 @@ from .host import HOST
 PipeT = TypeVar("PipeT")
 
 
-class Plan:
+class PipelineSetup:
     """What was asked for one pipeline. It outlasts the parts, so that one swapped in is treated as the last was."""
 
     def __init__(self, pipe: Any) -> None:
@@ -73,11 +73,11 @@ class Plan:
         self._attached.discard(module)
 
 
-_plans: weakref.WeakKeyDictionary[Any, Plan] = weakref.WeakKeyDictionary()
+_setups: weakref.WeakKeyDictionary[Any, PipelineSetup] = weakref.WeakKeyDictionary()
 
 
-def plan_of(pipe: Any) -> Plan | None:
-    return _plans.get(pipe)
+def setup_of(pipe: Any) -> PipelineSetup | None:
+    return _setups.get(pipe)
 
 
 def compile_pipe(
@@ -96,15 +96,15 @@ def compile_pipe(
     settings.check()
     ignored = parts.read_ignores(pipe, ignores)
     chosen = arguments.read(options, backend, fuse_qkv_projections)
-    _plans.setdefault(pipe, Plan(pipe)).apply(chosen, ignored)
+    _setups.setdefault(pipe, PipelineSetup(pipe)).apply(chosen, ignored)
     return pipe
 
 
 def uncompile_pipe(pipe: PipeT) -> PipeT:
     """Undoes `compile_pipe`, also for other pipelines that share these parts. Returns the same pipeline."""
     parts.check_pipeline(pipe)
-    if plan := _plans.pop(pipe, None):
-        plan.undo()
+    if setup := _setups.pop(pipe, None):
+        setup.undo()
     for module in parts.find(pipe).values():
         attach.detach(module)
     return pipe

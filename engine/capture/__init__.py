@@ -1,1 +1,0 @@
-"""Turns one block call into a program, and a guard that says when that program still applies."""

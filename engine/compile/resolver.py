@@ -1,0 +1,184 @@
+"""Decides which graph serves a trace: one that exists, or an exact or a shape-generic one to build."""
+
+import time
+from collections import ChainMap
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import torch
+
+from ..backends.base import Backend
+from ..backends.graph import Graph
+from ..errors import CompileError, ToolchainError, WorkerLostError
+from ..ir.program import Program, digest
+from ..options import Options
+from ..report.reasons import CHANGING, LeftToHost
+from ..report.stats import Stats
+from ..trace.host import Host
+from . import failures
+from .graphs import GraphTable, exact_name, generic_name, generic_prefix
+from .jobs import Job, JobQueue, Urgency
+
+TraceGeneric = Callable[[], Program | None]
+_MAX_GENERIC_VARIANTS = 8
+_MAX_VARIANTS_BY_VALUE = 2
+_MAX_LOST_WORKERS = 3
+
+
+@dataclass
+class Resolver:
+    """Lives for one run."""
+
+    graphs: GraphTable
+    queue: JobQueue
+    stats: Stats
+    backend_for: Callable[[torch.device], Backend]
+    host: Host
+    options: Options
+    saved: Mapping[str, bytes]
+    jobs: dict[str, Job] = field(default_factory=dict)
+    # Graphs found are held here until traces hold them.
+    found: dict[str, Graph] = field(default_factory=dict)
+    waited: float = 0.0
+    loaded: int = 0
+    _variants: dict[object, set[str]] = field(default_factory=dict)
+    _reported: set[str] = field(default_factory=set)
+    _lost_workers: int = 0
+    # Stands for the run in its jobs, which must not hold it.
+    _token: object = field(default_factory=object)
+
+    def request(self, block: str, recorded: Program, trace_generic: TraceGeneric) -> tuple[Graph, list[int]] | Job:
+        """A graph with its sizes, or the job that is building one."""
+        backend, graphs = self.backend_for(recorded.device), self.graphs
+        exact, policy, autotune = backend.keyed(recorded), self.options.sizes, self.options.autotune
+        shapes = tuple(kind[0] for index, kind in enumerate(exact.inputs) if index not in exact.weights)
+        varies = graphs.has_varied(digest(block, [exact.inputs[index][0] for index in exact.weights]), shapes)
+        name, prefix = exact_name(backend, exact, autotune), generic_prefix(backend, exact, autotune)
+        if policy != "any-size" and (found := self._find(backend, [name], exact)):
+            return found
+        generic_names = graphs.names(backend, prefix, self.saved) if policy != "per-resolution" else []
+        if policy != "per-resolution" and (
+            generic_found := self._find(backend, generic_names, exact) or self._generic_job(backend, prefix, exact)
+        ):
+            return generic_found
+        self._limit_variants(block, exact, shapes)
+        wants_generic = policy == "any-size" or (policy == "auto" and varies and name not in self.jobs)
+        generic_names = [each for each in generic_names if not graphs.needs_rebuilding(each)]
+        has_failed = wants_generic and any(self.failure(backend, each) for each in (prefix, *generic_names))
+        if wants_generic and len(generic_names) < _MAX_GENERIC_VARIANTS and not has_failed:
+            _check_toolchain(backend)
+            self.host.check_cancel()
+            self.stats.count("traces")
+            if generic := trace_generic():
+                generic = backend.keyed(generic)
+                if (new := generic_name(backend, generic, autotune)) not in generic_names:
+                    return self._submit(backend, new, generic)
+        return self._find(backend, [name], exact) or self._submit(backend, name, exact)
+
+    def failure(self, backend: Backend, name: str) -> CompileError | None:
+        return self.graphs.failure(name) or failures.recall(backend, name)
+
+    def has_generic(self, recorded: Program) -> bool:
+        """Whether a generic graph for this program exists or is on its way. Nothing is loaded."""
+        backend = self.backend_for(recorded.device)
+        prefix = generic_prefix(backend, exact := backend.keyed(recorded), self.options.autotune)
+        return bool(self._on_its_way(prefix, exact)) or any(
+            self.graphs.serves(backend, name, exact, self.saved)
+            for name in self.graphs.names(backend, prefix, self.saved)
+        )
+
+    def _find(self, backend: Backend, names: list[str], exact: Program) -> tuple[Graph, list[int]] | None:
+        # This run's own jobs are collected, and not read back from the disk.
+        for name in (name for name in names if name in self.found or name not in self.jobs):
+            was_loaded = self.graphs.is_loaded(name)
+            if found := self.graphs.find(backend, name, exact, self.saved):
+                self.found[name] = found[0]
+                if not was_loaded:
+                    self._count_load()
+                return found
+        return None
+
+    def _count_load(self) -> None:
+        self.loaded += 1
+        self.stats.count("disk_loads")
+
+    def _generic_job(self, backend: Backend, prefix: str, exact: Program) -> Job | None:
+        """It takes over one that no run was waiting for."""
+        job = self._on_its_way(prefix, exact)
+        return None if job is None or self.failure(backend, job.name) else self._submit(backend, job.name, job.program)
+
+    def _on_its_way(self, prefix: str, exact: Program) -> Job | None:
+        """A generic graph that may serve this size too."""
+        jobs = {job.name: job for job in self.queue.unfinished()} | self.jobs
+        unfinished = (job for name, job in jobs.items() if name.startswith(prefix) and name not in self.found)
+        usable = (job for job in unfinished if not job.error and not job.cancelled)
+        return next((job for job in usable if job.program.sizes_for(exact) is not None), None)
+
+    def _limit_variants(self, block: str, exact: Program, shapes: tuple[object, ...]) -> None:
+        variants = self._variants.setdefault((block, exact.outline(), shapes), set())
+        if len(variants | {exact.key()}) > _MAX_VARIANTS_BY_VALUE:
+            raise LeftToHost(CHANGING, try_children=True)
+        variants.add(exact.key())
+
+    def _submit(self, backend: Backend, name: str, program: Program) -> Job:
+        # Also for a graph that this very run has built, and has dropped since.
+        if error := self.failure(backend, name):
+            raise type(error)(str(error))
+        if name not in self.jobs or (self.jobs[name].cancelled and name not in self._reported):
+            _check_toolchain(backend)
+            if self._lost_workers >= _MAX_LOST_WORKERS:
+                raise WorkerLostError("the compiler's process keeps ending, so the rest waits for the next run.")
+            urgency = Urgency.BACKGROUND if self.options.when == "background" else Urgency.WAITED_FOR
+            job = Job(name, program, backend, self.stats, self.options.autotune, urgency)
+            job.replaces = self.graphs.needs_rebuilding(name)
+            self.jobs[name] = self.queue.submit(job, self._token)
+        return self.jobs[name]
+
+    def collect(self, job: Job) -> None:
+        """Waits for a job. A new `request` then finds its graph."""
+        if job.name in self.found:
+            return
+        start = time.perf_counter()
+        try:
+            self.found[job.name] = self.graphs.load(job.backend, job.name, job.wait(self.host.check_cancel))
+        except CompileError as error:
+            if job.name not in self._reported:
+                self._reported.add(job.name)
+                self._lost_workers += isinstance(error, WorkerLostError)
+                self.graphs.record_failure(job.name, error)
+            if self._lost_workers >= _MAX_LOST_WORKERS:
+                self.queue.release(self.jobs.values(), self._token)
+            raise type(error)(str(error)) from None
+        finally:
+            self.waited += time.perf_counter() - start
+        self.graphs.record_success(job.name)
+        if not job.built:
+            self._count_load()
+
+    def adopt(self, background: dict[str, Job]) -> None:
+        """Takes the results of the jobs that have ended. One stays in `background` if the cache could not keep it."""
+        kept = {}
+        for name, job in list(background.items()):
+            if job.ended.done():
+                if job.error and not job.cancelled:
+                    self.graphs.record_failure(name, job.error)
+                if job.payload is not None:
+                    self.graphs.record_success(name)
+                if job.payload is None or job.backend.cache.has(name):
+                    background.pop(name, None)
+                else:
+                    kept[name] = job.payload
+        self.saved = ChainMap(kept, self.saved)  # type: ignore[arg-type]
+
+    def settle(self) -> int:
+        """Stops the jobs that nothing waits for, lets go of all graphs, and returns how many were built."""
+        self.queue.release(self.jobs.values(), self._token)
+        built = sum(job.built for name, job in self.jobs.items() if name not in self._reported)
+        self.jobs = {name: job for name, job in self.jobs.items() if name in self._reported}
+        self.found.clear()
+        return built
+
+
+def _check_toolchain(backend: Backend) -> None:
+    if problem := backend.missing_toolchain():
+        raise ToolchainError(problem)

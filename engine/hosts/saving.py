@@ -1,0 +1,92 @@
+"""Moves the graphs of models into and out of a graph file."""
+
+import hashlib
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from ..compile.jobs import Urgency
+from ..errors import CompileError, GraphFileError
+from ..ir.program import digest
+from ..report.stats import log
+from ..runtime.engine import Engine
+from ..store import graph_file
+from ..store.graph_file import Part
+
+_ADDED_LATER = re.compile(r"lora_|_scale$|_ip\.|encoder_hid_proj|\.to_(added_)?q?kv\.")
+
+
+def architecture(root: nn.Module) -> str:
+    """The same for every checkpoint, precision and LoRA of one model."""
+    # Quantised layers and adapters bring parameters of their own.
+    own = (tensor for name, tensor in root.named_parameters() if not _ADDED_LATER.search(name))
+    matrices = (tensor for tensor in own if tensor.dim() > 1)
+    return digest(type(root).__name__, sorted(tuple(tensor.shape) for tensor in matrices))
+
+
+def save(engine: Engine, path: Path, models: Mapping[str, nn.Module]) -> int:
+    """Writes the graphs that have served these models and returns their number. With none, it writes nothing."""
+    parts: dict[str, Part] = {}
+    payloads: dict[str, bytes] = {}
+    for role, root in models.items():
+        state = engine.state_of(root)
+        used, held = dict(state.used), {name: job.payload for name, job in list(state.awaited.items()) if job.payload}
+        found = {name: engine.graphs.payload(backend, name, state.saved | held) for name, backend in used.items()}
+        kept = {name: payload for name, payload in found.items() if payload and not engine.graphs.failure(name)}
+        if kept:
+            hashes = {name: hashlib.sha256(payload).hexdigest() for name, payload in kept.items()}
+            facts = used[next(reversed(kept))].facts
+            parts[role] = Part(type(root).__name__, architecture(root), facts, hashes)
+            payloads |= kept
+    if payloads:
+        graph_file.write(path, parts, payloads)
+    return len(payloads)
+
+
+def wait_for_background(engine: Engine, root: nn.Module) -> None:
+    jobs = list(engine.state_of(root).awaited.values())
+    for job in jobs:
+        engine.jobs.hurry(job, Urgency.WAITED_FOR)
+        engine.jobs.make_way()
+    for job in jobs:
+        try:
+            job.wait(lambda: None)
+        except CompileError as error:
+            # As text, because a log handler may keep its records, and the traceback holds the model.
+            log.warning("Kiln saves %s without one of its graphs: %s", type(root).__name__, str(error))
+
+
+def load(engine: Engine, path: Path, root: nn.Module, device: torch.device | None) -> dict[str, bytes]:
+    """The file's graphs for this model. Raises GraphFileError, with the cause, if it has none that can run here.
+
+    With no device given, the part's own kind of device is assumed.
+    """
+    parts = list(graph_file.read_parts(path).values())
+    wanted = architecture(root)
+    matching = [part for part in parts if part.architecture == wanted]
+    if not matching:
+        made_for = ", ".join(dict.fromkeys(part.model for part in parts))
+        raise GraphFileError(
+            f"it was made for another model ({made_for}), and this {type(root).__name__} has another architecture."
+        )
+    payloads: dict[str, bytes] = {}
+    for part in matching:
+        backend = engine.backend(device or _device_for(part))
+        for fact, value in backend.facts.items():
+            if part.machine.get(fact) != value:
+                raise GraphFileError(f"it was made for {fact} {part.machine.get(fact)}, and this is {fact} {value}.")
+        payloads |= graph_file.read_graphs(path, part)
+    # Saving again, perhaps with more sizes, keeps what the file had.
+    state = engine.state_of(root)
+    state.saved |= payloads
+    state.used |= dict.fromkeys(payloads, backend)
+    return payloads
+
+
+def _device_for(part: Part) -> torch.device:
+    kind = part.machine.get("device", "").partition(" ")[0]
+    usable = kind in ("cuda", "xpu") and getattr(torch, kind).is_available()
+    return torch.device(kind, getattr(torch, kind).current_device()) if usable else torch.device("cpu")

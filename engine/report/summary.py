@@ -1,0 +1,61 @@
+"""What one run did, in a line or two."""
+
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+from ..errors import Code
+from .gain import Gain
+from .reasons import Reason
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+@dataclass
+class Summary:
+    graph_calls: int = 0
+    eager_calls: int = 0
+    call_outs: int = 0
+    compiled: int = 0
+    loaded: int = 0
+    compile_seconds: float = 0.0
+    # One for each graph that is being built in the background, done when its build has ended in any way.
+    background: "list[Future[None]]" = field(default_factory=list)
+    # For each reason, the blocks that the host ran because of it.
+    fallbacks: dict[Reason, set[str]] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    # What each graph that served it took to build, where that is known.
+    graph_costs: dict[str, float | None] = field(default_factory=dict)
+    gain: Gain | None = None
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def remarks(self) -> list[str]:
+        return (["Graphs take over in a later run."] if self.background else []) + self.notes
+
+    def __str__(self) -> str:
+        parts = []
+        if self.compiled:
+            parts.append(f"compiled {plural(self.compiled, 'graph')} in {self.compile_seconds:.0f} s")
+        if self.loaded:
+            parts.append(f"loaded {plural(self.loaded, 'graph')} from disk")
+        if self.background:
+            parts.append(f"compiling {plural(len(self.background), 'graph')} in the background")
+        parts.append(f"graphs ran {self.graph_calls} of {plural(self.graph_calls + self.eager_calls, 'block call')}")
+        if self.call_outs:
+            parts[-1] += f" with {plural(self.call_outs, 'call-out')} to other code"
+        text = ", ".join(parts)
+        sentences = [text[0].upper() + text[1:] + "."]
+        if self.fallbacks:
+            # Only one is told, and none matters as much as a failed audit.
+            reason, blocks = min(self.fallbacks.items(), key=lambda item: item[0].code is not Code.AUDIT)
+            others = len(set().union(*self.fallbacks.values())) - 1
+            subject = min(blocks) + (f" and {plural(others, 'other block')}" if others else "")
+            sentences.append(
+                f"{'Partly eager' if self.graph_calls else 'Eager'} ({subject}): {reason.text.rstrip('.')}."
+            )
+            sentences += [f"It comes from {reason.pack}."] if reason.pack else []
+        return " ".join(sentences + self.remarks())

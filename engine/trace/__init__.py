@@ -1,0 +1,1 @@
+"""Turns one block call into a program, and notes what the call read."""
