@@ -41,7 +41,7 @@ def run(*command: str | Path, cwd: Path = ROOT) -> None:
 def set_up(stack: Stack = Stack()) -> None:  # noqa: B008
     """Make the virtual environment and get the host, skipping what is already there."""
     stack.create()
-    folder = host.own_host() or host.fetch_host(host.CURRENT, stack.python)
+    folder = host.own_host() or host.fetch_host(stack.python)
     stack.install(folder)
     # Without it, each of the many processes would compile all that it imports.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)

@@ -33,7 +33,7 @@ def pack(python_version: str) -> None:
     download(_MISSING, _PLATFORMS)
     # Its CUDA build alone is 43 MiB. The pure one has the Triton and the eager kernels.
     download(("comfy-kitchen",), ["--platform=any"])
-    source = host.find_host(host.CURRENT)
+    source = host.find_host()
     with zipfile.ZipFile(FOLDER / "host.zip", "w", zipfile.ZIP_DEFLATED) as archive:
         for path in source.rglob("*"):
             if path.is_file() and "__pycache__" not in path.parts:

@@ -77,12 +77,12 @@ class Server:
         packs: Mapping[str, Path] | None = None,
         args: Sequence[str] = (),
         env: Mapping[str, str | None] | None = None,
-        host: str | Path | None = None,
+        host: Path | None = None,
         models: Path = MODELS,
         model_paths: Mapping[str, Path] | None = None,
         cpu: bool = True,
     ) -> None:
-        self.host = host.resolve() if isinstance(host, Path) else find_host(host)
+        self.host = host.resolve() if host else find_host()
         self.base = (base or Path(tempfile.mkdtemp(prefix="kiln-server-"))).resolve()
         self.log_file = self.base / "server.log"
         self.url = ""

@@ -19,7 +19,7 @@ def _schema(node_id: str, name: str, kind: Any, input_name: str, subject: str) -
         node_id=node_id,
         display_name=name,
         category=CATEGORY,
-        description=f"Runners {subject} through compiled graphs. LoRAs and patches keep working, before or after it.",
+        description=f"Runs {subject} through compiled graphs. LoRAs and patches keep working, before or after it.",
         inputs=[kind.Input(input_name, tooltip=f"What to speed up: {subject}. It is not changed."), *option_inputs()],
         outputs=[kind.Output(tooltip="The same weights, run through graphs.")],
         hidden=[io.Hidden.unique_id],

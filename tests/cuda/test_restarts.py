@@ -9,6 +9,7 @@ import torch
 import kiln
 from devkit import releases
 from devkit.cuda_tests import in_new_process
+from devkit.matrix import wide
 from devkit.meter import loaded_graphs, relative_error
 from devkit.models import on_card
 from devkit.models.checks import assert_matches, compiled
@@ -184,13 +185,14 @@ print(json.dumps([kiln.__file__, kiln.status()["counters"], results]))
 
 
 @pytest.mark.slow
-def test_graphs_that_an_earlier_release_saved_for_a_gpu_give_the_same_bits(tmp_path):
+@pytest.mark.parametrize("commit", ["f59ca35", *wide("bb7f03c")])
+def test_graphs_that_an_earlier_release_saved_for_a_gpu_give_the_same_bits(commit, tmp_path):
     def run(root, action):
         folders = dict.fromkeys(("KILN_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"), tmp_path / action)
         file, *rest = releases.run(root, _SCRIPT, action, tmp_path / "graphs", **folders)
         assert Path(file).parent == root
         return rest
 
-    (saving, expected), (loading, actual) = run(releases.unpack("f59ca35", tmp_path), "save"), run(ROOT, "load")
+    (saving, expected), (loading, actual) = run(releases.unpack(commit, tmp_path), "save"), run(ROOT, "load")
     assert (loading["compiles"], loading["graph_calls"], loading["disk_loads"]) == (0, 3, saving["compiles"])
     assert actual == expected

@@ -118,11 +118,11 @@ def test_a_change_to_a_pass_or_to_what_it_imports_builds_again(tmp_path, monkeyp
     assert compiles("other_helper", helper="apply = lambda program: program._replace()") == 1
 
 
-def fingerprint_after(change, package, tmp_path):
+def fingerprint_after(change, package, tmp_path, text="\nCHANGED = 1\n"):
     shutil.copytree(ROOT / "engine", tmp_path / package, ignore=shutil.ignore_patterns("__pycache__"))
-    if change:
-        with (tmp_path / package / change).open("a") as file:
-            file.write("\n")
+    for path in (tmp_path / package).glob(change):
+        with path.open("a", encoding="utf-8") as file:
+            file.write(text)
     importlib.invalidate_caches()
     try:
         return importlib.import_module(f"{package}.backends.choose").create("inductor", DEVICE).fingerprint
@@ -136,9 +136,10 @@ def test_the_key_covers_the_back_ends_own_files(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     own = ["cpu/rules.py", "cpu/matmul.cpp", "cpu/int8.py"] if DEVICE.type == "cpu" else ["cuda/build.py"]
     shaping = ["passes/heads.py", "ir/execute.py", "backends/inductor.py", *(f"backends/{name}" for name in own)]
-    changes = [None, "runtime/run.py", *shaping]
-    plain, same, *others = [fingerprint_after(each, f"copy_{n}", tmp_path) for n, each in enumerate(changes)]
-    assert plain == same and plain not in others
+    changes = ["nothing", "[gtrsh]*/**/*.py", "backends/cuda/replay.py", "compile/*.py", *shaping]
+    found = [fingerprint_after(each, f"copy_{n}", tmp_path) for n, each in enumerate(changes)]
+    commented = fingerprint_after("**/*.py", "commented", tmp_path, "\n\n# A comment.\n")
+    assert set(found[:4]) == {commented} and commented not in found[4:]
 
 
 def test_features_are_switched_off_by_name(monkeypatch):

@@ -2,7 +2,6 @@
 
 import ast
 import os
-import pkgutil
 import shutil
 import subprocess
 import sys
@@ -12,11 +11,9 @@ import torch
 
 from devkit import prompts
 from devkit.events import progress_texts
-from devkit.models import load_case, with_lora
-from devkit.models.card import Card
-from devkit.models.checks import assert_matches, compiled, counting
+from devkit.models import load_case
+from devkit.models.checks import assert_matches, compiled
 from devkit.paths import ROOT
-from kiln.engine.errors import KilnError
 from kiln.engine.hosts.comfy import contract
 
 pytestmark = pytest.mark.interpreted
@@ -77,56 +74,21 @@ def test_a_signature_fits_if_kilns_call_still_means_the_same(function, fits):
     assert contract.fits(function, "device, stream") == fits
 
 
-@pytest.fixture
-def dynamic(host, monkeypatch):
-    """A model with a LoRA under dynamic VRAM, and eager's latent."""
-    import comfyui_version
+def test_a_cast_that_no_longer_asks_a_layer_for_what_kiln_reads_is_noticed(host, monkeypatch):
+    def cast_bias_weight(s, input=None, dtype=None, device=None, bias_dtype=None, offloadable=False):
+        return s.weight_function, s.bias_function, hasattr(s, "_pages")
 
-    monkeypatch.setattr(comfyui_version, "__version__", "7.1.0")
-    card, case = Card(monkeypatch, room=0.5), load_case("flux")
-    case.model = with_lora(card.load(case.model, dynamic=True))
-    yield case, case.sample()
-    assert not any(card.pins.values())
-    assert not any("_prefetch" in vars(layer) for layer in case.model.model.modules())
-    card.unload()
+    monkeypatch.setattr("comfy.ops.cast_bias_weight", cast_bias_weight)
+    contract._asked_of_a_layer.cache_clear()
+    try:
+        assert "no longer has the attribute _v," in contract.problem(contract.BLOCKS)
+    finally:
+        contract._asked_of_a_layer.cache_clear()
 
 
-def test_a_newer_host_runs_with_the_clean_up_that_takes_the_block(dynamic, monkeypatch):
-    import comfy.model_prefetch as prefetch
-
-    (case, expected), clean_up, calls = dynamic, prefetch.cleanup_prefetched_modules, []
-    monkeypatch.setattr(
-        prefetch, "cleanup_prefetched_modules", lambda module, comfy_modules: calls.append(clean_up(comfy_modules))
-    )
-    assert_matches(lambda: case.sample(compiled(case.model)), expected)
-    assert calls and torch.equal(case.sample(), expected)
-
-
-@pytest.mark.parametrize(
-    ("name", "changed"),
-    [
-        ("comfy.model_prefetch.cleanup_prefetched_modules", lambda old: lambda device, module, comfy_modules: None),
-        ("comfy.model_prefetch.cleanup_prefetched_modules", None),
-        ("comfy.ops.uncast_bias_weight", lambda old: lambda s, bias, weight, stream: old(s, bias, weight, stream)),
-    ],
-)
-def test_what_needs_a_changed_function_is_left_to_the_host(dynamic, monkeypatch, name, changed):
-    from kiln.engine.runtime.engine import DEFAULT
-
-    (case, expected), resident = dynamic, load_case("flux")
-    fast = compiled(case.model, on_failure="fall back")
-    assert_matches(lambda: case.sample(fast), expected)
-    with monkeypatch.context() as patch:
-        patch.setattr(name, changed(pkgutil.resolve_name(name))) if changed else patch.delattr(name)
-        with counting() as done:
-            assert torch.equal(case.sample(fast), expected)
-        assert not done.graph_calls and not done.traces
-        assert name in DEFAULT.stats.runs[-1] and "ComfyUI 7.1.0" in DEFAULT.stats.runs[-1]
-        with pytest.raises(KilnError, match=name):
-            case.sample(compiled(case.model, on_failure="stop"))
-        if "prefetch" in name:
-            assert_matches(lambda: resident.sample(compiled(resident.model)), resident.sample())
-    assert_matches(lambda: case.sample(fast), expected)
+def test_each_probe_finds_what_kiln_needs(host):
+    probes = [pair for feature in contract.FEATURES for pair in feature.probes.items()]
+    assert probes and all(probe() >= set(names.split()) for probe, names in probes)
 
 
 def test_a_change_to_a_side_feature_leaves_the_graphs_running(host, monkeypatch):
