@@ -40,7 +40,7 @@ def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
 
 
 class _Operands:
-    """AuditSchedule an operator's arguments into the CPU's. A tensor of the card becomes its bare address."""
+    """Turns an operator's arguments into the CPU's. A tensor of the card becomes its bare address."""
 
     def __init__(self) -> None:
         self._ranges: list[tuple[int, int]] = []

@@ -1,1 +1,1 @@
-"""AuditSchedule programs into something that runs on a device. Nothing else in the engine asks what the device is."""
+"""Turns programs into something that runs on a device. Nothing else in the engine asks what the device is."""

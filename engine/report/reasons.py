@@ -47,7 +47,6 @@ class Reason(NamedTuple):
 
 CHANGING = Reason(Code.CHANGING, "something that it reads changes from call to call")
 NO_MEMORY = Reason(Code.OUT_OF_MEMORY, "memory ran out inside its graph")
-SLOWER = Reason(Code.SLOWER, "its graph was slower than the host's own code on this device, and was set aside")
 
 
 class LeftToHost(Exception):  # noqa: N818

@@ -16,7 +16,7 @@ from ..guard.quick_guard import QuickGuards
 from ..ir import operators
 from ..private import len_torch_dispatch_stack
 from ..report.measuring import Measuring
-from ..report.reasons import NO_MEMORY, SLOWER, LeftToHost, Reason, Withdrawn
+from ..report.reasons import NO_MEMORY, LeftToHost, Reason, Withdrawn
 from ..trace.blocks import Block
 from ..trace.host import Cast
 from ..trace.signature import Replacement, call_block
@@ -33,6 +33,9 @@ from .run import NO_TAPE, Call, Run, Step
 
 # When memory runs out a call gets this many tries, and after this many such calls a graph waits for the next run.
 _TRIES = _MAX_SHORTAGES = 2
+_SLOWER = Reason(Code.SLOWER, "its graph was slower than the host's own code on this device, and was set aside")
+# Memory ran out in a graph, and may be made for another try.
+_SHORTAGE = LeftToHost(NO_MEMORY)
 
 Cause = LeftToHost | CompileError
 
@@ -115,7 +118,7 @@ class Dispatcher:
     def _before(self, entry: Entry, call: Call) -> list[Any] | None:
         if entry.key in call.step.set_aside:
             self._note(entry, call, is_served=False)
-            raise LeftToHost(SLOWER)
+            raise LeftToHost(_SLOWER)
         if not call.is_steady and self._shortages[entry.graph.name] >= _MAX_SHORTAGES:
             raise LeftToHost(NO_MEMORY)
         outputs = None if call.is_steady else self._auditor.verify(entry, call)
@@ -261,7 +264,3 @@ class Dispatcher:
             yield self._observed
         finally:
             self._observed, self._is_watched, self._may_capture = None, before, True
-
-
-# Memory ran out in a graph, and may be made for another try.
-_SHORTAGE = LeftToHost(NO_MEMORY)

@@ -36,5 +36,9 @@ def _read(file: Path) -> tuple[bytes, tuple[Path, ...]]:
             case ast.ImportFrom(module, names, level) if level:
                 path = file.parents[level - 1].joinpath(*(module or "").split("."))
                 found += [path.with_suffix(".py"), *(path / f"{each.name}.py" for each in names)]
-    shaping = (each for each in found if any(map(each.is_relative_to, _SHAPING)) and each.is_file())
+    shaping = (each for each in found if each.is_file() and _shapes_code(each))
     return hashlib.sha256(ast.dump(tree).encode()).digest(), tuple(shaping)
+
+
+def _shapes_code(file: Path) -> bool:
+    return any(map(file.is_relative_to, _SHAPING)) or not file.is_relative_to(_ENGINE)

@@ -19,13 +19,17 @@ pytestmark = pytest.mark.interpreted
 ARGUMENTS = {"dtype": torch.float32, "device": DEVICE, "bias_dtype": torch.float32}
 
 
-@pytest.fixture(autouse=True)
-def exact_convolutions(monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+@pytest.fixture(scope="module", autouse=True)
+def all_in_float32():
+    on_card.start_host()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.backends.cudnn, "allow_tf32", False)
+        patch.setattr("comfy.model_management.lora_compute_dtype", lambda _: torch.float32)
+        yield
 
 
 @pytest.fixture(scope="module")
-def merged():
+def merged(all_in_float32):
     """From a model that is wholly loaded, with the LoRA merged into its weights."""
     with on_card.loaded("flux", torch.float32, dynamic=False) as case:
         expected = case.sample(with_lora(case.model))
@@ -67,7 +71,9 @@ def test_the_host_is_asked_for_room_for_one_blocks_weights(monkeypatch):
 
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_gathered_weights_never_lie_in_a_buffer_that_the_host_has_reused(dynamic, monkeypatch, races):
-    with on_card.loaded("flux", torch.float32, dynamic=dynamic, share=0) as case, torch.inference_mode():
+    # The file's own type, so that no weight is converted into new memory.
+    arguments = ARGUMENTS | dict.fromkeys(("dtype", "bias_dtype"), torch.float16)
+    with on_card.loaded("flux", torch.float16, dynamic=dynamic, share=0) as case, torch.inference_mode():
         import comfy.model_management as management
         import comfy.ops
 
@@ -84,10 +90,10 @@ def test_gathered_weights_never_lie_in_a_buffer_that_the_host_has_reused(dynamic
             return [torch.equal(each[0].cpu(), layer.weight) for each, layer in zip(gathered, layers, strict=True)]
 
         assert not all(
-            are_right([comfy.ops.cast_bias_weight(layer, offloadable=True, **ARGUMENTS) for layer in layers])
+            are_right([comfy.ops.cast_bias_weight(layer, offloadable=True, **arguments) for layer in layers])
         )
         before = races()
-        with weights.gather([Cast(layer, ARGUMENTS) for layer in layers]) as gathered:
+        with weights.gather([Cast(layer, arguments) for layer in layers]) as gathered:
             assert all(are_right(gathered)) and races() == before
 
 

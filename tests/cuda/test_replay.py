@@ -173,11 +173,11 @@ def test_freeing_empties_the_pool(tally):
 def under_torchs_own_allocator():
     model, fast = pair()
     assert torch.cuda.get_allocator_backend() == "native"
-    check(model, fast, calls=3, rows=2**16)
+    check(model, fast, calls=4, rows=2**16)
     largest = staged_bytes()
-    check(model, fast, calls=3)
+    check(model, fast, calls=4)
     with ThreadPoolExecutor(1) as thread:
-        thread.submit(check, model, fast, 3, 2**15).result()
+        thread.submit(check, model, fast, 4, 2**15).result()
     # CUDA keeps small allocations in a segment of their own.
     assert staged_bytes() <= largest + 2**21
     torch.cuda.empty_cache()

@@ -61,7 +61,7 @@ def test_graphs_on_disk_serve_the_first_run_beside_a_refused_block(place):
     sample(model, "now")
     kiln.free_cache()
     summary = sample(model, "background")
-    assert (summary.graph_calls, summary.eager_calls, summary.loaded, summary.in_background) == (9, 3, 1, 0)
+    assert (summary.graph_calls, summary.eager_calls, summary.loaded, len(summary.background)) == (9, 3, 1, 0)
 
 
 def test_only_the_blocks_that_lack_a_graph_go_to_the_host_and_the_model_is_not_walked(monkeypatch):
@@ -70,7 +70,7 @@ def test_only_the_blocks_that_lack_a_graph_go_to_the_host_and_the_model_is_not_w
     monkeypatch.setenv("KILN_PREBUILD", "1")
     model = seeded(Stack(Unheard(), Residual(), Branching(), Residual()))
     first = sample(model, "background")
-    assert (first.graph_calls, first.eager_calls, first.compiled, first.in_background) == (6, 6, 0, 1)
+    assert (first.graph_calls, first.eager_calls, first.compiled, len(first.background)) == (6, 6, 0, 1)
     jobs.pause()
     later = sample(model, "background")
     assert (later.graph_calls, later.eager_calls) == (9, 3)
@@ -93,7 +93,7 @@ def test_tracing_for_building_ahead_is_spread_over_the_runs(monkeypatch, tmp_pat
 def test_a_failed_build_that_a_save_has_waited_for_does_not_keep_the_model(monkeypatch):
     monkeypatch.setattr(Interpreter, "build", lambda *_: 1 / 0)
     model = seeded(Stack(Unheard()))
-    assert sample(model, "background").in_background == 1
+    assert len(sample(model, "background").background) == 1
     saving.wait_for_background(DEFAULT, model)
     gone = weakref.ref(model)
     del model
