@@ -41,6 +41,7 @@ WAYS = {
     "torch.compile on blocks": Way(_FAST_ATTENTION, (prompts.node("TorchCompileBlocks"),)),
     "Kiln": Way(chain=(prompts.compile_model(),)),
     "Kiln any-size": Way(chain=(prompts.compile_model(sizes="any-size"),)),
+    "Kiln int8": Way(chain=(prompts.compile_model(precision="int8"),)),
     "Kiln reduce-overhead": Way(chain=(prompts.compile_model(mode="reduce-overhead"),)),
 }
 WAYS |= {

@@ -26,6 +26,7 @@ _MODELS: dict[str, tuple[str, str, tuple[str, ...], int]] = {
 # Each has at most three cold compiles, to fit into one call.
 _CONTESTS = {
     "": ("eager", "torch.compile on blocks", "Kiln", "Kiln reduce-overhead"),
+    "int8": ("eager", "Kiln", "Kiln int8"),
     "stock": ("eager", "TorchCompileModel"),
     "without-host": (
         "Kiln",

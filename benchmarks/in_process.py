@@ -52,13 +52,13 @@ def narrow(family: str) -> Case:
     return variant(f"{family}_full", config=config, text_width=32, tokens=8)
 
 
-def compiled(model: Any, mode: str = "default") -> Any:
+def compiled(model: Any, mode: str = "default", precision: str = "exact") -> Any:
     from kiln.engine.hosts.comfy.display import Display
     from kiln.engine.hosts.comfy.model import patch
     from kiln.engine.options import Options
     from kiln.engine.runtime.engine import Setup
 
-    return patch(model.clone(), Setup(Options(mode, sizes="per-resolution")), Display())
+    return patch(model.clone(), Setup(Options(mode, sizes="per-resolution", precision=precision)), Display())
 
 
 def step_seconds(case: Case, model: Any, steps: int, **settings: Any) -> float:

@@ -27,6 +27,13 @@ def sample(pipe: Any) -> torch.Tensor:
     return torch.from_numpy(pipe(_IMAGES, generator, num_inference_steps=_STEPS, output_type="np").images)
 
 
+def picture(side: int) -> torch.Tensor:
+    """Four of this model's images from the manual, between -1 and 1."""
+    image = Image.open(ROOT / "docs" / "images" / "trained.png").convert("RGB").crop((0, 28, 256, 284))
+    pixels = torch.frombuffer(bytearray(image.resize((side, side)).tobytes()), dtype=torch.uint8)
+    return pixels.view(1, side, side, 3).movedim(-1, 1) / 127.5 - 1
+
+
 def levels(images: torch.Tensor) -> torch.Tensor:
     return (images * 255).round().to(torch.uint8)
 

@@ -60,7 +60,7 @@ def status() -> dict[str, Any]:
     stats.record_fallback("every model", Reason(Code.UNSUPPORTED, str(self_test.problem())), "")
     state = {"counters": stats.counters(), "fallbacks": stats.fallbacks(), "pool": {"bytes": 0, "devices": {}}}
     disk = {"path": str(settings.cache_dir()), "bytes": cache.size()}
-    return state | {"disk": disk, "graphs": [], "gains": [], "shares": [], "compiling": 0}
+    return state | {"disk": disk, "graphs": [], "gains": [], "int8": [], "shares": [], "compiling": 0}
 
 
 def report(recent_runs: Iterable[str] = ()) -> str:

@@ -10,6 +10,7 @@ CHOICES = {
     "sizes": ("auto", "per-resolution", "any-size"),
     "when": ("now", "background"),
     "on_failure": ("fall back", "stop"),
+    "precision": ("exact", "int8"),
 }
 
 
@@ -23,6 +24,7 @@ class Options:
     sizes: str = "auto"
     when: str = "now"
     on_failure: str = "fall back"
+    precision: str = "exact"
     tries_replay: ClassVar[bool] = True
 
     def __post_init__(self) -> None:

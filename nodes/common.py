@@ -17,13 +17,16 @@ _TOOLTIPS = {
     "per-resolution: each gets its own. any-size: one set from the start.",
     "when": "now: wait for the compiler. background: never wait. New graphs take over in a later run.",
     "on_failure": "fall back: the host runs a block that fails to compile. stop: that is an error.",
+    "precision": "exact: the same image, up to rounding. int8: large layers multiply in eight bits where that is "
+    "faster on your device and the error is small. The image changes a little.",
 }
 
 
-def option_inputs() -> list[Any]:
+def option_inputs(has_precision: bool = True) -> list[Any]:
     return [
         io.Combo.Input(name, options=list(choices), default=choices[0], optional=True, tooltip=_TOOLTIPS[name])
         for name, choices in CHOICES.items()
+        if has_precision or name != "precision"
     ]
 
 

@@ -20,7 +20,10 @@ def _schema(node_id: str, name: str, kind: Any, input_name: str, subject: str) -
         display_name=name,
         category=CATEGORY,
         description=f"Runs {subject} through compiled graphs. LoRAs and patches keep working, before or after it.",
-        inputs=[kind.Input(input_name, tooltip=f"What to speed up: {subject}. It is not changed."), *option_inputs()],
+        inputs=[
+            kind.Input(input_name, tooltip=f"What to speed up: {subject}. It is not changed."),
+            *option_inputs(has_precision=kind is io.Model),
+        ],
         outputs=[kind.Output(tooltip="The same weights, run through graphs.")],
         hidden=[io.Hidden.unique_id],
     )

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from comfy_api.latest import io
+from comfy_api.latest import io, ui
 
 from ..engine.hosts.comfy import contract, lifecycle, workflow
 from .common import CATEGORY, shown
@@ -90,15 +90,30 @@ class Benchmark(io.ComfyNode):
             node_id="KilnBenchmark",
             display_name="Benchmark",
             category=CATEGORY,
-            description="Times this model with and without Kiln on your own device, in turns.",
+            description="Times this model without Kiln, exact and in int8 on your own device, and compares the images.",
             inputs=[
                 io.Model.Input("model", tooltip="The model, from Compile Model or else with its default options."),
                 io.Conditioning.Input("positive", tooltip="The prompt to sample with."),
                 io.Latent.Input("latent", tooltip="Gives the size, the batch size and the number of frames."),
                 io.Conditioning.Input("negative", optional=True, tooltip="Connect it if you sample with CFG above 1."),
                 io.Int.Input("steps", default=4, min=1, max=1000, optional=True, tooltip="Steps in each timed run."),
+                io.Int.Input(
+                    "seed",
+                    default=0,
+                    min=0,
+                    max=2**64 - 1,
+                    control_after_generate=False,
+                    optional=True,
+                    tooltip="Of the noise, as in KSampler.",
+                ),
+                io.Vae.Input(
+                    "vae", optional=True, tooltip="Decodes the results. Without it they are shown as previews."
+                ),
             ],
-            outputs=[io.String.Output(tooltip="The figures as text.")],
+            outputs=[
+                io.String.Output(tooltip="The figures as text."),
+                io.Image.Output(tooltip="Side by side: without Kiln, exact and int8."),
+            ],
             hidden=[io.Hidden.unique_id],
             is_output_node=True,
         )
@@ -109,9 +124,20 @@ class Benchmark(io.ComfyNode):
 
     @classmethod
     @needs(contract.MODEL, contract.SAMPLING)
-    def execute(cls, model: Any, positive: Any, latent: Any, negative: Any = None, steps: int = 4) -> io.NodeOutput:
+    def execute(
+        cls,
+        model: Any,
+        positive: Any,
+        latent: Any,
+        negative: Any = None,
+        steps: int = 4,
+        seed: int = 0,
+        vae: Any = None,
+    ) -> io.NodeOutput:
         from ..engine.hosts.comfy import benchmark
         from ..engine.hosts.comfy.display import Display
 
-        text = benchmark.run(model, positive, negative, latent, steps, Display.of(cls.hidden.unique_id))
-        return shown(cls, text, text)
+        display = Display.of(cls.hidden.unique_id)
+        text, image = benchmark.run(model, positive, negative, latent, steps, seed, vae, display)
+        display.show(text)
+        return io.NodeOutput(text, image, ui={"text": [text], **ui.PreviewImage(image, cls=cls).as_dict()})

@@ -9,7 +9,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,13 +27,35 @@ _SAMPLE = 192
 # Each pointer is given a range of addresses of its own, and within that so is each program of the sample.
 _POINTER_BITS, _PROGRAM_BITS = 52, 40
 
-_tallies: list[Counter[str]] = []
+
+class Product(NamedTuple):
+    """A matrix product, a convolution or an attention."""
+
+    kind: str
+    operations: int
+    bytes: int
+    is_linear: bool
+
+
+class Tally(Counter[str]):
+    """Bytes by the name of the kernel or operator, and beside them the products."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.products: list[Product] = []
+
+    def clear(self) -> None:
+        super().clear()
+        self.products.clear()
+
+
+_tallies: list[Tally] = []
 
 
 @contextmanager
-def measuring() -> Iterator[Counter[str]]:
-    """Gives the bytes by the name of the kernel or operator. Those of a CUDA graph's replay are not seen."""
-    tally: Counter[str] = Counter()
+def measuring() -> Iterator[Tally]:
+    """What a CUDA graph's replay does is not seen."""
+    tally = Tally()
     known: dict[Any, int] = {}
 
     def note(kernel: ttir.Kernel, grid: tuple[int, int, int], arguments: list[Any]) -> None:
@@ -77,14 +99,44 @@ class _Operators(TorchDispatchMode):
             return NotImplemented
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
         if key := _inner_key(func, name):
+            known = [len(tally.products) for tally in _tallies]
             with self:
-                return func._op_dk(key, *args, **kwargs)
+                result = func._op_dk(key, *args, **kwargs)
+            # Its product may be a call of its own library.
+            if name == "int8_linear" and known == [len(tally.products) for tally in _tallies]:
+                _add_product("int8", 2 * args[0].numel() * len(args[1]), (args[1], result), True)
+            return result
         before = launches()
         result = func(*args, **kwargs)
+        if _HEAVY.search(name):
+            _note_product(name, args, result)
         if launches() != before and not _HEAVY.search(name):
             is_template = name in _OVERWRITING or name.startswith("new_") or name.endswith("_like")
             add_tensors(name, (args[is_template:], [v for k, v in kwargs.items() if k != "out"], result))
         return result
+
+
+def _note_product(name: str, args: Any, result: Any) -> None:
+    tensors = [each for each in args if isinstance(each, Tensor)]
+    output = result[0] if isinstance(result, tuple) else result
+    if "attention" in name:
+        first, key, _ = tensors = tensors[:3]
+        operations = 4 * first.numel() * key.size(2)
+    elif "conv" in name:
+        first, weight = tensors = tensors[:2]
+        operations = 2 * (first if "transpose" in name else output).numel() * math.prod(weight.shape[1:])
+    else:
+        first, _ = tensors = tensors[1:3] if "add" in name else tensors[:2]
+        operations = 2 * output.numel() * first.size(-1)
+    kind = {1: "fp8" if first.is_floating_point() else "int8", 2: "half"}.get(first.itemsize, "float32")
+    _add_product(kind, operations, (*tensors, output), is_linear="mm" in name)
+
+
+def _add_product(kind: str, operations: int, tensors: Any, is_linear: bool) -> None:
+    for tally in _tallies:
+        tally.products.append(
+            Product(kind, operations, sum(each.numel() * each.itemsize for each in tensors), is_linear)
+        )
 
 
 def _inner_key(func: Any, name: str) -> Any:

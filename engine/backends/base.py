@@ -18,14 +18,18 @@ import torch
 from ..ir import dump, pieces
 from ..ir.program import Program, digest
 from ..ir.sizes import Expr
+from ..passes import int8
 from ..passes.base import Pass
-from ..report import prerequisites
+from ..private import int_mm
+from ..report import eight_bits, prerequisites
 from ..report.clock import Clock, RaceRules
 from ..store.cache import Cache
 from ..store.sources import source_hash
 from .executable import Executable
 from .graph import PIECES, Artifact, Kernel, PieceKernels
 from .tuner import Tuner
+
+Flags = tuple[tuple[str, Any], ...]
 
 _TUNING = RaceRules(margin=0.95, budget_s=1.0)
 
@@ -45,6 +49,8 @@ class Backend(Clock):
     can_replay = False
     # Whether its graphs are there to be faster than the host.
     aims_at_speed = True
+    # No side of a product that is only timed is longer.
+    largest_sample = 512
     # The files beside its own that make code from a program.
     builders: tuple[str, ...] = ()
 
@@ -92,7 +98,7 @@ class Backend(Clock):
     @functools.cached_property
     def fingerprint(self) -> str:
         """Of all that shapes the built code and is not in a graph's name."""
-        own, passes = Path(inspect.getfile(type(self))), self.passes(False)
+        own, passes = Path(inspect.getfile(type(self))), [*self.approximations(), *self.passes(False)]
         followed = [*map(own.with_name, self.builders), *(Path(inspect.getfile(type(each))) for each in passes)]
         names = [type(each).__name__ for each in passes]
         return digest(source_hash(followed, alone=[own, Path(__file__)]), names)[:6]
@@ -108,6 +114,21 @@ class Backend(Clock):
     def has_slow_precision(self, program: Program) -> bool:
         """Whether the program's types leave a compiler little to gain."""
         return False
+
+    def variant(self, program: Program, wants_int8: bool) -> Flags | str:
+        """The flags for another graph that may be faster, or else why there is none. It may time kernels."""
+        if not (wants_int8 and (products := int8.products_in(program))):
+            return eight_bits.TOO_SMALL
+        x, weight, *_ = max(products, key=lambda operands: operands[0].numel() * len(operands[1]))
+        sizes = [min(size, self.largest_sample) for size in (x.numel() // x.size(-1), *weight.shape)]
+        key = int8.FLAG, x.dtype, *(size.bit_length() for size in sizes)
+        if (chosen := self.tuner.recall(key)) is None:
+            chosen = self.tuner.choose(key, int8.bare_products(sizes, x.dtype, self.device), lambda *_: True)
+        return ((int8.FLAG, True),) if chosen == "int8" else eight_bits.NO_FAST_PRODUCTS
+
+    def approximations(self, product: int8.Product = int_mm) -> list[Pass]:
+        """The passes that compute with fewer bits, for a program with a variant's flags."""
+        return [int8.Int8Products(product)]
 
     def passes(self, autotune: bool) -> list[Pass]:
         return []
@@ -126,7 +147,8 @@ class Backend(Clock):
 
     def _lower(self, program: Program, autotune: bool, dump_dir: Path | None) -> tuple[str, Any, list[Expr]]:
         lowered = program
-        for number, each in enumerate(self.passes(autotune), 1):
+        approximations = self.approximations() if int8.is_approximate(program) else []
+        for number, each in enumerate([*approximations, *self.passes(autotune)], 1):
             before, lowered = lowered, each(lowered)
             if dump_dir:
                 name = f"{program.key()}-pass-{number}-{type(each).__name__}"

@@ -6,7 +6,9 @@ from typing import Any
 from ..ir import execute
 from ..ir.program import Program
 from ..ir.sizes import Expr
-from .base import Backend
+from ..passes import int8
+from ..passes.base import Pass
+from .base import Backend, Flags
 from .graph import Artifact, Kernel
 
 
@@ -22,6 +24,12 @@ class Interpreter(Backend):
 
     def unsupported(self) -> str | None:
         return self._compiling.unsupported()
+
+    def variant(self, program: Program, wants_int8: bool) -> Flags | str:
+        return self._compiling.variant(program, wants_int8)
+
+    def approximations(self, product: int8.Product = int8.float_product) -> list[Pass]:
+        return self._compiling.approximations(product)
 
     def device_facts(self) -> dict[str, str]:
         return {"device": f"{self.device.type} interpreted"}

@@ -57,6 +57,8 @@ class Tuner:
             try:
                 return work(*args)
             except Exception as error:
+                if name == default and is_out_of_memory(error):
+                    raise
                 log.debug("Kiln skips %s: %s", name, first_line(error))
                 shortages.append(is_out_of_memory(error))
                 return None

@@ -122,3 +122,10 @@ def spread(tensor: torch.Tensor) -> float:
     if not math.isfinite(size):
         size = float(torch.linalg.vector_norm(tensor.nan_to_num(0, 0, 0), dtype=kind))
     return size / math.sqrt(max(tensor.numel(), 1))
+
+
+def checksum(tensor: torch.Tensor) -> torch.Tensor:
+    """Of its bits, as a number on its device. Sums of integers wrap around, and are the same in any order."""
+    bits = tensor.contiguous().reshape(-1).view(torch.uint8)
+    is_whole = len(bits) % 4 == 0 and bits.storage_offset() % 4 == 0
+    return (bits.view(torch.int32) if is_whole else bits).sum(dtype=torch.int32)

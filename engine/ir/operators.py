@@ -57,7 +57,7 @@ def is_portable(name: str) -> bool:
 
 
 @functools.cache
-def _release(module: str) -> str | None:
+def release_of(module: str) -> str | None:
     try:
         return importlib.metadata.version(module.partition(".")[0])
     except importlib.metadata.PackageNotFoundError:
@@ -66,7 +66,7 @@ def _release(module: str) -> str | None:
 
 def releases_for(program: Program) -> list[str | None]:
     """Of the packages whose operators it calls. A graph may have spelled those out, as they were in another."""
-    return list(map(_release, modules_for(program)))
+    return list(map(release_of, modules_for(program)))
 
 
 def modules_for(program: Program) -> list[str]:

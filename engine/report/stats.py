@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable
 
 from .. import forks
+from .eight_bits import EightBits
 from .reasons import Reason
 from .timings import Timings
 
@@ -19,6 +20,8 @@ _COUNTERS = (
 class Stats:
     def __init__(self) -> None:
         self.runs: deque[str] = deque(maxlen=8)
+        # Of each model's latest run with `precision: int8`.
+        self.eight_bits: dict[str, EightBits] = {}
         self.timings = Timings()
         # By a host's name: remedies that depend on how it was started.
         self.advisers: dict[str, Callable[[Reason], str | None]] = {}

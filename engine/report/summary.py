@@ -4,6 +4,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from ..errors import Code
+from .eight_bits import EightBits
 from .gain import Gain
 from .reasons import Reason
 
@@ -28,13 +29,16 @@ class Summary:
     # What each graph that served it took to build, where that is known.
     graph_costs: dict[str, float | None] = field(default_factory=dict)
     gain: Gain | None = None
+    # Only if they were asked for.
+    eight_bits: EightBits | None = None
 
     def note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)
 
     def remarks(self) -> list[str]:
-        return (["Graphs take over in a later run."] if self.background else []) + self.notes
+        later = ["Graphs take over in a later run."] if self.background else []
+        return later + self.notes + ([str(self.eight_bits)] if self.eight_bits else [])
 
     def __str__(self) -> str:
         parts = []

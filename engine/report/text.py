@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..options import OptionError
+from . import eight_bits
 from .gain import Gain
 from .summary import plural
 
@@ -31,7 +32,8 @@ def report(state: dict[str, Any], recent_runs: Iterable[str] = ()) -> str:
     if not isinstance(recent_runs, Iterable):
         raise OptionError(f"recent_runs is {recent_runs!r}. Leave it out, or give lines of text.")
     runs = [recent_runs] if isinstance(recent_runs, str) else list(map(str, recent_runs))
-    return write(state, Findings([(row, "") for row in state["gains"]], state["fallbacks"], runs=runs))
+    remarks = [f"{row['model']}, {eight_bits.describe(row)}" for row in state["int8"]]
+    return write(state, Findings([(row, "") for row in state["gains"]], state["fallbacks"], remarks, runs=runs))
 
 
 def write(state: dict[str, Any], findings: Findings) -> str:

@@ -20,7 +20,7 @@ from ..report.reasons import LeftToHost, Reason, pack_of
 from ..report.stats import log
 from ..report.timings import Timing
 from .compare import Comparison, NothingToCompareError, Outputs, root_cause
-from .entries import Entry
+from .entries import Entry, State
 from .pieces import Pieces
 from .run import Call, Run
 
@@ -43,7 +43,7 @@ class Auditor:
 
         Raises WrongResultError. Returns the call's outputs if it has left them.
         """
-        run, graph, mode = self._run, entry.graph, self._weight_mode(entry, call)
+        run, graph, mode = self._run, entry.graph, self.weight_mode(entry, call)
         if mode in entry.verified:
             return None
         backend, tunes = run.backend_for(entry.trace.device), graph.needs_tuning
@@ -52,7 +52,7 @@ class Auditor:
             entry.plain.fill_tape(entry, call)
         call.tape.rewind()
         with call.step.own_work() as is_outside, backend.tuner.allowed():
-            comparison, outputs = Comparison(entry, call), None
+            comparison, outputs = Comparison(entry, call, entry.reference), None
             graph_mark, *size_marks = self._marks(entry, mode)
             missing = [mark for mark in (graph_mark, *size_marks) if not graph.has_passed(mark, backend.cache)]
             if set(missing) - {graph_mark}:
@@ -68,7 +68,7 @@ class Auditor:
         # A CUDA graph is captured on a block's second launch, and verification's does not count.
         return None if run.replays_blocks or is_outside else outputs
 
-    def _weight_mode(self, entry: Entry, call: Call) -> str:
+    def weight_mode(self, entry: Entry, call: Call) -> str:
         return self._run.host.weight_mode(entry.trace.casts_for(call.values)) if entry.trace.casts else "resident"
 
     def _marks(self, entry: Entry, weight_mode: str) -> list[str]:
@@ -83,33 +83,37 @@ class Auditor:
         """Compares the call if it is due, unless it has just been. Raises AuditError. May leave the call's outputs."""
         run, step, measuring = self._run, call.step, self._measuring
         if not measuring.knows(entry.key):
-            kind = *entry.key, self._weight_mode(entry, call), run.options.mode, run.backend_kind
+            kind = *entry.key, self.weight_mode(entry, call), run.options.mode, run.backend_kind
             measuring.introduce(entry.key, kind, entry.graph.name, entry.graph.artifact.seconds)
         times_host = measuring.meet(entry.key, step.is_one_off)
         if is_verified:
             return None
+        # The host's result is that of the exact graph, whose trace a variant in fewer bits shares.
+        checked: Any = entry.exact() if entry.reference and entry.exact else entry
+        if checked is None or checked.state is not State.READY:
+            return None
         if has_modes := len_torch_dispatch_stack():
-            self._check_under_modes(entry, call)
+            self._check_under_modes(checked, call)
         is_due = step.audit != "off" and (run.model.audits.takes(entry.graph.name, call.path) or step.audit == "all")
         if not (is_due or times_host) or step.backend.is_capturing():
             return None
         # The journal is freed inside the host's scope, so its copies are made there.
         with call.own_tape().journal.undone():
             if times_host and not has_modes:
-                with self._aside(call, is_audit=False):
+                with self.aside(call, is_audit=False):
                     measuring.note(entry.key, self._time_host(entry, call))
             if not is_due:
                 return None
-            with self._aside(call, is_audit=True) as is_outside:
-                outputs = self._compare(comparison := Comparison(entry, call))
-        if outputs is None or is_outside or has_modes or run.replays_blocks:
+            with self.aside(call, is_audit=True) as is_outside:
+                outputs = self._compare(comparison := Comparison(checked, call))
+        if outputs is None or checked is not entry or is_outside or has_modes or run.replays_blocks:
             return None
         # It was like any launch.
         measuring.meter.reuse(0 if entry.trace.call_outs else comparison.seconds[0])
         return outputs
 
     @contextmanager
-    def _aside(self, call: Call, is_audit: bool) -> Iterator[bool]:
+    def aside(self, call: Call, is_audit: bool) -> Iterator[bool]:
         """Gives whether that is outside a scope of the host's."""
         with self._measuring.meter.paused(is_audit), call.outside_scopes() as is_outside, disable_current_modes():
             yield is_outside
@@ -147,7 +151,7 @@ class Auditor:
                 return None
             raise
         run.engine.stats.count("audits")
-        if not comparison.is_small:
+        if not comparison.is_small and self._measuring.knows(entry.key):
             graph, host = comparison.seconds
             self._measuring.note(entry.key, Timing(host, graph if entry.trace.call_outs else None))
         return outputs

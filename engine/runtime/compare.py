@@ -57,9 +57,9 @@ def root_cause(error: Exception) -> Any:
 
 
 class Comparison:
-    """`reference` takes the place of the host's own block, and gets a module, its arguments and its keywords."""
+    """`reference` takes the place of the host's block: another entry, or a function of a module and its arguments."""
 
-    def __init__(self, entry: Entry, call: Call, reference: Callable[..., Any] | None = None) -> None:
+    def __init__(self, entry: Entry, call: Call, reference: Entry | Callable[..., Any] | None = None) -> None:
         self.entry, self.call, self.trace, self._reference = entry, call, (trace := entry.trace), reference
         self.backend, self._host = call.step.run.backend_for(trace.device), call.step.run.host
         self._values, self._written, self._tape = (values := call.values), trace.written, call.own_tape()
@@ -154,6 +154,20 @@ class Comparison:
         if any(spread(each) * last_rounding(each.dtype).whole > _SMALL_FAULT for each in residuals):
             self.run(shrunk)
 
+    def error(self) -> float:
+        """Beyond the last rounding, as a share of what the block adds to its input, because the residual hides it."""
+        change, expected, errors = as_it_is, self._eager(as_it_is, []), [0.0]
+        if not all(map(is_finite, expected)):
+            change, expected = self._without_nan(change, expected)  # type: ignore[assignment]
+        for actual, wanted in zip(self._compiled(change, [])[1], expected, strict=True):
+            off = between(actual, wanted).whole
+            floor = torch.finfo(wanted.dtype).eps / 2 if wanted.is_floating_point() else 0
+            if off > floor:
+                residuals = (each for each in self.inputs.values() if each.shape == wanted.shape)
+                added = min([1, *(between(each, wanted).whole for each in residuals if each.is_floating_point())])
+                errors.append(math.sqrt(off**2 - floor**2) / max(added, floor, 1e-12))
+        return max(errors)
+
     def time_candidate(self) -> float:
         """With no effect."""
         self._compiled(as_it_is, stamps := list[Any]())
@@ -194,6 +208,8 @@ class Comparison:
             yield
 
     def _eager(self, change: Change, stamps: list[Any], limits_peak: bool = True) -> list[torch.Tensor]:
+        if isinstance(self._reference, Entry):
+            return [tensor.cpu() for tensor in self._compiled(change, stamps, self._reference)[1]]
         self._host.allow_repeats(self.trace.casts_for(self._values))
         values = self._copied(change)
         module = values[MODULE]
@@ -216,15 +232,19 @@ class Comparison:
             raise Withdrawn(_OTHER_CALLS)
         return [tensor.cpu() for tensor in self._effects("host", returned, values)] + passed
 
-    def _compiled(self, change: Change, stamps: list[Any]) -> tuple[Outputs, list[torch.Tensor]]:
+    def _compiled(
+        self, change: Change, stamps: list[Any], other: Entry | None = None
+    ) -> tuple[Outputs, list[torch.Tensor]]:
         values = self._copied(change)
         # A block's replay is compared as it serves. A link's launch also counts towards its capture.
-        call = dataclasses.replace(self.call, values=values, may_capture=self._reference is not None)
+        call = dataclasses.replace(self.call, values=values, may_capture=callable(self._reference))
         stamps.append(self.backend.timestamp())
         with self._tape.comparing(change) as passed:
-            outputs = execute(self.entry, call)
+            outputs = execute(other or self.entry, call)
             stamps.append(self.backend.timestamp())
-            return outputs, self._effects("graph", deliver(self.trace, values, outputs), values) + passed
+            return outputs, self._effects(
+                "host" if other else "graph", deliver(self.trace, values, outputs), values
+            ) + passed
 
     def _effects(self, side: str, returned: Any, values: list[Any]) -> list[torch.Tensor]:
         """Every tensor that the call returned, wrote into or stored in an argument."""

@@ -30,6 +30,7 @@ from .lookup import Lookup
 from .models import CALLS_PER_RUN
 from .pieces import SupersededError
 from .run import NO_TAPE, Call, Run, Step
+from .variants import Variants
 
 # When memory runs out a call gets this many tries, and after this many such calls a graph waits for the next run.
 _TRIES = _MAX_SHORTAGES = 2
@@ -58,6 +59,7 @@ class Dispatcher:
     def __init__(self, run: Run, lookup: Lookup, measuring: Measuring) -> None:
         self._run, self._lookup, self._measuring = run, lookup, measuring
         self._auditor, self._forwards = Auditor(run, measuring), Forwards()
+        self.variants = Variants(run, lookup, self._auditor)
         self._thread: int | None = None
         # They go with their entries.
         self._all_quick: weakref.WeakKeyDictionary[EntryCache, dict[str, QuickGuards]] = weakref.WeakKeyDictionary()
@@ -113,7 +115,7 @@ class Dispatcher:
         if call.path in self._broken:
             raise InternalError(str(self._broken[call.path]))
         call.is_steady = False
-        return self._lookup.entry_for(call)
+        return self.variants.choose(self._lookup.entry_for(call), call)
 
     def _before(self, entry: Entry, call: Call) -> list[Any] | None:
         if entry.key in call.step.set_aside:
@@ -131,6 +133,8 @@ class Dispatcher:
             # Both of its sides take the results of the call-outs from the tape.
             self._auditor.audit(entry, call)
             call.step.call_outs += len(call.tape.records)
+        if call.path in self.variants.watched:
+            self.variants.watch(entry, call)
         self._note(entry, call, is_served=True)
 
     def _note(self, entry: Entry, call: Call, is_served: bool) -> None:
@@ -178,7 +182,9 @@ class Dispatcher:
         if isinstance(error, AuditError) and call.tape.has_only_kernels and not operators.has_other_ranks():
             call.tape.forget()
         failure = error if isinstance(error, CompileError) else CompileError(f"its graph failed ({first_line(error)})")
-        boundary.harmlessly(run.engine.graphs.drop, run.backend_for(entry.trace.device), entry.graph, failure)
+        exact = entry.exact() if entry.exact and isinstance(error, AuditError) else None
+        for graph in filter(None, (entry.graph, exact and exact.graph)):
+            boundary.harmlessly(run.engine.graphs.drop, run.backend_for(entry.trace.device), graph, failure)
         return type(failure)(str(failure))
 
     def _make_room(self, call: Call) -> Cause | None:
@@ -234,6 +240,12 @@ class Dispatcher:
             return call()
         return boundary.around(run.host, self._measuring.meter.timed, call, functools.partial(run.fall_back, path))
 
+    def begin_image(self) -> None:
+        """For a run that may never end. Weights may have changed since its blocks' graphs were chosen."""
+        if self._run.options.precision == "int8":
+            self.variants.begin_image()
+            self._all_quick.clear()
+
     def forget_setbacks(self) -> None:
         """At each step of a run that may never end. A lack of memory gets another try, ever more seldom."""
         self._waited += bool(self._shortages or self._broken)
@@ -246,7 +258,7 @@ class Dispatcher:
     def serving(self, step: Step, blocks: list[Block]) -> Iterator[None]:
         """Inside, this thread's calls of the blocks come to `call`."""
         self._quick = self._all_quick.setdefault(step.entries, defaultdict(functools.partial(QuickGuards, RECENT)))
-        self._is_watched = self._measuring.meter.times_calls or bool(step.set_aside)
+        self._is_watched = self._measuring.meter.times_calls or bool(step.set_aside or self.variants.watched)
         self._step, self._thread = step, threading.get_ident()
         try:
             with self._forwards.step(blocks, self._dispatch, step.backend):

@@ -105,6 +105,7 @@ class Engine:
             "pool": {"bytes": sum(pools.values()), "devices": pools},
             "disk": {"path": str(settings.cache_dir()), "bytes": cache.size()},
             "gains": gains,
+            "int8": [{"model": name, **each.fields()} for name, each in list(self.stats.eight_bits.items())],
             "compiling": self.jobs.pending(),
             "shares": [row for row in shares if row["in_graphs"] is not None],
         }

@@ -57,6 +57,11 @@ class Entry:
         # For each result, how far rounding alone moved the host's at the last comparison that measured it.
         self.tolerances: list[Tolerance] = []
         self.calls = 0
+        # The entry for another graph of its trace, or why there is none. A variant refers back to the exact one.
+        self.variant: Entry | str | None = None
+        self.exact: weakref.ref[Entry] | None = None
+        # For a variant in fewer bits: what it is verified against in place of the host.
+        self.reference: Entry | None = None
 
     @property
     def state(self) -> State:
@@ -120,7 +125,8 @@ class EntryCache:
 
     def with_graphs(self) -> list[Entry]:
         with self._lock:
-            return [entry for entries in self._by_shape.values() for entry in entries if entry.graph]
+            listed = [entry for entries in self._by_shape.values() for entry in entries]
+        return [each for entry in listed for each in (entry, entry.variant) if isinstance(each, Entry) and each.graph]
 
 
 class EntryCaches:

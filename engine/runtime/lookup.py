@@ -43,7 +43,14 @@ class Lookup:
         self.calls: Counter[str] = Counter()
         self._run, self._supplier, options = run, supplier, run.options
         # A resolution that was warmed up uses its own graphs from then on, so `auto` shares its entries.
-        self._policy = options.sizes == "any-size", options.autotune, run.backend_kind, run.replays_blocks
+        self._policy = (
+            options.sizes == "any-size",
+            options.autotune,
+            run.backend_kind,
+            run.replays_blocks,
+            options.precision,
+        )
+        self.is_saved = supplier.is_saved
         self._traced: Counter[str] = Counter()
         self._callees: dict[str, dict[int, Callee]] = {}
         # By the block's class, so that few traces are made only to find that it looks at them.
@@ -61,7 +68,7 @@ class Lookup:
                 raise LeftToHost(entry.reason if is_news else None, try_children=True)
             if entry.trace.is_unfinished:
                 self._make_call_out(entry, call)
-            elif self._build(entry, call):
+            elif self.build(entry, call):
                 return entry
 
     def _match(self, call: Call) -> Entry:
@@ -107,7 +114,7 @@ class Lookup:
             trace = functools.partial(tracer.trace, run.host, *call.arguments)
             if isinstance(found := trace(tape.known), Trace) and run.setup.saved:
                 unwidened = dataclasses.replace(tape.known, widens=False)
-                found = migrations.as_saved(found, self._supplier.is_saved, lambda: trace(unwidened))
+                found = migrations.as_saved(found, self.is_saved, lambda: trace(unwidened))
             self._labels[type(call.module)] = tape.known.labels
             if isinstance(found, Refusal) or not found.is_unfinished:
                 self._traced[path] += 1
@@ -154,7 +161,7 @@ class Lookup:
             # The host will meet the same error, unless it is memory that ran out.
             raise LeftToHost(NO_MEMORY if is_out_of_memory(error) else None) from None
 
-    def _build(self, entry: Entry, call: Call) -> bool:
+    def build(self, entry: Entry, call: Call) -> bool:
         """Returns False if the call needs another entry."""
         if entry.graph and entry.graph.failure:
             self._without_graph[entry], entry.graph = entry.graph.failure, None
@@ -165,7 +172,7 @@ class Lookup:
         if entry.state is State.BUILDING or (self._run.options.sizes == "per-resolution" and entry.graph.is_generic):
             try:
                 with step.own_work():
-                    self._attach(entry, *self._graph_for(entry, call, generic))
+                    self.attach(entry, *self._graph_for(entry, call, generic))
             except CompileError as error:
                 # A copy, because the original's traceback holds the model.
                 self._without_graph[entry] = type(error)(str(error))
@@ -187,13 +194,15 @@ class Lookup:
             raise LeftToHost(None)
         return found
 
-    def _attach(self, entry: Entry, graph: Graph, sizes: list[int]) -> None:
+    def attach(self, entry: Entry, graph: Graph, sizes: list[int], may_replay: bool = True) -> None:
         trace, backend = entry.trace, self._run.backend_for(entry.trace.device)
         if trace.call_outs:
             entry.attach(graph, sizes, pieces := Pieces(trace, backend, graph, sizes), pieces)
             return
         plain = Compiled(graph, sizes, trace.output_types, trace.autocasts)
-        launched = backend.replayed(plain, trace.program, entry.block) if self._run.replays_blocks else plain
+        launched = (
+            backend.replayed(plain, trace.program, entry.block) if may_replay and self._run.replays_blocks else plain
+        )
         entry.scope = backend.launch_scope(trace.cast_dtypes)
         entry.attach(graph, sizes, plain, with_index_check(launched, trace.program, trace.literal_inputs))
 

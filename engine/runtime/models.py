@@ -62,3 +62,11 @@ class ModelState:
     # The keys of the entries that were slower than the host. No verdict is taken back, so noise cannot flip one back
     # and forth. It is replaced and never changed, so a run keeps the one that it began with.
     slower: frozenset[Hashable] = frozenset()
+    # The largest error in eight bits that each block has shown, by its weights. The cache has them too.
+    errors: dict[str, float] = field(default_factory=dict)
+    int8_steps: int = 0
+
+    def remember_error(self, name: str, error: float) -> None:
+        if len(self.errors) > _MAX_REMEMBERED:
+            self.errors.clear()
+        self.errors[name] = error

@@ -12,6 +12,7 @@ from .. import settings
 from ..backends.base import Backend
 from ..callouts.tape import Tape
 from ..errors import Code, CompileError, KilnError
+from ..report.eight_bits import EightBits
 from ..report.reasons import LeftToHost, Reason
 from ..report.summary import Summary
 from ..trace.host import Host
@@ -33,7 +34,7 @@ class Run:
         self.backend_kind = "interpreter" if setup.is_trial else settings.backend()
         self.disabled = frozenset() if setup.is_trial else settings.disabled()
         self.replays_blocks = self.options.mode == "reduce-overhead"
-        self.summary = Summary()
+        self.summary = Summary(eight_bits=EightBits() if self.options.precision == "int8" else None)
 
     def backend_for(self, device: torch.device) -> Backend:
         return self.engine.backend(device, self.backend_kind)

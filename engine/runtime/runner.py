@@ -109,7 +109,9 @@ class Runner:
         if not self._has_begun or (self.is_endless and run.model.history.steps >= CALLS_PER_RUN):
             for part in (run.model.audits, self.measuring, self._whole_steps):
                 part.begin_run()
-            self._slower = self._slower if self.ends_with_image else run.model.slower
+            if not self.ends_with_image:
+                self._slower = run.model.slower
+                self._dispatcher.begin_image()
         if self.is_endless:
             self._dispatcher.forget_setbacks()
         if not self._has_begun and run.replays_blocks and not backend.can_replay:
@@ -118,7 +120,9 @@ class Runner:
         run.host.begin_step()
         audit = "off" if run.setup.is_trial else settings.audit()
         set_aside = frozenset() if "never-slower" in run.disabled else self._slower
-        return Step(run, backend, self.engine.entries.get(run.name, resolution), audit, set_aside)
+        step = Step(run, backend, self.engine.entries.get(run.name, resolution), audit, set_aside)
+        self._dispatcher.variants.begin_step(step)
+        return step
 
     @contextmanager
     def _measured(self, step: Step) -> Iterator[None]:
@@ -147,6 +151,10 @@ class Runner:
         ).items():
             setattr(summary, name, getattr(summary, name) + count)
             self.engine.stats.count(name, count)
+        if summary.eight_bits:
+            self.engine.stats.eight_bits[self._run.name] = summary.eight_bits
+        else:
+            self.engine.stats.eight_bits.pop(self._run.name, None)
         if step.is_one_off:
             trim_heap()
 

@@ -63,6 +63,7 @@ class WholeSteps:
     def step(self, step: Step, root: nn.Module, serving: Serving) -> Iterator[None]:
         run = self._run
         is_on = self._is_wanted and step.backend.can_replay and self._misses < _MAX_MISSES and step.audit != "all"
+        is_on = is_on and not self._dispatcher.variants.watched
         if not is_on or "forward" in vars(root) or not any(block.path for block in run.engine.blocks.of_model(root)):
             with serving():
                 yield

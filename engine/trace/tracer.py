@@ -105,7 +105,7 @@ def trace_generic(
     for varies in itertools.product(dict.fromkeys((is_single, False)), (True, False)):
         tracer = Tracer(host, module, args, kwargs, known, Varies(*varies))
         try:
-            program = tracer.generic()
+            program = tracer.generic()._replace(flags=exact.program.flags)
         except (Uncapturable, ValueError) as reason:
             log.debug("Kiln found no graph for any size of %s: %s", type(module).__name__, reason)
             continue

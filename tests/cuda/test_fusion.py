@@ -12,10 +12,10 @@ import kiln
 from devkit.meter import relative_error
 from devkit.models import on_card
 from devkit.toys import Residual, counted, noise, seeded
-from kiln.engine.backends import graph
 from kiln.engine.backends.cuda.epilogues import GeluEpilogue
 from kiln.engine.backends.cuda.joined_linears import JoinedLinears
 from kiln.engine.backends.cuda.write_back import deferred, with_updates
+from kiln.engine.backends.executable import write_into
 from kiln.engine.ir import execute
 from kiln.engine.passes.joins import JoinedLast, SeparateLinears
 from kiln.engine.runtime import execution
@@ -243,7 +243,7 @@ def test_a_write_is_deferred_only_where_nothing_can_tell(kind):
     assert (recipe is None) == (kind in ("an argument", "read afterwards"))
     if recipe:
         result, update = with_updates(execute.run(shorter, inputs), recipe)
-        graph.write_into(target := inputs[program.written[0]], update)
+        write_into(target := inputs[program.written[0]], update)
         assert relative_error(target, expected[1]) < 1e-6 and torch.equal(result, expected[0])
 
 

@@ -24,7 +24,7 @@ PRECISIONS = (torch.float32, torch.bfloat16, torch.float16)
 
 @pytest.fixture
 def tuner(nothing_cached):
-    return DEFAULT.backend(torch.device("cpu")).tuner
+    return DEFAULT.backend(torch.device("cpu")).kernel_tuner
 
 
 @pytest.fixture(scope="module")

@@ -140,7 +140,7 @@ CHANGES = {
 def confirmed(block, call, traced=None):
     traced = traced or tracer.trace(Host(), block, *call)
     assert isinstance(traced, Trace), traced.reason
-    quick_guard = QuickGuard(traced.guard, traced.match(block, *call))
+    quick_guard = QuickGuard(traced.guard, traced.flags, traced.match(block, *call))
     return traced, quick_guard if quick_guard.confirm(traced.match(block, *call)) else None
 
 
@@ -189,7 +189,7 @@ def test_a_layer_replaced_before_the_versions_are_taken_is_not_confirmed(call):
     traced, _ = confirmed(block, call)
     values = traced.match(block, *call)
     block.inner.steps[0] = seeded(nn.Linear(64, 64), seed=1)
-    assert not QuickGuard(traced.guard, values).confirm(traced.match(block, *call))
+    assert not QuickGuard(traced.guard, traced.flags, values).confirm(traced.match(block, *call))
 
 
 def test_none_is_confirmed_where_a_value_has_come_to_be_computed(call):

@@ -74,7 +74,7 @@ def test_a_cpu_computes_the_layer_inside_the_graph(form, monkeypatch):
 def test_either_product_gives_eagers_result(tmp_path, monkeypatch, choice):
     monkeypatch.setenv("KILN_CACHE_DIR", str(tmp_path))
     kiln.free_cache()
-    DEFAULT.backend(torch.device("cpu")).tuner.remember("linear int8", choice)
+    DEFAULT.backend(torch.device("cpu")).kernel_tuner.remember("linear int8", choice)
     layer, x = int8_layer(**FORMS["a scale for each row, no bias"]), rows(9)
     assert_matches(lambda: through_kiln(layer, x), layer(x))
     stored = b"".join(file.read_bytes() for file in tmp_path.glob("*.kiln"))

@@ -112,7 +112,10 @@ def test_workflows_of_the_last_release_open_unchanged(front_end, server, tmp_pat
     for file in sorted(folder.glob("*.json")):
         saved, prompt = (json.loads(each.read_bytes()) for each in (file, folder / "api" / file.name))
         browser.load(front_end, saved)
-        assert ours(front_end.evaluate("JSON.parse(JSON.stringify(app.rootGraph.serialize()))")) == ours(saved)
+        opened = ours(front_end.evaluate("JSON.parse(JSON.stringify(app.rootGraph.serialize()))"))
+        for (*place, values), (*old_place, old_values) in zip(opened, ours(saved), strict=True):
+            # An input that came later has its default.
+            assert place == old_place and values in (old_values, [*old_values, "exact"])
         assert shape(browser.exported(front_end), schemas) == shape(prompt, schemas), file.name
 
 

@@ -14,6 +14,7 @@ OPTIONS = [
     ("when", "COMBO", "now"),
     ("on_failure", "COMBO", "fall back"),
 ]
+PRECISION = ("precision", "COMBO", "exact")
 MODEL, AFTER = ("model", "MODEL", None), ("after", "*", None)
 SAMPLING = [MODEL, ("positive", "CONDITIONING", None), ("latent", "LATENT", None)]
 NEGATIVE = ("negative", "CONDITIONING", None)
@@ -22,22 +23,23 @@ PARTS = [("vae", "VAE", None), ("control_net", "CONTROL_NET", None), ("clip", "C
 # Saved workflows hold widget values by position. Only ever append: optional inputs, outputs, choices or nodes.
 # Node id -> required inputs, optional inputs, outputs.
 PINNED = {
-    "KilnCompileModel": ([MODEL], OPTIONS, ["MODEL"]),
+    "KilnCompileModel": ([MODEL], [*OPTIONS, PRECISION], ["MODEL"]),
     "KilnCompileVAE": (PARTS[:1], OPTIONS, ["VAE"]),
     "KilnCompileControlNet": (PARTS[1:2], OPTIONS, ["CONTROL_NET"]),
     "KilnCompileCLIP": (PARTS[2:], OPTIONS, ["CLIP"]),
     "KilnWarmUp": ([*SAMPLING, ("resolutions", "STRING", "1024x1024, 832x1216")], [NEGATIVE], ["MODEL"]),
     "KilnSaveGraph": ([MODEL, ("name", "STRING", "graphs")], [AFTER, *PARTS], []),
-    "KilnLoadGraph": ([MODEL, ("graph", "COMBO", None)], OPTIONS, ["MODEL"]),
+    "KilnLoadGraph": ([MODEL, ("graph", "COMBO", None)], [*OPTIONS, PRECISION], ["MODEL"]),
     "KilnFreeCache": ([], [("value", "*", None), ("scope", "COMBO", "memory")], ["*"]),
     "KilnReport": ([], [AFTER], ["STRING"]),
-    "KilnBenchmark": (SAMPLING, [NEGATIVE, ("steps", "INT", 4)], ["STRING"]),
+    "KilnBenchmark": (SAMPLING, [NEGATIVE, ("steps", "INT", 4), ("seed", "INT", 0), PARTS[0]], ["STRING", "IMAGE"]),
 }
 CHOICES = {
     "mode": ["default", "reduce-overhead", "max-autotune"],
     "sizes": ["auto", "per-resolution", "any-size"],
     "when": ["now", "background"],
     "on_failure": ["fall back", "stop"],
+    "precision": ["exact", "int8"],
     "scope": ["memory", "memory and disk"],
 }
 BAD_NAMES = ["..", "../outside", "..\\outside", "/outside", "C:outside", "C:\\outside", "a/../../b", "NUL", "x" * 300]

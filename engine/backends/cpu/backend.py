@@ -28,7 +28,7 @@ class CpuBackend(Backend):
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
-        self.tuner = Tuner(tuning.ThreadClock(), tuning.RULES, lambda: self.cache, lambda: self.identity)
+        self.kernel_tuner = Tuner(tuning.ThreadClock(), tuning.RULES, lambda: self.cache, lambda: self.identity)
 
     def missing_toolchain(self) -> str | None:
         return prerequisites.missing_toolchain("cpu")
@@ -40,7 +40,7 @@ class CpuBackend(Backend):
         return int8.marked(program)
 
     def passes(self, autotune: bool) -> list[Pass]:
-        return [TunedKernels(self.tuner, autotune), MergedHeads(), ClampedIndices()]
+        return [TunedKernels(self.kernel_tuner, autotune), MergedHeads(), ClampedIndices()]
 
     def build(self, program: Program, autotune: bool) -> tuple[str, Any, list[Expr]]:
         from .build import build

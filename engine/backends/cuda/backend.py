@@ -11,14 +11,16 @@ import torch
 from ... import settings
 from ...ir.program import Program
 from ...ir.sizes import Expr
+from ...passes import int8
 from ...passes.base import Pass
 from ...passes.heads import MergedHeads
 from ...passes.joins import JoinedLast, SeparateLinears
+from ...private import int_mm
 from ...report import prerequisites
-from ..base import Backend
+from ..base import Backend, Flags
 from ..executable import Executable
 from ..graph import Artifact, Kernel
-from . import write_back
+from . import int8_attention, kitchen, write_back
 from .epilogues import GeluEpilogue
 from .joined_linears import JoinedLinears
 from .kitchen import KitchenElementwise, QuantisedLayers
@@ -30,6 +32,7 @@ _ROOM = 4 * 2**30
 
 class CudaBackend(Backend):
     worker_uses_device = True
+    largest_sample = 4096
     builders = ("build.py", "write_back.py")
 
     def __init__(self, device: torch.device) -> None:
@@ -71,6 +74,19 @@ class CudaBackend(Backend):
 
     def has_slow_precision(self, program: Program) -> bool:
         return all(kind[2] == torch.float32 for kind in program.inputs if kind[2].is_floating_point)
+
+    def variant(self, program: Program, wants_int8: bool) -> Flags | str:
+        products, flags = super().variant(program, wants_int8), list[tuple[str, Any]]()
+        if wants_int8 and (package := int8_attention.fastest(program, self.tuner)):
+            flags.append((int8_attention.FLAG, package))
+        if any(type(each) is QuantisedLayers for each in self.passes(False)) and kitchen.may_be_faster(
+            program, self.tuner
+        ):
+            flags.append((kitchen.OWN_KERNEL, True))
+        return (*(() if isinstance(products, str) else products), *flags) or products
+
+    def approximations(self, product: int8.Product = int_mm) -> list[Pass]:
+        return [*super().approximations(product), int8_attention.Int8Attention()]
 
     def passes(self, autotune: bool) -> list[Pass]:
         disabled, is_nvidia = settings.disabled(), self.device.type == "cuda" and not torch.version.hip

@@ -4,6 +4,7 @@ Torch's own artifact unpacks into the temporary folder, and tunes and assembles 
 """
 
 import pickle
+import re
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +34,7 @@ _AUTOTUNING = (
 def build(program: Program, autotune: bool) -> tuple[dict[str, Any], list[Expr]]:
     fx, settings = FxGraph(program), _CONFIG | dict.fromkeys(_AUTOTUNING, autotune)
     source, constants = fx.lower(settings)
-    source = source.replace("torch.ops.kiln.joined_linear.default(", "joined_linear(")
+    source = re.sub(r"torch\.ops\.kiln\.(joined_linear|int8_attention)\.default\(", r"\1(", source)
     parts = wrapper.split(offered_in(source, program))
     with config.patch(settings | {"compile_threads": 1}):
         kernels = {name: tuple(_built(*arguments)) for name, arguments in parts.triton.items()}

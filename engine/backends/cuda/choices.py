@@ -29,13 +29,13 @@ _MAX_LAYOUTS = 256
 def offered_in(source: str, program: Program) -> str:
     """Inductor's code for a program, with those calls going through `choices`."""
     source = source.replace("torch.ops.kiln.linear_gelu.default(", "choices.linear_gelu(")
-    if not _leaves_attention_open(program):
+    if not leaves_attention_open(program):
         return source
     call = rf"torch\.ops\.aten\._scaled_dot_product_({'|'.join(_ATTENTION)})_attention\.default\("
     return re.sub(call, r"choices.attention('\1', ", source)
 
 
-def _leaves_attention_open(program: Program) -> bool:
+def leaves_attention_open(program: Program) -> bool:
     """False if the user has ruled out a kernel, or asked for one by name or for determinism."""
     wanted = {str(int(kind)) for kind in _ATTENTION.values()}
     allowed = [dict(kwargs).get(ATTENTION_BACKENDS, ()) for name, _, kwargs in program.ops if "attention" in name]

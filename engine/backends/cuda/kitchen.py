@@ -6,11 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...ir import execute
+from ...ir import execute, operators
 from ...ir.program import Program
+from ...ir.values import Values
 from ...passes.base import Pass
 from ...passes.rewrite import replace_operators
 from ...private import int_mm
+from ..tuner import Tuner
 
 _NORMS = ("adaln", "rms_adaln")
 # Their forms that make a new tensor are opened by the tracer, and so are part of a graph's name.
@@ -20,6 +22,9 @@ _IN_PLACE = tuple(
 # What `torch._int_mm` takes.
 _LEAST_ROWS, _MULTIPLE = 17, 8
 _TRITON_HAS_FP8 = (8, 9)
+# The flag of a program whose int8 layers stay comfy_kitchen's.
+OWN_KERNEL = "kitchen's int8 kernel"
+_TIMED_ROWS = 4096
 
 
 def _name(operator: str) -> str:
@@ -54,7 +59,32 @@ class QuantisedLayers(Pass):
     """An activation is then quantised by the kernel that makes it."""
 
     def __call__(self, program: Program) -> Program:
-        return _replaced(program, {_name("quantize_fp8"): _quantised_to_fp8, _name("int8_linear"): _int8_linear})
+        int8 = {} if dict(program.flags).get(OWN_KERNEL) else {_name("int8_linear"): _int8_linear}
+        return _replaced(program, {_name("quantize_fp8"): _quantised_to_fp8} | int8)
+
+
+def may_be_faster(program: Program, tuner: Tuner) -> bool:
+    """Whether comfy_kitchen's int8 layer beats what is left of `_int8_linear` when all else has fused away."""
+    layers = [op for op in program.ops if op[0] == _name("int8_linear")]
+    values = Values(program) if layers else None
+    calls: list[Any] = [
+        ([values.fakes.get(each, each) for each in args], dict(kwargs)) for _, args, kwargs in layers if values
+    ]
+    if not (taken := [args for args, kwargs in calls if _is_spelled_out(*args, **kwargs)]):
+        return False
+    x, weight, scale, _, code = max(taken, key=lambda args: args[0].numel() * len(args[1]))
+    rows = min(x.numel() // x.size(-1), _TIMED_ROWS)
+    key = OWN_KERNEL, x.dtype, rows.bit_length(), *weight.shape, operators.release_of("comfy_kitchen")
+    if (chosen := tuner.recall(key)) is None:
+        kinds = ((rows, x.size(-1)), x.dtype), ((rows, x.size(-1)), torch.int8), (weight.shape, torch.int8)
+        floats, integers, matrix = (torch.ones(shape, dtype=dtype, device=x.device) for shape, dtype in kinds)
+        steps, own = torch.ones(scale.shape, dtype=scale.dtype, device=x.device), execute.operator(_name("int8_linear"))
+        candidates = {
+            "fused": lambda: int_mm(integers, matrix.t()).to(x.dtype),
+            "own": lambda: own(floats, matrix, steps, None, code),
+        }
+        chosen = tuner.choose(key, candidates, lambda *_: True)
+    return chosen == "own"
 
 
 def _quantised_to_fp8(x: Tensor, scale: Tensor, code: int, *later: Any, **named: Any) -> Tensor | None:
@@ -67,20 +97,22 @@ def _quantised_to_fp8(x: Tensor, scale: Tensor, code: int, *later: Any, **named:
     return (x.float() * scale.float().reshape(()).reciprocal()).clamp(-largest, largest).to(dtype)
 
 
-def _int8_linear(
-    x: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor | None, code: int, *later: Any, **named: Any
-) -> Tensor | None:
-    """The scaling and the bias go into the kernel that follows.
-
-    The sums take twice the bytes of a result. For a layer that widens, that is more than fusing its input saves.
-    """
+def _is_spelled_out(x: Tensor, weight: Tensor, scale: Tensor, bias: Any, code: int, *later: Any, **named: Any) -> bool:
+    """The sums take twice the bytes of a result. For a layer that widens, that is more than fusing its input saves."""
     outputs, inputs = weight.shape
     if later or named or outputs > inputs or outputs % _MULTIPLE or inputs % _MULTIPLE:
+        return False
+    if any(each is not None and each.device != x.device for each in (weight, scale, bias)):
+        return False
+    return not x.numel() < _LEAST_ROWS * inputs
+
+
+def _int8_linear(*args: Any, **kwargs: Any) -> Tensor | None:
+    """The scaling and the bias go into the kernel that follows."""
+    if not _is_spelled_out(*args, **kwargs):
         return None
-    if any(each is not None and each.device != x.device for each in (weight, weight_scale, bias)):
-        return None
-    if x.numel() < _LEAST_ROWS * inputs:
-        return None
+    x, weight, weight_scale, bias, code = args
+    outputs, inputs = weight.shape
     rows = x.reshape(-1, inputs).float()
     steps = (rows.abs().amax(-1, keepdim=True) / 127).clamp(min=1e-30)
     integers = (rows / steps).round().clamp(-128, 127).to(torch.int8)

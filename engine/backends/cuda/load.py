@@ -17,6 +17,7 @@ from ..cpu import native
 from ..tuner import Tuner
 from . import write_back
 from .choices import Choices
+from .int8_attention import int8_attention
 from .products import joined_linear
 
 # Inductor promises its kernels that every input starts at such a multiple.
@@ -45,7 +46,7 @@ class TritonGraph:
             kernels = {name: _loaded(kernel, winners.get(name), Path(folder)) for name, kernel in stored.items()}
         self._untuned = {name: kernel for name, kernel in kernels.items() if len(kernel.launchers) > 1}
         self._tuning = threading.Lock()
-        own = {"choices": Choices(tuner), "joined_linear": joined_linear}
+        own = {"choices": Choices(tuner), "joined_linear": joined_linear, "int8_attention": int8_attention}
         self._call, self._sizes = native.load(code, kernels | own), code["sizes"]
         self._recipe: write_back.Recipe | None = code.get("updates")
 

@@ -262,9 +262,10 @@ NODES = Feature(
         "comfy_api.latest:io.NodeOutput": "value, ui=",
         "comfy_api.latest:io.Schema": "node_id=, display_name=, category=, description=, inputs=, outputs=, hidden=",
         "comfy_api.latest:io.Hidden.unique_id": None,
+        "comfy_api.latest:ui.PreviewImage": "image, cls=",
         **{
             f"comfy_api.latest:io.{kind}": None
-            for kind in "AnyType Clip Combo Conditioning ControlNet Int Latent Model String Vae".split()
+            for kind in "AnyType Clip Combo Conditioning ControlNet Image Int Latent Model String Vae".split()
         },
     },
 )

@@ -70,13 +70,13 @@ def empty_latent(patcher: Any, latent: dict[str, Any], size: tuple[int, int] | N
 
 
 @_naming("these inputs: `positive`, `negative`, `latent`")
-def sample(patcher: Any, positive: Any, negative: Any, latent: Any, steps: int) -> torch.Tensor:
+def sample(patcher: Any, positive: Any, negative: Any, latent: Any, steps: int, seed: int = 0) -> torch.Tensor:
     """With a negative prompt both are run, as with any CFG above 1. The noise comes from a generator of its own."""
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(seed)
     noise = _each(latent, lambda _, part: torch.randn(part.shape, generator=generator))
     cfg, negative = (1.0, positive) if negative is None else (2.0, negative)
     result = comfy.sample.sample(
-        patcher, noise, steps, cfg, "euler", "simple", positive, negative, latent, disable_pbar=True, seed=0
+        patcher, noise, steps, cfg, "euler", "simple", positive, negative, latent, disable_pbar=True, seed=seed
     )
     first: torch.Tensor = result.unbind()[0] if getattr(result, "is_nested", False) else result
     return first

@@ -1,5 +1,6 @@
 """Puts Kiln on the parts of a pipeline. The pipeline object itself is not changed."""
 
+import dataclasses
 import weakref
 from collections.abc import Iterable
 from typing import Any, TypeVar
@@ -51,9 +52,14 @@ class PipelineSetup:
                     self._parts[name] = module
                     if not attach.steps_aside(module, self._console):
                         DEFAULT.state_of(module).saved.update(self.saved.get(name, {}))
-                        attach.attach(module, HOST, self.options, self._console).observers.add(self)
+                        attach.attach(module, HOST, self._options_for(name), self._console).observers.add(self)
                         self._attached.add(module)
             return wanted
+
+    def _options_for(self, part: str) -> Options | None:
+        """As in ComfyUI, fewer bits are for the models that run at every step."""
+        as_given = self.options is None or not parts.runs_once_per_image(part)
+        return self.options if as_given else dataclasses.replace(self.options, precision="exact")  # type: ignore[type-var]
 
     def before_call(self, attachment: attach.Attachment) -> None:
         current = {name: attach.attachment_of(module) for name, module in self.follow().items()}
