@@ -45,7 +45,9 @@ def generate(run: Callable[[], Any]) -> tuple[str, dict[str, Any]]:
     """The code that Inductor writes when `run` starts it, and its constants. Nothing is built."""
 
     def stop(source: str) -> None:
-        raise _Generated(source, dict(V.graph.constants))
+        # Max-autotune builds subgraphs of its own to time them, and those have no number.
+        if V.graph.graph_id is not None:
+            raise _Generated(source, dict(V.graph.constants))
 
     with (
         mock.patch.object(GraphLowering, "save_output_code", stop),

@@ -1,13 +1,14 @@
 """All that exists only for graph files of earlier releases. Newer graphs pass through unchanged."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 from .. import private, settings
 from ..backends.base import Backend
 from ..backends.graph import Artifact, Kernel
+from ..ir.program import Program, digest
 from ..trace.signature import Refusal, Trace
 
 # The smallest CPU graphs of f59ca35 pass addresses to their native functions, and read the errors themselves.
@@ -28,12 +29,23 @@ def load(backend: Backend, artifact: Artifact) -> Kernel:
     return backend.kernel(artifact._replace(code=code))
 
 
-def as_saved(trace: Trace, is_saved: Callable[[Trace], bool], unwidened: Callable[[], Trace | Refusal]) -> Trace:
-    """Files of bb7f03c have a graph for each whole factor, such as an IP-Adapter's scale, which is now an input."""
-    if not trace.has_widened or is_saved(trace):
+def as_saved(trace: Trace, is_saved: Callable[[Trace], bool], as_released: Callable[[], Trace | Refusal]) -> Trace:
+    """Files of bb7f03c have a graph for each whole factor, such as an IP-Adapter's scale, which is now an input.
+
+    They also call out to the kernels that a newer substitute keeps in the graph.
+    """
+    if not trace.is_newer or is_saved(trace):
         return trace
-    earlier = unwidened()
-    return earlier if isinstance(earlier, Trace) and is_saved(earlier) else trace
+    earlier = as_released()
+    return earlier if isinstance(earlier, Trace) and (earlier.is_unfinished or is_saved(earlier)) else trace
+
+
+def saved_with_fixed_tables(saved: Iterable[str], backend: Backend, exact: Program, autotune: bool) -> list[str]:
+    """Files of bb7f03c name a shape-generic graph by the lengths of its tables too."""
+    if not (saved and exact.tables()):
+        return []
+    prefix = digest(exact.outline(any_tables=False), backend.facts, autotune) + "-"
+    return [name for name in saved if name.startswith(prefix)]
 
 
 def _load_torchs_artifact(code: bytes) -> Kernel:

@@ -15,7 +15,7 @@ from ..options import Options
 from ..report.reasons import CHANGING, LeftToHost
 from ..report.stats import Stats
 from ..trace.host import Host
-from . import failures
+from . import failures, migrations
 from .graphs import GraphTable, exact_name, generic_name, generic_prefix
 from .jobs import Job, JobQueue, Urgency
 
@@ -52,11 +52,11 @@ class Resolver:
         backend, graphs = self.backend_for(recorded.device), self.graphs
         exact, policy, autotune = backend.keyed(recorded), self.options.sizes, self.options.autotune
         shapes = tuple(kind[0] for index, kind in enumerate(exact.inputs) if index not in exact.weights)
-        varies = graphs.has_varied(digest(block, [exact.inputs[index][0] for index in exact.weights]), shapes)
+        varies = self._has_varied(block, exact, shapes)
         name, prefix = exact_name(backend, exact, autotune), generic_prefix(backend, exact, autotune)
         if policy != "any-size" and (found := self._find(backend, [name], exact)):
             return found
-        generic_names = graphs.names(backend, prefix, self.saved) if policy != "per-resolution" else []
+        generic_names = self._generic_names(backend, prefix, exact) if policy != "per-resolution" else []
         if policy != "per-resolution" and (
             generic_found := self._find(backend, generic_names, exact) or self._generic_job(backend, prefix, exact)
         ):
@@ -83,9 +83,20 @@ class Resolver:
         backend = self.backend_for(recorded.device)
         prefix = generic_prefix(backend, exact := backend.keyed(recorded), self.options.autotune)
         return bool(self._on_its_way(prefix, exact)) or any(
-            self.graphs.serves(backend, name, exact, self.saved)
-            for name in self.graphs.names(backend, prefix, self.saved)
+            self.graphs.serves(backend, name, exact, self.saved) for name in self._generic_names(backend, prefix, exact)
         )
+
+    def _generic_names(self, backend: Backend, prefix: str, exact: Program) -> list[str]:
+        earlier = migrations.saved_with_fixed_tables(self.saved, backend, exact, self.options.autotune)
+        return self.graphs.names(backend, prefix, self.saved) + earlier
+
+    def _has_varied(self, block: str, exact: Program, shapes: tuple[object, ...]) -> bool:
+        """In its tensors' shapes, its tables' lengths or the bounds of its slices."""
+        tables, has_varied = exact.tables(), self.graphs.has_varied
+        weights = [exact.inputs[index][0][index in tables :] for index in exact.weights]
+        lengths = [exact.inputs[index][0][0] for index in tables]
+        in_shapes = has_varied(digest(block, weights), (*shapes, *lengths))
+        return has_varied(digest(block, exact.outline(), shapes), exact.bounds()) or in_shapes
 
     def _find(self, backend: Backend, names: list[str], exact: Program) -> tuple[Graph, list[int]] | None:
         # This run's own jobs are collected, and not read back from the disk.
@@ -115,7 +126,7 @@ class Resolver:
         return next((job for job in usable if job.program.sizes_for(exact) is not None), None)
 
     def _limit_variants(self, block: str, exact: Program, shapes: tuple[object, ...]) -> None:
-        variants = self._variants.setdefault((block, exact.outline(), shapes), set())
+        variants = self._variants.setdefault((block, exact.outline(any_tables=False), shapes), set())
         if len(variants | {exact.key()}) > _MAX_VARIANTS_BY_VALUE:
             raise LeftToHost(CHANGING, try_children=True)
         variants.add(exact.key())

@@ -13,6 +13,7 @@ from .ahead import Planner, Prebuilds
 from .graphs import exact_name, generic_prefix
 from .jobs import Job
 from .look_ahead import LookAhead
+from .migrations import saved_with_fixed_tables
 from .resolver import Resolver, TraceGeneric
 
 
@@ -39,7 +40,8 @@ class Supplier:
         """Whether a graph file may have a graph for it."""
         backend = self._resolver.backend_for(trace.device)
         named = backend, backend.keyed(trace.program), self._resolver.options.autotune
-        return any(name.startswith((exact_name(*named), generic_prefix(*named))) for name in self._saved)
+        starts = exact_name(*named), generic_prefix(*named), *saved_with_fixed_tables(self._saved, *named)
+        return any(name.startswith(starts) for name in self._saved)
 
     def graph_for(self, path: str, trace: Trace, generic: TraceGeneric) -> tuple[Graph, list[int]] | Job:
         """With its sizes, or else the job that builds it in the background. Raises CompileError if there is none."""

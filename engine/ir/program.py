@@ -11,7 +11,7 @@ import hashlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from .sizes import evaluate
+from .sizes import evaluate, symbols_in
 
 Operand = Any
 Op = tuple[str, tuple[Operand, ...], tuple[tuple[str, Operand], ...]]
@@ -23,6 +23,10 @@ ATTENTION_BACKENDS = "kiln_backends"
 # An op that stands for a call of foreign code. It takes three lists: the tensors that the code gets, those of them that
 # it writes into, and the shape, strides, dtype and device of each tensor that it gives.
 CALL_OUT = "kiln.call_out.default"
+# For each op that cuts a tensor, whether its dimension comes before its bounds.
+_CUTS = {"aten.slice.Tensor": True, "aten.narrow.default": True} | dict.fromkeys(
+    ("aten.split.Tensor", "aten.split.sizes", "aten.split_with_sizes.default", "aten.tensor_split.indices"), False
+)
 
 
 def digest(*parts: object) -> str:
@@ -56,13 +60,37 @@ class Program(NamedTuple):
     def key(self) -> str:
         return digest(self.inputs, self.ops, self.outputs, self.written, self.flags)
 
-    def outline(self) -> str:
+    def outline(self, any_tables: bool = True) -> str:
         """Equal for programs that differ in sizes and numbers alone."""
         inputs = [
             kind if index in self.weights else (len(kind[0]), *kind[2:]) for index, kind in enumerate(self.inputs)
         ]
+        for index in self.tables() if any_tables else ():
+            inputs[index] = (inputs[index][0][1:], *inputs[index][1:])
         ops = [(name, [*map(_blank, args)], [(k, _blank(v)) for k, v in kwargs]) for name, args, kwargs in self.ops]
         return digest(inputs, ops, self.outputs, self.written, self.flags)
+
+    def tables(self) -> list[int]:
+        """The weights whose rows are only looked up. Their length is a size: a new token makes it grow."""
+        found = {args[0] for name, args, _ in self.ops if _looks_up(name, args)}
+        for name, args, kwargs in self.ops if found else ():
+            others = ("list", *args[_looks_up(name, args) :], *(value for _, value in kwargs))
+            found.difference_update(tensor_operands(others))
+        return [index for index in self.weights if ("in", index) in found]
+
+    def with_any_tables(self) -> "Program":
+        inputs, symbols = list(self.inputs), list(self.symbols)
+        for index in self.tables():
+            (length, *rest), *layout = inputs[index]
+            if length > 1:
+                symbols.append((name := f"n{len(symbols)}", length))
+                inputs[index] = ((("sym", name), *rest), *layout)  # type: ignore[assignment]
+        return self._replace(inputs=tuple(inputs), symbols=tuple(symbols))
+
+    def bounds(self) -> tuple[Operand, ...]:
+        """The numbers at which it cuts tensors."""
+        cuts = (args[2:4] if _CUTS[name] else args[1:2] for name, args, _ in self.ops if name in _CUTS)
+        return tuple(number for each in cuts for number in _numbers_in(each))
 
     def sizes_for(self, exact: "Program") -> dict[str, int] | None:
         """The symbol values that turn this generic program into `exact`, if there are any.
@@ -76,6 +104,8 @@ class Program(NamedTuple):
         idle = [(mine, theirs.stride) for mine, theirs in pairs if type(theirs) is _Idle]
         pairs = [pair for pair in pairs if type(pair[1]) is not _Idle]
         sizes = {mine[1]: theirs for mine, theirs in (*idle, *pairs) if _is_sym(mine) and isinstance(mine[1], str)}
+        if len(sizes) < len(self.symbols):
+            _solve(sizes, dict(self.symbols), pairs)
         if any(type(sizes.get(name)) is not int for name, _ in self.symbols):
             return None
         for mine, theirs in pairs:
@@ -96,6 +126,27 @@ class Program(NamedTuple):
                     yield from _layout_numbers(shape[1:], strides[1:])
             else:
                 yield from _numbers_in((*args, *(value for _, value in kwargs)))
+
+
+def _solve(sizes: dict[str, Any], traced: dict[str, int], pairs: list[tuple[Operand, Operand]]) -> None:
+    """Guesses the symbols that never stand alone, as in `x[-n:]`, taking each expression to be linear in one."""
+    equations = [(mine[1], theirs) for mine, theirs in pairs if _is_sym(mine) and type(theirs) is int]
+    while open_ones := [(names, *each) for each in equations if (names := symbols_in(each[0]) - sizes.keys())]:
+        names, expr, wanted = min(open_ones, key=lambda each: len(each[0]))
+        # Of several that are only added up, one can stand for all.
+        name, *others = sorted(names)
+        sizes |= dict.fromkeys(others, 2)
+        try:
+            here, further = (evaluate(expr, sizes | {name: traced[name] + step}) for step in (0, 1))
+            sizes[name] = traced[name] + (wanted - here) // (further - here)
+        except ArithmeticError:
+            sizes[name] = traced[name]
+
+
+def _looks_up(name: str, args: tuple[Operand, ...]) -> bool:
+    if name == "aten.index.Tensor":
+        return len(args[1]) == 2
+    return name == "aten.embedding.default" or (name == "aten.index_select.default" and args[1] == 0)
 
 
 def tensor_operands(operand: Operand) -> Iterator[Operand]:

@@ -85,6 +85,12 @@ def evaluate(expr: Expr, sizes: Mapping[str, Any]) -> Any:
     return expr
 
 
+def symbols_in(expr: Expr) -> set[str]:
+    if isinstance(expr, tuple):
+        return {name for operand in expr[1:] for name in symbols_in(operand)}
+    return {expr} if isinstance(expr, str) else set()
+
+
 def span(shape: Sequence[int], strides: Sequence[int]) -> int:
     """How many elements of memory lie from a tensor's first to its last."""
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))

@@ -91,6 +91,8 @@ class Dispatcher:
         finally:
             if call.tape is not NO_TAPE:
                 call.tape.close()
+            if call.chunks:
+                call.chunks.close()
 
     def _serve(self, call: Call) -> Any:
         entry = call.entry = self._look_up(call)
@@ -139,13 +141,13 @@ class Dispatcher:
 
     def _note(self, entry: Entry, call: Call, is_served: bool) -> None:
         trace, call.entry = entry.trace, None
-        if not (call.is_steady or trace.call_outs):
+        if not (call.is_steady or trace.call_outs or call.chunks):
             self._quick[call.path].note(entry, trace.guard, trace.flags, call.values)
         if is_served and not call.is_steady:
             self._run.model.used[entry.graph.name] = self._run.backend_for(trace.device)
         if self._observed is not None:
             casts = trace.casts_for(call.values)
-            self._observed.append(Observed(entry if is_served else None, casts, bool(trace.call_outs)))
+            self._observed.append(Observed(entry if is_served else None, casts, bool(trace.call_outs or call.chunks)))
 
     def _diagnose(self, call: Call, raised: Exception) -> Cause | None:
         """None for another try. What it gives has no traceback."""
@@ -191,7 +193,7 @@ class Dispatcher:
         engine, entry, call.entry = self._run.engine, call.entry, None
         boundary.harmlessly(engine.make_room, call.step.backend)
         call.shortages += 1
-        if call.shortages < _TRIES or entry is None:
+        if call.shortages < _TRIES or entry is None or self._lookup.chunks.find(entry, call):
             return None
         self._shortages[entry.graph.name] += 1
         return LeftToHost(NO_MEMORY)

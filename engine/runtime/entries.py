@@ -12,11 +12,15 @@ from ..backends.executable import Executable
 from ..backends.graph import Graph
 from ..ir.distance import Tolerance
 from ..report.reasons import Reason
+from ..report.stats import log
 from ..trace.host import Buffers
 from ..trace.signature import Refusal, Trace
 
 _MAX_SHAPES = 256
 _MAX_ENTRIES_PER_SHAPE = 256
+# Traces are small and slow to make, so they are kept for this many times the resolutions that keep their graphs.
+_TRACED_PER_LOADED = 8
+_MAX_FORGOTTEN = 1024
 RECENT = 4
 
 
@@ -62,6 +66,8 @@ class Entry:
         self.exact: weakref.ref[Entry] | None = None
         # For a variant in fewer bits: what it is verified against in place of the host.
         self.reference: Entry | None = None
+        # Once memory has been short: the block's children that run in chunks, in the trace of another entry.
+        self.token_wise: list[str] | None = None
 
     @property
     def state(self) -> State:
@@ -75,6 +81,21 @@ class Entry:
         self.plain, self.executable, self.sizes, self.key = plain, executable, sizes, (graph.name, *sizes)
         # Last, since another thread may be asking for its state.
         self.verified, self.tolerances, self.graph = set(), [], graph
+
+    def holds_memory(self) -> bool:
+        """Beyond its trace, and a graph that other sizes share."""
+        if self.graph is None:
+            return False
+        is_plain = self.executable is self.plain and not self.trace.call_outs
+        has_variant = isinstance(self.variant, Entry) and self.variant.holds_memory()
+        return has_variant or not (is_plain and self.graph.is_generic)
+
+    def unloaded(self) -> "Entry":
+        if not self.holds_memory():
+            return self
+        copy = Entry(self.signature, self.block, self.policy, self.reason)
+        copy.is_superseded = self.is_superseded
+        return copy
 
 
 class Link(Entry):
@@ -104,6 +125,8 @@ class EntryCache:
         self.goes_through_root = False
         self.links: tuple[Link, ...] = ()
         self.links_made = 0
+        # Whether it has been used since `unloaded` gave it.
+        self.is_loaded = True
         self._lock = forks.new_lock()
         self._by_shape: OrderedDict[Any, deque[Entry]] = OrderedDict()
 
@@ -128,23 +151,60 @@ class EntryCache:
             listed = [entry for entries in self._by_shape.values() for entry in entries]
         return [each for entry in listed for each in (entry, entry.variant) if isinstance(each, Entry) and each.graph]
 
+    def unloaded(self) -> "EntryCache":
+        """With the same traces. It is a copy where anything has to go, since another thread may be in a call."""
+        if not (self.links or any(entry.holds_memory() for entry in self.with_graphs())):
+            return self
+        copy = EntryCache(self.model, self.resolution)
+        with self._lock:
+            for key, entries in self._by_shape.items():
+                copy._by_shape[key] = deque((entry.unloaded() for entry in entries), _MAX_ENTRIES_PER_SHAPE)
+        return copy
+
 
 class EntryCaches:
+    """Each kind of model keeps its most recently used resolutions, so two models never evict each other."""
+
     def __init__(self) -> None:
         self._lock = forks.new_lock()
         self._caches: OrderedDict[tuple[str, str], EntryCache] = OrderedDict()
+        self._forgotten: deque[tuple[str, str]] = deque(maxlen=_MAX_FORGOTTEN)
+        self._has_warned = False
+        # How often a resolution has lost its graphs or its traces.
+        self.evictions = 0
 
     def get(self, model: str, resolution: str) -> EntryCache:
-        """Each kind of model keeps its most recently used resolutions, so two models never evict each other."""
         with self._lock:
             key = (model, resolution)
-            if key in self._caches:
+            if next(reversed(self._caches), None) != key:
+                if key not in self._caches:
+                    self._note_new(key)
+                    self._caches[key] = EntryCache(model, resolution)
                 self._caches.move_to_end(key)
-            else:
-                self._caches[key] = EntryCache(model, resolution)
-                for old in [other for other in self._caches if other[0] == model][: -settings.resolutions()]:
-                    del self._caches[old]
+                self._evict([other for other in self._caches if other[0] == model])
             return self._caches[key]
+
+    def _note_new(self, key: tuple[str, str]) -> None:
+        if key in self._forgotten and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "Kiln traces %s at %s again, because over %d sizes are in use. Raise KILN_RESOLUTIONS to keep them.",
+                *key,
+                _TRACED_PER_LOADED * settings.resolutions(),
+            )
+
+    def _evict(self, keys: list[tuple[str, str]]) -> None:
+        loaded = settings.resolutions()
+        for key in keys[:-loaded]:
+            if (cache := self._caches[key]).is_loaded:
+                self._caches[key] = unloaded = cache.unloaded()
+                self.evictions += unloaded is not cache
+                unloaded.is_loaded = False
+        for key in keys[: -_TRACED_PER_LOADED * loaded]:
+            del self._caches[key]
+            self._forgotten.append(key)
+            self.evictions += 1
+        self._caches[keys[-1]].is_loaded = True
 
     def every(self) -> list[EntryCache]:
         with self._lock:
@@ -153,3 +213,4 @@ class EntryCaches:
     def clear(self) -> None:
         with self._lock:
             self._caches.clear()
+            self._forgotten.clear()

@@ -23,6 +23,7 @@ from ..report.reasons import CHANGING, NO_MEMORY, LeftToHost, Reason, Withdrawn
 from ..report.stats import log
 from ..trace import tracer
 from ..trace.signature import Refusal, Trace
+from .chunks import Chunks
 from .entries import Entry, State
 from .execution import Compiled, MismatchError, with_index_check
 from .pieces import Pieces, SupersededError
@@ -50,7 +51,7 @@ class Lookup:
             run.replays_blocks,
             options.precision,
         )
-        self.is_saved = supplier.is_saved
+        self.is_saved, self.chunks = supplier.is_saved, Chunks(run, supplier.is_saved)
         self._traced: Counter[str] = Counter()
         self._callees: dict[str, dict[int, Callee]] = {}
         # By the block's class, so that few traces are made only to find that it looks at them.
@@ -68,7 +69,7 @@ class Lookup:
                 raise LeftToHost(entry.reason if is_news else None, try_children=True)
             if entry.trace.is_unfinished:
                 self._make_call_out(entry, call)
-            elif self.build(entry, call):
+            elif not self.chunks.begin(entry, call) and self.build(entry, call):
                 return entry
 
     def _match(self, call: Call) -> Entry:
@@ -113,8 +114,8 @@ class Lookup:
         with call.step.own_work():
             trace = functools.partial(tracer.trace, run.host, *call.arguments)
             if isinstance(found := trace(tape.known), Trace) and run.setup.saved:
-                unwidened = dataclasses.replace(tape.known, widens=False)
-                found = migrations.as_saved(found, self.is_saved, lambda: trace(unwidened))
+                released = dataclasses.replace(tape.known, widens=False)
+                found = migrations.as_saved(found, self.is_saved, lambda: trace(released))
             self._labels[type(call.module)] = tape.known.labels
             if isinstance(found, Refusal) or not found.is_unfinished:
                 self._traced[path] += 1

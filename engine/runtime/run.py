@@ -1,7 +1,7 @@
 """What is handed down: a run, one of its steps, and one call in that step."""
 
 from collections.abc import Hashable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -99,6 +99,8 @@ class Call:
     entry: Entry | None = None
     ruled_out: tuple[Entry, ...] = ()
     shortages: int = 0
+    # While its block's children run in chunks.
+    chunks: ExitStack | None = None
 
     @property
     def arguments(self) -> tuple[nn.Module, tuple[Any, ...], dict[str, Any]]:

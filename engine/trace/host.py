@@ -31,6 +31,8 @@ class Substitute(NamedTuple):
     holder: Any
     name: str
     function: Callable[..., Any]
+    # Whether earlier graph files were traced without it.
+    is_newer: bool = False
 
 
 # Called with a layer's proxy and the arguments of a cast; returns proxies for what `Host.gather` will give.

@@ -21,7 +21,7 @@ from .labels import Label, Labels
 from .layers import HOOKS, ORDINARY, Layers
 from .packed import raw_data
 from .proxies import Foreign, ForeignCallable, FunctionProxy, TrackedDict, object_proxy
-from .recorder import Recorder
+from .recorder import Integers, Recorder
 
 _LOOKUPS = ("__getitem__", "__contains__", "__iter__", "__len__", "__bool__", "get", "keys", "values", "items", "copy")
 
@@ -41,9 +41,11 @@ class ProxyFactory:
         # Containers that the trace gets a copy of and must leave as they are: each read, its copy, and a copy of that.
         self.copies: list[tuple[int, Any, Any]] = []
         self.record_cast: Callable[[Any, dict[str, Any]], tuple[Any, ...]] | None = None
+        # Takes a layer's read and its `forward`, and gives what to call in its place.
+        self.around_layer: Callable[[Any, Any], Any] | None = None
         self.layers, self.functions, self.labels = Layers(self), Functions(self), Labels(labels, reads, recorder)
-        # Whether the host's whole factors are given as floats, and whether any was.
-        self.widens, self.has_widened = True, False
+        # Whether the host's whole factors are given as floats, and whether the trace differs so from a released one.
+        self.widens, self.is_newer = True, False
         self._call_roots = call_roots
         # The reads that gave callables. What those hold is their own, even if they came with the call.
         self._callables: set[int] = set()
@@ -105,9 +107,9 @@ class ProxyFactory:
             if isinstance(value, types.FunctionType):
                 self._candidates.give(own_code(value.__code__), is_patch=self._is_in_patch(index))
             if type(value) is int and self.widens and self._is_factor(index):
-                self.has_widened = True
+                self.is_newer = True
                 return float(value)
-            return self.recorder.vary(value) if from_call and not self._is_option(index) else value
+            return self._varied(index, value, from_call) if self.recorder.generic else value
         first = self._first_read.setdefault(id(value), index)
         if first != index:
             self.reads.expect_same(first, index)
@@ -115,6 +117,16 @@ class ProxyFactory:
         if from_call and isinstance(value, torch.Tensor | list | dict):
             self.reads.expect_distinct("arguments", index)
         return self._standing_for(index, self._make_compound(index, value, from_call))
+
+    def _varied(self, index: int, value: Any, from_call: bool) -> Any:
+        if from_call and not self._is_option(index):
+            return self.recorder.vary(value, Integers.ARGUMENTS)
+        while (read := self.reads.steps[index]).parent is not None:
+            is_label = read.kind == "key" and read.key in self.recorder.host.labels
+            if is_label or isinstance(self.reads.values[read.parent], torch.nn.Module):
+                return value
+            index = read.parent
+        return self.recorder.vary(value, Integers.ALL) if index in self._call_roots else value
 
     def _is_factor(self, index: int) -> bool:
         parent, kind, key = self.reads.steps[index]
@@ -323,7 +335,8 @@ class ProxyFactory:
     def attribute(self, proxy: Any, name: str) -> Any:
         value = self.recorder.unwatched(self._attribute, proxy, name)
         # Its code is the block's.
-        return value.member.__get__(proxy) if type(value) is _Unbound else value
+        value = value.member.__get__(proxy) if type(value) is _Unbound else value
+        return self.around_layer(self.origin(proxy), value) if name == "forward" and self.around_layer else value
 
     def _attribute(self, proxy: Any, name: str) -> Any:
         index = self.origin(proxy)

@@ -4,6 +4,7 @@ It runs under inference mode, where torch hands over whole operators such as `li
 keeps tracing quick enough to repeat at every start; the worker does the rest.
 """
 
+import enum
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -66,12 +67,21 @@ class Input(NamedTuple):
     literal: torch.Tensor | None = None
 
 
+class Integers(enum.IntEnum):
+    """Which of the integers above one that come with a call. Each includes those before it."""
+
+    NONE = 0
+    ARGUMENTS = 1
+    # In tuples, slices, options and closures too.
+    ALL = 2
+
+
 class Varies(NamedTuple):
     """What a generic trace has symbols for, beside its tensors' sizes above one."""
 
     # The first size of each tensor, where that is one.
     batch: bool
-    integers: bool
+    integers: Integers
 
 
 class Recorder(TorchDispatchMode):
@@ -97,7 +107,9 @@ class Recorder(TorchDispatchMode):
         self.starts = [0]
         self.written: set[int] = set()
         self.reordered_attention = False
-        self._vary_integers = bool(varies and varies.integers)
+        self._integers = varies.integers if varies else Integers.NONE
+        # The least that would have given the same symbols.
+        self.varied = Integers.NONE
         self._placeholders: dict[int, Input] = {}
         self._operands: dict[int, Operand] = {}
         self.values: list[FakeTensor] = []
@@ -163,12 +175,20 @@ class Recorder(TorchDispatchMode):
     def is_from_dry_run(self, tensor: Any) -> bool:
         return type(tensor) is FakeTensor and tensor.fake_mode is not self.mode
 
-    def vary(self, value: Any) -> Any:
-        """In a generic trace, sizes that come as plain arguments are symbols too."""
-        if self.generic and type(value) is torch.Size:
+    def vary(self, value: Any, needs: Integers) -> Any:
+        """In a generic trace, the sizes among a call's plain values are symbols too."""
+        kind = type(value)
+        if self.generic and kind is torch.Size and needs is Integers.ARGUMENTS:
             return torch.Size([fakes.new_symbol(self.mode, size) if size > 1 else size for size in value])
-        if self._vary_integers and type(value) is int and value > 1:
+        if needs > self._integers:
+            return value
+        if kind is int and value > 1:
+            self.varied = max(self.varied, needs)
             return fakes.new_symbol(self.mode, value)
+        if kind in (tuple, torch.Size):
+            return kind([self.vary(each, Integers.ALL) for each in value])
+        if kind is slice:
+            return slice(*self.vary((value.start, value.stop), Integers.ALL), value.step)
         return value
 
     def placeholder(self, reads: Reads, index: int, is_weight: bool) -> FakeTensor:

@@ -81,8 +81,10 @@ class Trace(Signature):
     patches: dict[int, Callee]
     # With call-outs: each read whose value they might change, as a slot, a way and a key, with the slot or the value.
     watched: list[tuple[int, str, Any, int | None, Any]]
-    # Whether it has taken a whole factor for a float.
-    has_widened: bool = False
+    # Whether its program differs from the one that earlier graph files have for this call.
+    is_newer: bool = False
+    # Of the tensors that it makes.
+    largest_bytes: int = 0
 
     def __post_init__(self) -> None:
         self.cast_guard = self.cast_groups[0].guard

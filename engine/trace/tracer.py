@@ -1,6 +1,6 @@
 """Traces one call of one block."""
 
-import itertools
+import functools
 import threading
 import traceback
 from collections import OrderedDict
@@ -27,7 +27,7 @@ from .call_outs import CallOuts, UnknownOutcome
 from .host import Cast, Host, Substitute
 from .proxies import TrackedDict
 from .proxy_factory import ProxyFactory
-from .recorder import Recorder, Varies
+from .recorder import Integers, Recorder, Varies
 from .refusal import Uncapturable
 from .results import Results, describe
 from .signature import ARGS, KWARGS, MODULE, CastGroup, Refusal, Replacement, Signature, Trace, call_block
@@ -93,27 +93,37 @@ def trace_whole(
         tracer.release()
 
 
+def known_from(exact: Trace) -> Known:
+    """For tracing the same call again."""
+    made = [(callee, outcome) for _, callee, outcome, *_ in exact.call_outs if callee and outcome]
+    outcomes = [(callee.code, outcome) for callee, outcome in made]
+    return Known({id(callee.code): callee for callee, _ in made}, outcomes, widens=exact.is_newer)
+
+
 def trace_generic(
     host: Host, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], exact: Trace
 ) -> Program | None:
     """The same call with symbols for its sizes, or None if the block's code does not take symbols."""
-    made = [(callee, outcome) for _, callee, outcome, *_ in exact.call_outs if callee and outcome]
-    known = Known({id(callee.code): callee for callee, _ in made}, [(callee.code, outcome) for callee, outcome in made])
-    known.widens = exact.has_widened
+    known = known_from(exact)
     is_single = [exact.program.inputs[number][0][:1] for number in exact.activations[:1]] == [(1,)]
     is_single &= not ones.may_squeeze_batch(exact.program)
-    for varies in itertools.product(dict.fromkeys((is_single, False)), (True, False)):
-        tracer = Tracer(host, module, args, kwargs, known, Varies(*varies))
-        try:
-            program = tracer.generic()._replace(flags=exact.program.flags)
-        except (Uncapturable, ValueError) as reason:
+    # Integers that bound no slice are more often a count of heads, which is better known to the compiler.
+    most = Integers.ALL if any(exact.program.bounds()) else Integers.ARGUMENTS
+    for batch in dict.fromkeys((is_single, False)):
+        integers: int = most
+        while integers >= Integers.NONE:
+            tracer = Tracer(host, module, args, kwargs, known, Varies(batch, Integers(integers)))
+            try:
+                program = tracer.generic()._replace(flags=exact.program.flags).with_any_tables()
+                if program.symbols and program.sizes_for(exact.program) is not None:
+                    return program
+                reason = "it takes another path with symbols"
+            except (Uncapturable, ValueError) as error:
+                reason = str(error)
+            finally:
+                tracer.release()
             log.debug("Kiln found no graph for any size of %s: %s", type(module).__name__, reason)
-            continue
-        finally:
-            tracer.release()
-        if program.symbols and program.sizes_for(exact.program) is not None:
-            return program
-        log.debug("Kiln found no graph for any size of %s: it takes another path with symbols", type(module).__name__)
+            integers = tracer.recorder.varied - 1
     return None
 
 
@@ -177,7 +187,9 @@ class Tracer:
         patches = self._callees(self.recorder.watcher.candidates.ran.values(), False)
         inputs = casts, groups, literals, slots
         found = Trace(guard, flags.current(), program, results, *inputs, types, code_hash, made, patches, watched)
-        found.has_widened = self.proxies.has_widened
+        found.is_newer = self.proxies.is_newer
+        owners = (each for each in self.recorder.values if each is not None and self.recorder.owner(each) is each)
+        found.largest_bytes = max((each.numel() * each.element_size() for each in owners), default=0)
         return found
 
     def _watched(self, guard: Guard) -> Iterator[tuple[int, str, Any, int | None, Any]]:
@@ -261,7 +273,7 @@ class Tracer:
         with lock:
             try:
                 with (
-                    substituted(self.host.substitutes(self._record_cast)),
+                    substituted(self._substitutes()),
                     redirected(
                         (each for callee in self._known.callees.values() for each in callee.functions),
                         self.call_outs.held_function,
@@ -289,6 +301,17 @@ class Tracer:
                 recorder.refuse("it changes global state")
             self._finish_guard(described[0])
         return described
+
+    def _substitutes(self) -> list[Substitute]:
+        def noted(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            self.proxies.is_newer = True
+            return function(*args, **kwargs)
+
+        return [
+            each._replace(function=functools.partial(noted, each.function)) if each.is_newer else each
+            for each in self.host.substitutes(self._record_cast)
+            if self._known.widens or not each.is_newer
+        ]
 
     def _finish_guard(self, results: Results) -> None:
         watcher = self.recorder.watcher
@@ -402,13 +425,13 @@ def substituted(substitutes: list[Substitute]) -> Iterator[None]:
         choose.kiln_original = original  # type: ignore[attr-defined]
         return choose
 
-    originals = [getattr(holder, name) for holder, name, _ in substitutes]
+    originals = [getattr(holder, name) for holder, name, *_ in substitutes]
 
     def put_back() -> None:
-        for (holder, name, _), original in zip(substitutes, originals, strict=True):
+        for (holder, name, *_), original in zip(substitutes, originals, strict=True):
             setattr(holder, name, original)
 
     with leftovers.undoing(put_back):
-        for (holder, name, function), original in zip(substitutes, originals, strict=True):
+        for (holder, name, function, _), original in zip(substitutes, originals, strict=True):
             setattr(holder, name, stand_in(original, function))
         yield

@@ -173,8 +173,10 @@ def test_comfy_kitchens_own_int8_kernel_is_a_candidate(monkeypatch, tmp_path):
                 one_launch.setattr(control, "_cost", None)
                 return function(*args, **kwargs)
 
-        function = own(name, *args, **kwargs)
-        return kernel if name == "int8_linear" else function
+        if name != "int8_linear":
+            return own(name, *args, **kwargs)
+        function = own(name, "eager")
+        return kernel
 
     monkeypatch.setattr(registry, "get_implementation", get_implementation)
     model, x = Quantised().cuda(), noise(48, 128).bfloat16()

@@ -35,7 +35,7 @@ def test_going_back_to_an_earlier_size_compiles_nothing(lab):
             lab.sample(flux(size=size))
         assert {graph["resolution"] for graph in lab.status()["graphs"]} == {"96x64"}
         rose = lab.compiled(flux()).rose
-        assert rose["traces"] and not rose["compiles"]
+        assert rose["disk_loads"] and not (rose["traces"] or rose["compiles"])
 
 
 def test_without_the_node_the_result_is_that_of_a_server_without_kiln(lab, start_server):

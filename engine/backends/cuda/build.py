@@ -3,11 +3,15 @@
 Torch's own artifact unpacks into the temporary folder, and tunes and assembles again wherever that is gone.
 """
 
+import math
 import pickle
 import re
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from ...ir.fakes import hints
 from ...ir.program import Program
 from ...ir.sizes import Expr
 from ...private import AsyncCompile, PyCodeCache, config
@@ -23,16 +27,17 @@ _CONFIG = {
     # Each rounding counts as two operators. At the default of 30, a norm with its rotation would be cut in two.
     "realize_opcount_threshold": 100,
 }
-_AUTOTUNING = (
-    "max_autotune",
-    "coordinate_descent_tuning",
-    "triton.autotune_pointwise",
-    "triton.autotune_at_compile_time",
-)
+_AUTOTUNING = ("max_autotune", "coordinate_descent_tuning", "triton.autotune_at_compile_time")
+# Each launch setting to try is one more kernel to build. Over fewer elements than this, none is measurably faster.
+_WORTH_TUNING = 2**20
+_IMAGES_PER_WEIGHT = 2
 
 
 def build(program: Program, autotune: bool) -> tuple[dict[str, Any], list[Expr]]:
     fx, settings = FxGraph(program), _CONFIG | dict.fromkeys(_AUTOTUNING, autotune)
+    activations = (tensor for index, tensor in enumerate(fx.tensors) if index not in program.weights)
+    settings["triton.autotune_pointwise"] = autotune or max(map(_elements, activations), default=0) >= _WORTH_TUNING
+    settings["layout_optimization"] = _gains_from_channels_last(fx.graph)
     source, constants = fx.lower(settings)
     source = re.sub(r"torch\.ops\.kiln\.(joined_linear|int8_attention)\.default\(", r"\1(", source)
     parts = wrapper.split(offered_in(source, program))
@@ -48,6 +53,22 @@ def build(program: Program, autotune: bool) -> tuple[dict[str, Any], list[Expr]]
         "sizes": len(program.symbols),
     }
     return code, fx.assumptions()
+
+
+def _elements(tensor: torch.Tensor) -> int:
+    return math.prod(hints(tensor.shape))
+
+
+def _gains_from_channels_last(graph: torch.fx.GraphModule) -> bool:
+    """It spares cuDNN converting the images, and costs converting the weights at each call, since none is kept."""
+    convolutions = graph.graph.find_nodes(op="call_function", target=torch.ops.aten.convolution.default)
+    convolutions += graph.graph.find_nodes(op="call_function", target=torch.ops.aten.conv2d.default)
+    images = weights = 0
+    for node in convolutions:
+        x, weight, result = (each.meta["val"] for each in (*node.args[:2], node))
+        images += _elements(x) + _elements(result)
+        weights += _elements(weight) * (_elements(weight) > math.prod(hints(weight.shape[:2])))
+    return torch.backends.cudnn.enabled and images > _IMAGES_PER_WEIGHT * weights
 
 
 def _built(name: str, source: str, device: str) -> StoredKernel:
