@@ -51,6 +51,9 @@ def role_of(module: str | None, name: str = "") -> Role:
     dotted = f"{module}.{name}."
     if dotted.startswith(_ENGINE):
         return Role.ENGINE
+    if dotted == "_thread.get_ident.":
+        # The guard asks again at each call.
+        return Role.TRUSTED
     if dotted.startswith(_UNREPEATABLE):
         return Role.UNREPEATABLE
     if dotted.startswith(_PATCHED) or module == "collections":

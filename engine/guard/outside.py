@@ -80,6 +80,8 @@ class Outside:
         # Each container, with its entries as they were.
         self.containers: list[tuple[Any, Any]] = []
         self.growing: list[dict[Any, Any]] = []
+        # The thread's id, once the code can ask for it.
+        self.thread: int | None = None
         self._guarded: set[int] = set()
 
     def guard(self, index: int, depth: int = 0) -> None:
@@ -99,6 +101,9 @@ class Outside:
             reads.expect(index, value)
             self.objects.setdefault(id(value), index)
             self._holders.hold(value)
+            if value is threading.get_ident:
+                self.thread = threading.get_ident()
+                reads.expect(reads.read(reads.fixed(value), "call", ((), ())), self.thread)
         elif isinstance(value, functools._lru_cache_wrapper):
             self._guard_cache(index, value)
         elif type(value) in (types.MethodType, types.BuiltinFunctionType, types.MethodWrapperType):
@@ -113,6 +118,10 @@ class Outside:
             reads.expect_same(first, index)
         else:
             self._guard_parts(index, value, depth + 1)
+
+    def is_thread(self, key: Any) -> bool:
+        """A dict's entry under it is this thread's alone, so a block may keep what it needs for its next call there."""
+        return type(key) is int and key == self.thread
 
     def _check_name(self, value: Any) -> None:
         """Here and not at the call, which no hook sees if native code makes it, as `map` does."""

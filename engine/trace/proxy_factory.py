@@ -66,10 +66,14 @@ class ProxyFactory:
         self.recorder.watcher.compared.add(object)
 
     def from_call(self, index: int) -> bool:
-        """Whether a value came with the arguments, as against belonging to the module."""
+        """Whether a value came with the arguments or from an earlier call, as against belonging to the module."""
         while (parent := self.reads.steps[index].parent) is not None:
             if parent in self._callables:
                 return False
+            if self.reads.steps[index].kind == "key" and self._namespaces.outside.is_thread(
+                self.reads.steps[index].key
+            ):
+                return True
             index = parent
         return index in self._call_roots
 
@@ -77,7 +81,9 @@ class ProxyFactory:
         """The read of something that outlives the call, and whose copy the trace has changed."""
         changed = [index for index, now, before in self.copies if _identities(now) != _identities(before)]
         changed += self.functions.changed_cells()
-        return next(iter([*changed, *(index for index in self.changes() if not self.from_call(index))]), None)
+        is_thread = self._namespaces.outside.is_thread
+        shared = (index for index, new in self.changes().items() if type(new) is list or not all(map(is_thread, new)))
+        return next(iter([*changed, *(index for index in shared if not self.from_call(index))]), None)
 
     def check_copies(self) -> None:
         if (index := self.kept_state()) is not None:

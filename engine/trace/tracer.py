@@ -321,6 +321,8 @@ class Tracer:
         self.call_outs.check_shared()
         if self.call_outs.made and self.recorder.reshapes_in_place:
             self.recorder.refuse("it reshapes a tensor in place, and calls foreign code")
+        if self.call_outs.made and not all(map(self.proxies.from_call, self.proxies.changes())):
+            self.recorder.refuse("it keeps state for its thread, and calls foreign code")
         for proxies in self._all_proxies():
             proxies.guard_tensor_attributes()
         for kind in watcher.compared:

@@ -14,6 +14,7 @@ import os
 import re
 import signal
 import sys
+import threading
 import types
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -181,6 +182,9 @@ class Watcher:
             return
         elif function in (operator.is_, operator.is_not):
             self.compared.add(object)
+        elif function is threading.get_ident:
+            # Also where it was not a global that led to it.
+            self.namespaces.outside.guard(self._reads.fixed(function))
         elif type(owner) is TrackedDict:
             self._refuse(f"it calls dict.{name} past the dictionary's own method")
         elif (called := role_of(home, name)) is Role.UNREPEATABLE:
