@@ -22,7 +22,7 @@ from ..trace import tracer
 from ..trace.blocks import BlockFinder
 from ..trace.dry_run import dry_run
 from ..trace.host import Host
-from ..trace.signature import Trace
+from ..trace.signature import Refusal, Trace
 from . import other_sizes
 from .resolver import Resolver, TraceGeneric
 
@@ -110,7 +110,9 @@ class LookAhead:
         known: dict[Any, Trace] = {}
         thread = threading.get_ident()
 
-        def visit(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Trace, list[Any]] | None:
+        def visit(
+            module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], is_guess: bool
+        ) -> tuple[Trace, list[Any]] | None:
             if threading.get_ident() != thread:
                 # A helper thread would wait for the trace lock, whose holder is waiting for it.
                 return None
@@ -118,21 +120,28 @@ class LookAhead:
             tensors = (value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
             key = (type(module), *((t.shape, t.stride(), t.dtype) for t in (*tensors, *module.parameters())))
             trace = known.get(key) or tracer.trace(self._host, module, args, kwargs, Known(examples=examples))
-            if not isinstance(trace, Trace) or trace.is_unfinished:
-                log.debug(
-                    "Kiln looks no further than %s: %s", paths[id(module)], getattr(trace, "reason", "a call-out")
-                )
+            if (obstacle := _obstacle(trace)) or not isinstance(trace, Trace):
+                log.debug("Kiln looks no further than %s: %s", paths[id(module)], obstacle)
                 return None
-            if key not in known:
-                known[key] = trace
+            if key not in known and not is_guess:
                 found(
                     paths[id(module)],
                     trace.program,
                     lambda: tracer.trace_generic(self._host, module, args, kwargs, trace),
                 )
+            known[key] = trace
             return trace, trace.guard.values(module, args, kwargs)
 
         return dry_run(self._host, model, args, kwargs, set(paths), visit)
+
+
+def _obstacle(trace: Trace | Refusal) -> str | None:
+    if isinstance(trace, Refusal):
+        return trace.reason.text
+    if trace.results.changes and any(read.key is threading.get_ident for read in trace.guard.reads):
+        # That state is the real call's, which is under way.
+        return "it keeps state for its thread"
+    return "a call-out" if trace.is_unfinished else None
 
 
 def _before(value: Any) -> Any:

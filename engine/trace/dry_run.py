@@ -15,8 +15,8 @@ from .refusal import Uncapturable
 from .signature import Trace
 from .tracer import Tracer, type_of
 
-# Returns the block's trace and its guard's values, or None to end the dry run.
-Visitor = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], tuple[Trace, list[Any]] | None]
+# Is also told whether the sizes are made up. Returns the block's trace and its guard's values, or None to end the run.
+Visitor = Callable[[nn.Module, tuple[Any, ...], dict[str, Any], bool], tuple[Trace, list[Any]] | None]
 
 
 def dry_run(
@@ -25,12 +25,14 @@ def dry_run(
     """Returns whether it got to the model's end."""
     tracer = Tracer(host, model, args, kwargs, Known())
     recorder, proxies = tracer.recorder, tracer.proxies
+    guessed = recorder.contents.guessed = set[int]()
 
     def intercept(block: Any, *args: Any, **kwargs: Any) -> Any:
         index = proxies.origin(block)
         assert index is not None
         with recorder.left():
-            visited = visit(tracer.reads.values[index], _as_real(args, proxies), _as_real(kwargs, proxies))
+            is_guess = any(isinstance(each, Tensor) and guessed & {*each.shape} for each in (*args, *kwargs.values()))
+            visited = visit(tracer.reads.values[index], _as_real(args, proxies), _as_real(kwargs, proxies), is_guess)
             if visited is None:
                 raise Uncapturable("a block cannot be traced")
             trace, values = visited

@@ -29,11 +29,13 @@ class Layers:
         # By layer and name: what patches have set, and what the host has onloaded for the length of the layer's call.
         self.settings: dict[tuple[int, str], Any] = {}
         self._onloaded: dict[tuple[int, str], Any] = {}
+        # What a model sets on itself in a dry run, which goes nowhere.
+        self._scratch: dict[tuple[int, str], Any] = {}
 
     def attribute(self, index: int, name: str) -> Any:
         reads, real = self._reads, self._reads.values[index]
         own = vars(real)
-        for overlay in (self.settings, self._onloaded):
+        for overlay in (self.settings, self._onloaded, self._scratch):
             if (index, name) in overlay:
                 return overlay[index, name]
         if name == "__dict__" and any(holder == index for holder, _ in self.settings):
@@ -53,6 +55,9 @@ class Layers:
 
     def takes_setting(self, index: int, name: str, value: Any) -> bool:
         """Patches put their settings on a layer at each call. That is no state, unless the old one has been read."""
+        if self.intercepted:
+            self._scratch[index, name] = value
+            return True
         real, source = self._reads.values[index], self._proxies.origin(value)
         if not (is_plain(value) or (source is not None and not self._proxies.from_call(source))):
             return False

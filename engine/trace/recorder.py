@@ -34,6 +34,7 @@ from ..private import (
 )
 from ..report.reasons import Reason
 from . import strengths
+from .contents import UNKNOWN, Contents
 from .host import Host
 from .packed import Packed
 from .refusal import Uncapturable
@@ -97,7 +98,7 @@ class Recorder(TorchDispatchMode):
         # The function to call out to, which might get past the refusal.
         self.culprit: CodeType | None = None
         self.culprits_arguments: list[Any] = []
-        self.packed = Packed()
+        self.packed, self.contents = Packed(), Contents(self)
         # The tracer sets this. It takes an operator's call, the tensors that it writes into and its result.
         self.call_operator: Callable[..., None] = lambda *call: None
         self.reshapes_in_place = False
@@ -311,6 +312,8 @@ class Recorder(TorchDispatchMode):
             with DisableTorchFunction(), fakes.computing(self.generic):
                 return self.record(func, args, kwargs)
         except (DataDependentOutputException, DynamicOutputShapeException):
+            if (answer := self.contents.result(func, args, kwargs)) is not UNKNOWN:
+                return answer
             self.refuse(_VALUE_REASON)
         except Exception as error:
             self.refuse(f"{func} cannot be traced ({first_line(error)})")
@@ -375,6 +378,7 @@ class Recorder(TorchDispatchMode):
 
     def _note_writes(self, func: Any, written: list[Any]) -> None:
         for tensor in written if func is not aten.detach_.default else ():
+            self.contents.note_write(self.packed.fake(tensor))
             if torch.Tag.inplace_view not in func.tags:
                 self.note_write(tensor)
             elif self.source(tensor) or id(tensor) in self._aliases:
@@ -422,6 +426,8 @@ class _MetadataReads(TorchFunctionMode):
         if name == "requires_grad_" and is_foreign(sys._getframe(1).f_globals.get("__name__")):
             self._recorder.refuse("it turns gradients on or off")
         if name in _VALUE_ACCESS:
+            if (answer := self._recorder.contents.read(func, args, kwargs or {})) is not UNKNOWN:
+                return answer
             self._recorder.refuse(_VALUE_REASON)
         if name == "__set__":
             self._recorder.refuse("it sets an attribute of a tensor")
