@@ -3,6 +3,7 @@
     python dev.py demo [args]                    one workflow with and without Kiln; --card uses the mock card
     python dev.py test [--quick] [pytest args]   ruff, mypy and pytest; --quick runs fewer tests, and --all more
     python dev.py stack NAME... [--quick]        the engine's and the hosts' tests on, say, python=3.14 torch=2.11
+    python dev.py families [names]               how much of each of the host's models and VAEs runs in graphs
     python dev.py bench [args]                   benchmarks/run.py
     python dev.py gpu-check [args]               benchmarks/gpu_check.py, on a GPU with this interpreter and no set-up
 
@@ -126,6 +127,11 @@ def demo(args: list[str]) -> None:
     run_script(PYTHON, "devkit/demo.py", args)
 
 
+def families(args: list[str]) -> None:
+    set_up()
+    run(PYTHON, "-m", "devkit.survey.command", *args)
+
+
 def bench(args: list[str]) -> None:
     set_up()
     run_script(PYTHON, "benchmarks/run.py", args)
@@ -143,6 +149,7 @@ COMMANDS: dict[str, Callable[[list[str]], None]] = {
     "demo": demo,
     "test": test,
     "stack": stack,
+    "families": families,
     "bench": bench,
     "gpu-check": gpu_check,
 }

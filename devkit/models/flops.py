@@ -40,15 +40,19 @@ class _Counter(TorchDispatchMode):
         return result
 
 
+def uncounted(function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with _disable_current_modes():
+            return function(*args, **kwargs)
+
+    return call
+
+
 def flops_outside_graphs(run: Callable[[], Any]) -> int:
     """Matrix products, convolutions and attention. Graphs must exist already, or their verification counts too."""
 
     from kiln.engine.runtime.execution import Compiled
 
-    def uncounted(*args: Any, launch: Any = Compiled.__call__) -> Any:
-        with _disable_current_modes():
-            return launch(*args)
-
-    with mock.patch.object(Compiled, "__call__", uncounted), _Counter() as counter:
+    with mock.patch.object(Compiled, "__call__", uncounted(Compiled.__call__)), _Counter() as counter:
         run()
     return counter.total
