@@ -62,7 +62,7 @@ def generate(run: Callable[[], Any]) -> tuple[str, dict[str, Any]]:
 
 
 def split(source: str) -> Parts:
-    source = re.sub(r"\bextern_kernels\.(mm|addmm|bmm|baddbmm|convolution|_int_mm)\(", r"torch.\1(", source)
+    source = re.sub(r"\bextern_kernels\.(mm|addmm|bmm|baddbmm|convolution|_int_mm)(?:_dtype)?\(", r"torch.\1(", source)
     source = re.sub(r"\btorch\.ops\.kiln\.(\w+)\.default\(", r"kernels.\1(", source)
     kept, cpp, functions, triton = [], [_PRELUDE], {}, {}
     for statement in ast.parse(source).body:

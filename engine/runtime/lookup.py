@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import weakref
 from collections import Counter
 from collections.abc import Iterable
@@ -24,7 +25,7 @@ from ..report.stats import log
 from ..trace import tracer
 from ..trace.signature import Refusal, Trace
 from .chunks import Chunks
-from .entries import Entry, State
+from .entries import RECENT, Entry, State
 from .execution import Compiled, MismatchError, with_index_check
 from .pieces import Pieces, SupersededError
 from .run import Call, Run
@@ -98,11 +99,20 @@ class Lookup:
 
     def _new_entry(self, call: Call, candidates: list[Entry]) -> Entry:
         other = self._first_match(candidates, call, any_policy=True)
-        signature = other.signature if other else self._trace(call, candidates)
+        signature = other.signature if other else self._renamed(call, candidates) or self._trace(call, candidates)
         entry = Entry(signature, type(call.module).__name__, self._policy, other.reason if other else None)
         if entry.reason or not entry.trace.is_unfinished:
             call.step.entries.add(_key(call), entry)
         return entry
+
+    def _renamed(self, call: Call, candidates: list[Entry]) -> Trace | None:
+        usable = (each for each in candidates if not (each.reason or each.is_superseded or call.tape.records))
+        for entry in itertools.islice((each for each in usable if each.trace.template), RECENT):
+            trace = tracer.renamed(self._run.host, *call.arguments, entry.trace)
+            if trace and (values := trace.match(*call.arguments)):
+                call.values = values
+                return trace
+        return None
 
     def _trace(self, call: Call, candidates: list[Entry]) -> Trace | Refusal:
         run, path, tape = self._run, call.path, call.tape

@@ -111,6 +111,10 @@ class Host:
         """Whether the floats in a layer's dict of this name are inputs, which `gather` gives for a key and a device."""
         return False
 
+    def adapter_names(self, layer: Any) -> tuple[str, ...]:
+        """Of a layer's active LoRAs, if its `forward` uses them for nothing but keys into its own tables."""
+        return ()
+
     def is_factor(self, holder: Any, name: Any) -> bool:
         """Whether the numbers in this attribute only scale floats, so that a whole one too can be an input."""
         return False

@@ -22,6 +22,7 @@ from .layers import HOOKS, ORDINARY, Layers
 from .packed import raw_data
 from .proxies import Foreign, ForeignCallable, FunctionProxy, TrackedDict, object_proxy
 from .recorder import Integers, Recorder
+from .renaming import Names
 
 _LOOKUPS = ("__getitem__", "__contains__", "__iter__", "__len__", "__bool__", "get", "keys", "values", "items", "copy")
 
@@ -44,6 +45,7 @@ class ProxyFactory:
         # Takes a layer's read and its `forward`, and gives what to call in its place.
         self.around_layer: Callable[[Any, Any], Any] | None = None
         self.layers, self.functions, self.labels = Layers(self), Functions(self), Labels(labels, reads, recorder)
+        self.names = Names(recorder.host, reads)
         # Whether the host's whole factors are given as floats, and whether the trace differs so from a released one.
         self.widens, self.is_newer = True, False
         self._call_roots = call_roots
@@ -339,10 +341,17 @@ class ProxyFactory:
         )
 
     def attribute(self, proxy: Any, name: str) -> Any:
-        value = self.recorder.unwatched(self._attribute, proxy, name)
+        value = self.recorder.unwatched(self._noted_attribute, proxy, name)
         # Its code is the block's.
         value = value.member.__get__(proxy) if type(value) is _Unbound else value
         return self.around_layer(self.origin(proxy), value) if name == "forward" and self.around_layer else value
+
+    def _noted_attribute(self, proxy: Any, name: str) -> Any:
+        value = self._attribute(proxy, name)
+        if type(value) is not _Unbound:
+            read = self.origin(value)
+            self.names.note(self._origins[id(proxy)], value if read is None else self.reads.values[read])
+        return value
 
     def _attribute(self, proxy: Any, name: str) -> Any:
         index = self.origin(proxy)

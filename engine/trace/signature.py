@@ -14,6 +14,7 @@ from ..ir import flags
 from ..ir.program import InputType, Program
 from ..report.reasons import Reason
 from .host import Cast
+from .renaming import Template
 from .results import Results
 
 MODULE, ARGS, KWARGS = range(3)
@@ -85,6 +86,8 @@ class Trace(Signature):
     is_newer: bool = False
     # Of the tensors that it makes.
     largest_bytes: int = 0
+    # If it can serve under other names of its LoRAs.
+    template: Template | None = None
 
     def __post_init__(self) -> None:
         self.cast_guard = self.cast_groups[0].guard

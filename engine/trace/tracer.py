@@ -1,5 +1,6 @@
 """Traces one call of one block."""
 
+import dataclasses
 import functools
 import threading
 import traceback
@@ -29,6 +30,7 @@ from .proxies import TrackedDict
 from .proxy_factory import ProxyFactory
 from .recorder import Integers, Recorder, Varies
 from .refusal import Uncapturable
+from .renaming import exchanged
 from .results import Results, describe
 from .signature import ARGS, KWARGS, MODULE, CastGroup, Refusal, Replacement, Signature, Trace, call_block
 
@@ -91,6 +93,21 @@ def trace_whole(
         return Refusal(Guard(tracer.reads), flags.current(), tracer.recorder.refusal or ending.reason), [], []
     finally:
         tracer.release()
+
+
+def renamed(host: Host, module: torch.nn.Module, args: Any, kwargs: dict[str, Any], trace: Trace) -> Trace | None:
+    """The trace for a call that may differ from its own in the names of LoRAs alone. Its guard has to tell."""
+    if not (template := trace.template) or not (repeated := template.repeated(host, module, args, kwargs)):
+        return None
+    reads, exchange = repeated
+    if (guard := Guard(reads, template.used, host.keeps_writing_to)).slots != trace.guard.slots:
+        return None
+    casts = [
+        (slot, asked | {"key": exchanged(asked["key"], exchange)} if "key" in asked else asked)
+        for slot, asked in trace.casts
+    ]
+    watched = list(_watched(reads, guard)) if trace.call_outs else []
+    return dataclasses.replace(trace, guard=guard, casts=casts, watched=watched, template=None)
 
 
 def known_from(exact: Trace) -> Known:
@@ -183,29 +200,14 @@ class Tracer:
                 slots.append(first + among[source.read])
         casts = [(guard.slots[index], arguments) for index, arguments in self.casts]
         types, code_hash = list(map(type_of, outputs)), self.recorder.watcher.code_hash()
-        watched = list(self._watched(guard)) if made else []
+        watched = list(_watched(self.reads, guard)) if made else []
         patches = self._callees(self.recorder.watcher.candidates.ran.values(), False)
         inputs = casts, groups, literals, slots
         found = Trace(guard, flags.current(), program, results, *inputs, types, code_hash, made, patches, watched)
-        found.is_newer = self.proxies.is_newer
+        found.is_newer, found.template = self.proxies.is_newer, self.proxies.names.template(used)
         owners = (each for each in self.recorder.values if each is not None and self.recorder.owner(each) is each)
         found.largest_bytes = max((each.numel() * each.element_size() for each in owners), default=0)
         return found
-
-    def _watched(self, guard: Guard) -> Iterator[tuple[int, str, Any, int | None, Any]]:
-        reads = self.reads
-        for index, (parent, how, key) in enumerate(reads.steps):
-            value = reads.values[index]
-            if (
-                index in guard.slots
-                and type(reads.equal.get(index)) in (list, set, dict, OrderedDict)
-                and key != "__globals__"
-            ):
-                yield guard.slots[index], "whole", None, None, reads.equal[index]
-            if parent is not None and index in guard.slots:
-                yield guard.slots[parent], how, key, guard.slots[index], None
-            elif parent is not None and (value is None or value is MISSING or index in reads.equal):
-                yield guard.slots[parent], how, key, None, reads.equal.get(index, value)
 
     def may_know_labels(self) -> bool:
         """A patch that is called out to may act otherwise in each block, and only a trace's first call is searched."""
@@ -409,6 +411,21 @@ class Tracer:
             flags=(),
         )
         return program._replace(flags=flags.for_compiler(program.device))
+
+
+def _watched(reads: Reads, guard: Guard) -> Iterator[tuple[int, str, Any, int | None, Any]]:
+    for index, (parent, how, key) in enumerate(reads.steps):
+        value = reads.values[index]
+        if (
+            index in guard.slots
+            and type(reads.equal.get(index)) in (list, set, dict, OrderedDict)
+            and key != "__globals__"
+        ):
+            yield guard.slots[index], "whole", None, None, reads.equal[index]
+        if parent is not None and index in guard.slots:
+            yield guard.slots[parent], how, key, guard.slots[index], None
+        elif parent is not None and (value is None or value is MISSING or index in reads.equal):
+            yield guard.slots[parent], how, key, None, reads.equal.get(index, value)
 
 
 def type_of(tensor: torch.Tensor) -> InputType:

@@ -10,6 +10,7 @@ import kiln
 from devkit import pipelines
 from devkit.meter import TOLERANCE, assert_same, counting, relative_error, warnings_in
 from devkit.pipelines import generate
+from devkit.toys import Residual, Stack, counted, noise, seeded
 
 pytestmark = pytest.mark.interpreted
 
@@ -41,11 +42,37 @@ def test_loras_take_effect_and_strengths_compile_nothing(twins):
         rose = change(twins, lambda pipe, strength=strength: pipe.set_adapters(["a"], [strength]))
         assert rose["traces"] == rose["compiles"] == 0
     assert change(twins, lambda pipe: None, cross_attention_kwargs={"scale": 0.3})["compiles"] == 0
-    assert change(twins, lambda pipe: (load_lora("b", 1)(pipe), pipe.set_adapters(["b"])))["compiles"] == 0
+    rose = change(twins, lambda pipe: (load_lora("b", 1)(pipe), pipe.set_adapters(["b"], [0.7])))
+    assert rose["traces"] == rose["compiles"] == 0
     change(twins, lambda pipe: pipe.set_adapters(["a", "b"], [0.5, 0.5]))
     assert change(twins, lambda pipe: pipe.set_adapters(["a", "b"], [0.9, 0.1]))["compiles"] == 0
+    rose = change(twins, lambda pipe: (load_lora("c", 2)(pipe), pipe.set_adapters(["c", "a"], [0.9, 0.3])))
+    assert rose["traces"] == rose["compiles"] == 0
     assert change(twins, lambda pipe: pipe.fuse_lora(lora_scale=0.4))["compiles"] == 0
     assert change(twins, lambda pipe: (pipe.unfuse_lora(), pipe.unload_lora_weights()))["compiles"] == 0
+
+
+@pytest.mark.interpreted
+@pytest.mark.parametrize("looks", [False, True])
+def test_a_new_name_is_traced_only_if_other_code_looks_at_it(looks):
+    from peft import LoraConfig, inject_adapter_in_model
+
+    class Styled(Residual):
+        def forward(self, x):
+            return super().forward(x) * (3 if looks and self.layer.active_adapters[0].endswith("loud") else 1)
+
+    model, x, traces = seeded(Stack(Styled(), Styled())), noise(4, 64), []
+    fast = kiln.compile_module(model)
+    for name in ("quiet", "loud", "0", "default"):
+        inject_adapter_in_model(LoraConfig(r=2, target_modules=["layer"], init_lora_weights=False), model, name)
+        for block in model.blocks:
+            block.layer.set_adapter(name)
+        model.eval().requires_grad_(False)
+        with counted() as rose:
+            assert relative_error(fast(x), model.forward(x)) < 1e-5
+        assert rose["graph_calls"] == 2
+        traces.append(bool(rose["traces"]))
+    assert traces == [True, looks, looks, looks]
 
 
 def test_a_lora_can_be_hot_swapped(twins):

@@ -28,17 +28,24 @@ _CONFIG = {
     "realize_opcount_threshold": 100,
 }
 _AUTOTUNING = ("max_autotune", "coordinate_descent_tuning", "triton.autotune_at_compile_time")
-# Each launch setting to try is one more kernel to build. Over fewer elements than this, none is measurably faster.
+# Each launch setting to try is one more kernel to build. Under this many elements a kernel takes microseconds.
 _WORTH_TUNING = 2**20
 _IMAGES_PER_WEIGHT = 2
 
 
-def build(program: Program, autotune: bool) -> tuple[dict[str, Any], list[Expr]]:
-    fx, settings = FxGraph(program), _CONFIG | dict.fromkeys(_AUTOTUNING, autotune)
+def settings_for(program: Program, fx: FxGraph, autotune: bool) -> dict[str, Any]:
     activations = (tensor for index, tensor in enumerate(fx.tensors) if index not in program.weights)
-    settings["triton.autotune_pointwise"] = autotune or max(map(_elements, activations), default=0) >= _WORTH_TUNING
-    settings["layout_optimization"] = _gains_from_channels_last(fx.graph)
-    source, constants = fx.lower(settings)
+    return {
+        **_CONFIG,
+        **dict.fromkeys(_AUTOTUNING, autotune),
+        "triton.autotune_pointwise": autotune or max(map(_elements, activations), default=0) >= _WORTH_TUNING,
+        "layout_optimization": _gains_from_channels_last(fx.graph),
+    }
+
+
+def build(program: Program, autotune: bool) -> tuple[dict[str, Any], list[Expr]]:
+    fx = FxGraph(program)
+    source, constants = fx.lower(settings := settings_for(program, fx, autotune))
     source = re.sub(r"torch\.ops\.kiln\.(joined_linear|int8_attention)\.default\(", r"\1(", source)
     parts = wrapper.split(offered_in(source, program))
     with config.patch(settings | {"compile_threads": 1}):

@@ -51,6 +51,12 @@ class DiffusersHost(Host):
         # As an input of the graph, a LoRA's strength can change without a compile.
         return name == "scaling" and isinstance(layer, nn.Module) and "lora_A" in layer._modules
 
+    def adapter_names(self, layer: Any) -> tuple[str, ...]:
+        if not type(layer).__module__.startswith("peft.tuners.lora.") or "lora_A" not in getattr(layer, "_modules", ()):
+            return ()
+        names = tuple(layer.active_adapters)
+        return () if any(hasattr(layer, name) for name in names) else names
+
     def is_factor(self, holder: Any, name: Any) -> bool:
         return name == "scale" and isinstance(holder, nn.Module) and "to_k_ip" in holder._modules
 
