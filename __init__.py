@@ -15,6 +15,7 @@ if TYPE_CHECKING:
         status,
         uncompile_module,
         uncompile_pipe,
+        wait_until_built,
     )
 
 __all__ = [
@@ -28,6 +29,7 @@ __all__ = [
     "status",
     "uncompile_module",
     "uncompile_pipe",
+    "wait_until_built",
 ]
 
 WEB_DIRECTORY = "./web"

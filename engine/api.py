@@ -1,12 +1,14 @@
 """The Python API, for diffusers pipelines and for any torch module."""
 
+import math
+import numbers
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
 from torch import nn
 
 from .errors import KilnError
-from .hosts import attach
+from .hosts import attach, saving
 from .hosts.console import Console
 from .hosts.diffusers import arguments
 from .hosts.diffusers.folder import load_pipe, save_pipe
@@ -27,6 +29,7 @@ __all__ = [
     "status",
     "uncompile_module",
     "uncompile_pipe",
+    "wait_until_built",
 ]
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
@@ -46,6 +49,13 @@ def uncompile_module(module: ModuleT) -> ModuleT:
     _check_module(module)
     attach.detach(module)
     return module
+
+
+def wait_until_built(timeout: float | None = None) -> bool:
+    """Waits for the graphs that are built ahead or in the background. Returns False if `timeout` seconds pass first."""
+    if timeout is not None and not (isinstance(timeout, numbers.Real) and timeout >= 0):
+        raise OptionError(f"timeout is {timeout!r}. Leave it out, or set it to a number of seconds.")
+    return saving.wait_until_built(DEFAULT, DEFAULT.models(), math.inf if timeout is None else timeout)
 
 
 def free_cache(*, disk: bool = False) -> dict[str, int]:

@@ -23,6 +23,7 @@ class Code(enum.Enum):
     HOST_FAILED = enum.auto()
     COMPILER = enum.auto()
     TOOLCHAIN = enum.auto()
+    NOT_BUILT = enum.auto()
     UNSUPPORTED = enum.auto()
     WRONG_RESULT = enum.auto()
     AUDIT = enum.auto()
@@ -52,6 +53,12 @@ class ToolchainError(CompileError):
     """No graph at all can be built for a device until the user installs something."""
 
     code = Code.TOOLCHAIN
+
+
+class NotBuiltError(CompileError):
+    """A graph is missing, and the options forbid building it."""
+
+    code = Code.NOT_BUILT
 
 
 class UnsupportedError(CompileError):

@@ -43,6 +43,10 @@ def save_pipe(pipe: Any, *folder: Any, **unused: Any) -> None:
     _warn()
 
 
+def wait_until_built(timeout: float | None = None) -> bool:
+    return True
+
+
 def uncompile_module(module: Any) -> Any:
     return module
 
@@ -60,7 +64,11 @@ def status() -> dict[str, Any]:
     stats.record_fallback("every model", Reason(Code.UNSUPPORTED, str(self_test.problem())), "")
     state = {"counters": stats.counters(), "fallbacks": stats.fallbacks(), "pool": {"bytes": 0, "devices": {}}}
     disk = {"path": str(settings.cache_dir()), "bytes": cache.size()}
-    return state | {"disk": disk, "graphs": [], "gains": [], "int8": [], "shares": [], "compiling": 0}
+    return (
+        state
+        | stats.alerts()
+        | {"evictions": 0, "disk": disk, "graphs": [], "gains": [], "int8": [], "shares": [], "compiling": 0}
+    )
 
 
 def report(recent_runs: Iterable[str] = ()) -> str:

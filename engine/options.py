@@ -8,7 +8,7 @@ from .errors import KilnError
 CHOICES = {
     "mode": ("default", "reduce-overhead", "max-autotune"),
     "sizes": ("auto", "per-resolution", "any-size"),
-    "when": ("now", "background"),
+    "when": ("now", "background", "never"),
     "on_failure": ("fall back", "stop"),
     "precision": ("exact", "int8"),
 }

@@ -56,6 +56,11 @@ _BY_DEVICE = {
         "CachingAutotuner._make_launchers",
     },
 }
+# Builds of torch may lack these, and only a process with other ranks needs them.
+_DISTRIBUTED = {
+    "torch.distributed.distributed_c10d": "_world",
+    "torch.distributed.tensor._sharding_prop": "ShardingPropagator",
+}
 # Attributes of the objects that Kiln is handed, with a way to make one.
 _OF_OBJECTS = {
     "_schema _overloadname": lambda torch: torch.ops.aten.add.Tensor,
@@ -70,7 +75,10 @@ def _paths(*tables: dict[str, str]) -> Iterator[str]:
     return (f"{module}:{name}" for table in tables for module, names in table.items() for name in names.split())
 
 
-_PATHS = {path.replace(":", ".").rpartition(".")[2].lstrip("_"): path for path in _paths(_COMMON, *_BY_DEVICE.values())}
+_PATHS = {
+    path.replace(":", ".").rpartition(".")[2].lstrip("_"): path
+    for path in _paths(_COMMON, _DISTRIBUTED, *_BY_DEVICE.values())
+}
 
 
 def _resolve(path: str) -> Any:
@@ -91,7 +99,7 @@ def check(device_type: str) -> None:
     """Raises if torch lacks one that this kind of device needs. It imports Inductor, which takes seconds."""
     import torch
 
-    for path in _paths(_COMMON, _BY_DEVICE[device_type]):
+    for path in _paths(_COMMON, _BY_DEVICE[device_type], _DISTRIBUTED if torch.distributed.is_available() else {}):
         _resolve(path)
     for names, make in _OF_OBJECTS.items():
         for name in names.split():

@@ -17,20 +17,27 @@ class ModelCalls:
         # Each call's thread, and the model that it holds.
         self._calls: dict[object, tuple[int, object]] = {}
         self._freeing: dict[object, int] = {}
+        # The model of each waiting call whose graphs exist.
+        self._ready: dict[object, object] = {}
         self._waiting_places: set[stalls.Place] = set()
 
     def threads(self, model: object = None) -> set[int]:
         """Those that are in a call, or the one that holds this model."""
         return {thread for thread, held in list(self._calls.values()) if model is None or held is model}
 
+    def is_holding_up(self, model: object) -> bool:
+        """Whether a call that needs no compiler is waiting for this model."""
+        return any(held is model for held in list(self._ready.values()))
+
     @contextmanager
-    def entered(self, model: object = None) -> Iterator[bool]:
+    def entered(self, model: object = None, has_graphs: bool = False) -> Iterator[bool]:
         """Gives whether this thread holds the model. It does without, rather than hold up the thread that does."""
         thread, detector = threading.get_ident(), stalls.StallDetector(self._waiting_places)
 
         def leave() -> None:
             with self._lock:
                 self._calls.pop(leave, None)
+                self._ready.pop(leave, None)
                 self._changed.notify_all()
 
         with leftovers.undoing(leave):
@@ -40,7 +47,9 @@ class ModelCalls:
                     after_free = bool(self._freeing) and thread not in self.threads()
                     if not (holders or after_free) or any(map(detector.is_stalled, holders or self.threads())):
                         break
+                    self._ready[leave] = model if has_graphs else None
                     self._changed.wait(stalls.POLL_S)
+                self._ready.pop(leave, None)
                 self._calls[leave] = thread, None if holders else model
             yield not holders
             detector.learn()
@@ -61,6 +70,7 @@ class ModelCalls:
     def forget_other_threads(self) -> set[int]:
         """After a fork. Returns those that were in a call."""
         self._freeing.clear()
+        self._ready.clear()
         others = self.threads() - {threading.get_ident()}
         leftovers.clear(others)
         return others

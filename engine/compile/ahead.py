@@ -7,7 +7,7 @@ import pickle
 import time
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -16,7 +16,7 @@ from .. import settings
 from ..backends.base import Backend
 from ..errors import RejectedError, first_line
 from ..ir.program import Program, digest
-from ..report.stats import log
+from ..report.stats import Stats, log
 from ..trace.host import Host
 from ..trace.signature import Trace
 from .graphs import generic_name, generic_prefix
@@ -45,6 +45,21 @@ class Prebuilds:
         # What has been looked at since the last `drop`.
         self.traces: weakref.WeakSet[Trace] = weakref.WeakSet()
         self.prefixes: set[str] = set()
+        # For each graph that has served: the prefix of its block's plan, and whether it was tuned.
+        self.plans: dict[str, tuple[str, bool]] = {}
+
+    def jobs_for(self, graphs: Mapping[str, Backend], stats: Stats) -> dict[str, Job]:
+        """For all that is planned with these graphs, whether it is built or not. None is submitted."""
+        waiting = [(backend, *self.plans[name]) for name, backend in graphs.items() if name in self.plans]
+        seen, jobs = set[str](), {}
+        for backend, prefix, autotune in waiting:
+            if prefix not in seen and (plan := _read(backend, prefix)):
+                seen.add(prefix)
+                waiting += [(backend, other, autotune) for other in plan.others]
+                for program in plan.programs:
+                    name = generic_name(backend, program, autotune)
+                    jobs[name] = Job(name, program, backend, stats, autotune, Urgency.WAITED_FOR)
+        return jobs
 
     def add(self, job: Job, host: Host) -> None:
         def must_wait() -> bool:
@@ -104,7 +119,14 @@ class Planner:
     def __init__(self, prebuilds: Prebuilds, resolver: Resolver, look_ahead: LookAhead) -> None:
         self._prebuilds, self._resolver, self._look_ahead = prebuilds, resolver, look_ahead
         self._options, self._host = resolver.options, resolver.host
-        self._is_on = self._options.sizes != "per-resolution" and settings.builds_ahead()
+        is_wanted = self._options.sizes != "per-resolution" and self._options.when != "never"
+        self._is_on = is_wanted and settings.builds_ahead()
+
+    def note(self, graph: str, trace: Trace) -> None:
+        """A graph serves this trace, so whoever saves the one wants the other's plan too."""
+        if self._is_on and graph not in self._prebuilds.plans:
+            backend = self._resolver.backend_for(trace.device)
+            self._prebuilds.plans[graph] = self._prefix(backend, trace.program), self._options.autotune
 
     def is_due(self, trace: Trace) -> bool:
         has_time = self._options.when != "background" or self._resolver.waited < _BACKGROUND_S

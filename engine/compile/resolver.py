@@ -1,5 +1,6 @@
 """Decides which graph serves a trace: one that exists, or an exact or a shape-generic one to build."""
 
+import math
 import time
 from collections import ChainMap
 from collections.abc import Callable, Mapping
@@ -9,7 +10,7 @@ import torch
 
 from ..backends.base import Backend
 from ..backends.graph import Graph
-from ..errors import CompileError, ToolchainError, WorkerLostError
+from ..errors import CompileError, NotBuiltError, ToolchainError, WorkerLostError
 from ..ir.program import Program, digest
 from ..options import Options
 from ..report.reasons import CHANGING, LeftToHost
@@ -23,6 +24,10 @@ TraceGeneric = Callable[[], Program | None]
 _MAX_GENERIC_VARIANTS = 8
 _MAX_VARIANTS_BY_VALUE = 2
 _MAX_LOST_WORKERS = 3
+
+
+class OutOfTimeError(Exception):
+    """The job goes on."""
 
 
 @dataclass
@@ -41,6 +46,9 @@ class Resolver:
     found: dict[str, Graph] = field(default_factory=dict)
     waited: float = 0.0
     loaded: int = 0
+    # `collect` gives up at this time, or when others are waiting for the model.
+    deadline: float = math.inf
+    is_holding_up: Callable[[], bool] = bool
     _variants: dict[object, set[str]] = field(default_factory=dict)
     _reported: set[str] = field(default_factory=set)
     _lost_workers: int = 0
@@ -61,6 +69,10 @@ class Resolver:
             generic_found := self._find(backend, generic_names, exact) or self._generic_job(backend, prefix, exact)
         ):
             return generic_found
+        if self.options.when == "never":
+            if found := self._find(backend, [name], exact):
+                return found
+            raise NotBuiltError("no saved or cached graph serves it, and `when` is `never`.")
         self._limit_variants(block, exact, shapes)
         wants_generic = policy == "any-size" or (policy == "auto" and varies and name not in self.jobs)
         generic_names = [each for each in generic_names if not graphs.needs_rebuilding(each)]
@@ -69,7 +81,9 @@ class Resolver:
             _check_toolchain(backend)
             self.host.check_cancel()
             self.stats.count("traces")
-            if generic := trace_generic():
+            with self.stats.spending("tracing"):
+                generic = trace_generic()
+            if generic:
                 generic = backend.keyed(generic)
                 if (new := generic_name(backend, generic, autotune)) not in generic_names:
                     return self._submit(backend, new, generic)
@@ -115,7 +129,7 @@ class Resolver:
 
     def _generic_job(self, backend: Backend, prefix: str, exact: Program) -> Job | None:
         """It takes over one that no run was waiting for."""
-        job = self._on_its_way(prefix, exact)
+        job = None if self.options.when == "never" else self._on_its_way(prefix, exact)
         return None if job is None or self.failure(backend, job.name) else self._submit(backend, job.name, job.program)
 
     def _on_its_way(self, prefix: str, exact: Program) -> Job | None:
@@ -151,7 +165,7 @@ class Resolver:
             return
         start = time.perf_counter()
         try:
-            self.found[job.name] = self.graphs.load(job.backend, job.name, job.wait(self.host.check_cancel))
+            self.found[job.name] = self.graphs.load(job.backend, job.name, job.wait(self._check))
         except CompileError as error:
             if job.name not in self._reported:
                 self._reported.add(job.name)
@@ -161,10 +175,16 @@ class Resolver:
                 self.queue.release(self.jobs.values(), self._token)
             raise type(error)(str(error)) from None
         finally:
-            self.waited += time.perf_counter() - start
+            self.waited += (seconds := time.perf_counter() - start)
+            self.stats.spend("waiting", seconds)
         self.graphs.record_success(job.name)
         if not job.built:
             self._count_load()
+
+    def _check(self) -> None:
+        self.host.check_cancel()
+        if time.monotonic() > self.deadline or self.is_holding_up():
+            raise OutOfTimeError
 
     def adopt(self, background: dict[str, Job]) -> None:
         """Takes the results of the jobs that have ended. One stays in `background` if the cache could not keep it."""

@@ -1,9 +1,12 @@
 """Gives a trace its graph: one that exists, or one that the run waits for or has built in the background."""
 
+import math
 import sys
+import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from .. import ranks
 from ..backends.graph import Graph
 from ..errors import CompileError
 from ..report.summary import Summary
@@ -14,7 +17,13 @@ from .graphs import exact_name, generic_prefix
 from .jobs import Job
 from .look_ahead import LookAhead
 from .migrations import saved_with_fixed_tables
-from .resolver import Resolver, TraceGeneric
+from .resolver import OutOfTimeError, Resolver, TraceGeneric
+
+_SHARE_OF_TIMEOUT = 0.5
+_OUT_OF_TIME = (
+    "Rank {rank} is still compiling, and the other ranks wait at most {seconds:g} s for it. So it goes on without the "
+    "missing graphs, which are built in the background."
+)
 
 
 class Supplier:
@@ -33,8 +42,7 @@ class Supplier:
         self._saved, self._may_wait = resolver.saved, resolver.options.when != "background"
         self.look_ahead = LookAhead(resolver.host, resolver, blocks)
         self.planner = Planner(prebuilds, resolver, self.look_ahead)
-        if not self._may_wait:
-            resolver.adopt(awaited)
+        resolver.adopt(awaited)
 
     def is_saved(self, trace: Trace) -> bool:
         """Whether a graph file may have a graph for it."""
@@ -50,21 +58,35 @@ class Supplier:
             if not self._may_wait:
                 self._summary.background = [job.ended for job in resolver.jobs.values()]
                 break
+            if resolver.deadline == math.inf:
+                # The other ranks may be waiting for this one in their next collective.
+                resolver.deadline = time.monotonic() + _SHARE_OF_TIMEOUT * ranks.timeout()
+            try:
+                self._wait_for(found, trace, generic)
+            except OutOfTimeError:
+                self._may_wait = False
+                if time.monotonic() > resolver.deadline:
+                    self._summary.note(_OUT_OF_TIME.format(**ranks.fields(), seconds=ranks.timeout()))
+        self.planner.note(found.name if isinstance(found, Job) else found[0].name, trace)
+        return found
+
+    def _wait_for(self, job: Job, trace: Trace, generic: TraceGeneric) -> None:
+        resolver = self._resolver
+        with resolver.stats.spending("tracing"):
             self.look_ahead.run(trace.call_outs)
-            if not found.ended.done():
+            if not job.ended.done():
                 resolver.queue.make_way()
             if self.planner.is_due(trace):
                 # This thread has nothing else to do meanwhile.
                 self._progress(1, len(resolver.jobs))
                 self.planner.plan(trace, generic)
-            self._await_jobs()
-            try:
-                resolver.collect(found)
-            except CompileError:
-                # A block that cannot be compiled for any size may still compile for this one.
-                if not found.program.symbols:
-                    raise
-        return found
+        self._await_jobs()
+        try:
+            resolver.collect(job)
+        except CompileError:
+            # A block that cannot be compiled for any size may still compile for this one.
+            if not job.program.symbols:
+                raise
 
     def _await_jobs(self) -> None:
         """All of them, before any block runs: sharing the cores with the compiler slows both many times over."""
@@ -79,6 +101,7 @@ class Supplier:
     def end_step(self) -> None:
         """A run may be kept for long, so between steps it holds no graph, and no job that it has waited for."""
         resolver = self._resolver
+        resolver.deadline = math.inf
         if not self._may_wait:
             resolver.found.clear()
         elif resolver.jobs or resolver.found:

@@ -5,13 +5,14 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from typing import Any, Protocol
 
 import torch
 from torch import nn
 
-from .. import forks
+from .. import forks, ranks
 from ..errors import CompileError
 from ..options import Options
 from ..runtime import boundary
@@ -27,6 +28,8 @@ from .interrupts import Checkpoint
 _SLOT = "_compiled_call_impl"
 _MAX_RUNS_PER_RESOLUTION = 16
 _PAUSE_S = 1.0
+# On Windows a wait without a limit does not end at Ctrl-C.
+_POLL_S = 0.1
 
 
 class Observer(Protocol):
@@ -67,15 +70,22 @@ class Attachment:
         root, tensors = self._root(), _tensors(arguments)
         if root is None or not tensors or threading.get_ident() in self._engine.steps.threads(self._state):
             return own()
-        before = Checkpoint()
+        before, sample = Checkpoint(), max(tensors, key=torch.Tensor.dim)
+        place = type(root).__name__, "x".join(map(str, sample.shape[1:] or sample.shape))
         try:
-            with self._engine.step(self._state) as is_first:
+            with self._engine.step(self._state, self._engine.entries.has_served(*place)) as is_first:
                 if not is_first:
                     self._console.say(f"Kiln runs the calls that helper threads of {type(root).__name__} make eagerly.")
                     return own()
                 for observer in list(self.observers):
                     observer.before_call(self)
-                return self._step(root, tensors, own)
+                result, builds = self._step(
+                    root, place, (sample.dtype, sample.device, *(t.shape for t in tensors)), own
+                )
+            while not all(build.done() for build in builds):
+                with self._engine.stats.spending("waiting"):
+                    wait(builds, _POLL_S)
+            return result
         except BaseException as error:
             # A run raises each failure once, and `on_failure: stop` has to hold for the next call too.
             self.end_runs()
@@ -85,11 +95,12 @@ class Attachment:
                 self._engine.unpatch_idle_models()
             raise
 
-    def _step(self, root: nn.Module, tensors: list[torch.Tensor], own: Callable[[], Any]) -> Any:
-        name, sample = type(root).__name__, max(tensors, key=torch.Tensor.dim)
-        resolution = "x".join(map(str, sample.shape[1:] or sample.shape))
+    def _step(
+        self, root: nn.Module, place: tuple[str, str], kind: tuple[Any, ...], own: Callable[[], Any]
+    ) -> tuple[Any, list["Future[None]"]]:
+        """Also gives the builds to wait for, once the model is free for the calls that they were holding up."""
+        (name, resolution), device = place, kind[1]
         runs = self._runs.setdefault(self._engine.entries.get(name, resolution), {})
-        kind = (sample.dtype, sample.device, *(tensor.shape for tensor in tensors))
         if kind in runs and self._has_new_graphs(runs[kind]):
             del runs[kind]
         if kind not in runs:
@@ -100,7 +111,7 @@ class Attachment:
             )
             runs[kind].is_endless, runs[kind].ends_with_image = True, bool(self.observers)
         run, console, ended = runs[kind], self._console, self._engine.jobs.setbacks
-        with console.compiling(name), run.step(resolution, sample.device):
+        with console.compiling(name), run.step(resolution, device):
             result = own()
         console.tell(name, run.summary)
         self._engine.prebuilds.start()
@@ -109,7 +120,10 @@ class Attachment:
             # A build that has failed for the machine's state waits for the next run, and this one may never end.
             self._may_retry = False
             del runs[kind]
-        return result
+        if self.setup.options.when == "now" and run.summary.background and not ranks.has_others():
+            runs.pop(kind, None)
+            return result, run.summary.background
+        return result, []
 
     def _has_new_graphs(self, run: Runner) -> bool:
         """For `when: background`. A pipeline may show no end of an image, but its steps follow each other at once."""

@@ -1,21 +1,28 @@
 """Moves the graphs of models into and out of a graph file."""
 
 import hashlib
+import math
 import re
-from collections.abc import Mapping
+import time
+from collections.abc import Mapping, Sequence
+from concurrent.futures import wait
+from contextlib import suppress
 from pathlib import Path
 
 import torch
 from torch import nn
 
+from ..compile import failures
 from ..compile.jobs import Urgency
 from ..errors import CompileError, GraphFileError
 from ..ir.program import digest
 from ..report.stats import log
 from ..runtime.engine import Engine
-from ..store import graph_file
+from ..runtime.models import ModelState
+from ..store import cache, graph_file
 from ..store.graph_file import Part
 
+_POLL_S = 0.1
 _ADDED_LATER = re.compile(r"lora_|_scale$|_ip\.|encoder_hid_proj|\.to_(added_)?q?kv\.")
 
 
@@ -28,12 +35,16 @@ def architecture(root: nn.Module) -> str:
 
 
 def save(engine: Engine, path: Path, models: Mapping[str, nn.Module]) -> int:
-    """Writes the graphs that have served these models and returns their number. With none, it writes nothing."""
+    """Writes the graphs that have served these models or were built ahead for them, and returns their number.
+
+    With none, it writes nothing.
+    """
     parts: dict[str, Part] = {}
     payloads: dict[str, bytes] = {}
     for role, root in models.items():
         state = engine.state_of(root)
         used, held = dict(state.used), {name: job.payload for name, job in list(state.awaited.items()) if job.payload}
+        used = {name: job.backend for name, job in engine.prebuilds.jobs_for(used, engine.stats).items()} | used
         found = {name: engine.graphs.payload(backend, name, state.saved | held) for name, backend in used.items()}
         kept = {name: payload for name, payload in found.items() if payload and not engine.graphs.failure(name)}
         if kept:
@@ -46,17 +57,38 @@ def save(engine: Engine, path: Path, models: Mapping[str, nn.Module]) -> int:
     return len(payloads)
 
 
-def wait_for_background(engine: Engine, root: nn.Module) -> None:
-    jobs = list(engine.state_of(root).awaited.values())
-    for job in jobs:
-        engine.jobs.hurry(job, Urgency.WAITED_FOR)
+def add_to(engine: Engine, path: Path, role: str, root: nn.Module) -> int:
+    """As `save`, for one of several ranks. Their shapes may differ, so each keeps the graphs that the file has."""
+    with cache.building(digest(path.name), lambda: True):
+        with suppress(GraphFileError):
+            load(engine, path, root, None)
+        return save(engine, path, {role: root})
+
+
+def wait_until_built(engine: Engine, states: Sequence[ModelState], timeout: float = math.inf) -> bool:
+    """For the graphs that these models' runs have asked for or planned. Returns whether it has seen all of them end."""
+    deadline, wanted = time.monotonic() + timeout, []
+    for state in states:
+        planned = engine.prebuilds.jobs_for(dict(state.used), engine.stats).values()
+        wanted += [job for job in planned if not (job.backend.cache.has(job.name) or job.name in state.saved)]
+        for job in list(state.awaited.values()):
+            engine.jobs.hurry(job, Urgency.WAITED_FOR)
+    can_build = (
+        job for job in wanted if not (failures.recall(job.backend, job.name) or job.backend.missing_toolchain())
+    )
+    jobs = [*map(engine.jobs.submit, can_build), *(job for state in states for job in list(state.awaited.values()))]
+    if jobs:
         engine.jobs.make_way()
+    while wait([job.ended for job in jobs], _POLL_S).not_done:
+        if time.monotonic() > deadline:
+            return False
     for job in jobs:
         try:
             job.wait(lambda: None)
         except CompileError as error:
             # As text, because a log handler may keep its records, and the traceback holds the model.
-            log.warning("Kiln saves %s without one of its graphs: %s", type(root).__name__, str(error))
+            log.warning("Kiln could not build one of the graphs: %s", str(error))
+    return True
 
 
 def load(engine: Engine, path: Path, root: nn.Module, device: torch.device | None) -> dict[str, bytes]:

@@ -17,11 +17,6 @@ _COLLECTIVE = re.compile(r"c10d|_dtensor|symm_mem|fsdp|nccl")
 _LOCAL = _TORCHS | {"comfy_kitchen", "bitsandbytes", "torchao", "torchvision", "sageattention", "flash_attn"}
 
 
-def has_other_ranks() -> bool:
-    distributed = torch.distributed
-    return bool(distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1)
-
-
 def may_communicate(operator: Any) -> bool:
     """Whether it might reach other processes, if there are any."""
     return operator.namespace not in _LOCAL

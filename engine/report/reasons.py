@@ -24,6 +24,7 @@ _REMEDIES = {
     Code.AUDIT: "Free the cache, make the earlier images again, and please report this with the packs in use.",
     Code.SLOWER: "Nothing needs doing. After a restart it is measured again.",
     Code.INTERNAL: "The image is right, because the host made it. Update Kiln, or else please report it.",
+    Code.NOT_BUILT: "Run such a request where the graphs are built, and save them again.",
     Code.TOOLCHAIN: "",
     Code.UNSUPPORTED: "",
 }

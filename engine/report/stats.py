@@ -1,10 +1,13 @@
 """An engine's counters, and its latest fallbacks and runs."""
 
 import logging
+import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
-from .. import forks
+from .. import forks, ranks
 from .eight_bits import EightBits
 from .reasons import Reason
 from .timings import Timings
@@ -25,6 +28,10 @@ class Stats:
         self.timings = Timings()
         # By a host's name: remedies that depend on how it was started.
         self.advisers: dict[str, Callable[[Reason], str | None]] = {}
+        # Why graph files could not be used.
+        self.load_failures: deque[str] = deque(maxlen=64)
+        # What calls of a model have spent on Kiln's own work.
+        self.seconds = {"tracing": 0.0, "waiting": 0.0}
         self._lock = forks.new_lock()
         self._counters = dict.fromkeys(_COUNTERS.split(), 0)
         self._fallbacks: deque[dict[str, str | None]] = deque(maxlen=64)
@@ -32,6 +39,22 @@ class Stats:
     def count(self, name: str, amount: int = 1) -> None:
         with self._lock:
             self._counters[name] += amount
+
+    def spend(self, name: str, seconds: float) -> None:
+        with self._lock:
+            self.seconds[name] += seconds
+
+    @contextmanager
+    def spending(self, name: str) -> Iterator[None]:
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.spend(name, time.perf_counter() - start)
+
+    def alerts(self) -> dict[str, Any]:
+        """For the status."""
+        return {"load_failures": list(self.load_failures), "seconds": dict(self.seconds), **ranks.fields()}
 
     def counters(self) -> dict[str, int]:
         with self._lock:

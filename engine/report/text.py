@@ -45,7 +45,8 @@ def write(state: dict[str, Any], findings: Findings) -> str:
         "What to do": list(dict.fromkeys([*findings.advice, *advice])) or ["Nothing."] * bool(gains),
         "Details": _details(state, findings.runs),
     }
-    return "\n\n".join("\n  ".join([f"{title}:", *lines]) for title, lines in sections.items() if lines)
+    rank = [f"This is rank {state['rank']} of {state['world_size']}."] * (state["world_size"] > 1)
+    return "\n\n".join([*rank, *("\n  ".join([f"{title}:", *lines]) for title, lines in sections.items() if lines)])
 
 
 def _limits(state: dict[str, Any], findings: Findings) -> tuple[list[str], list[str]]:

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from .. import ranks
 from ..errors import AuditError, Code, CompileError, GatherError, InternalError, first_line, is_out_of_memory
 from ..guard.quick_guard import QuickGuards
-from ..ir import operators
 from ..private import len_torch_dispatch_stack
 from ..report.measuring import Measuring
 from ..report.reasons import NO_MEMORY, LeftToHost, Reason, Withdrawn
@@ -181,7 +181,7 @@ class Dispatcher:
             # The host will meet its own error again, and report it as it would without Kiln.
             return LeftToHost(None)
         # Kernels have had their arguments from a wrong graph, and they alone may be called again.
-        if isinstance(error, AuditError) and call.tape.has_only_kernels and not operators.has_other_ranks():
+        if isinstance(error, AuditError) and call.tape.has_only_kernels and not ranks.has_others():
             call.tape.forget()
         failure = error if isinstance(error, CompileError) else CompileError(f"its graph failed ({first_line(error)})")
         exact = entry.exact() if entry.exact and isinstance(error, AuditError) else None

@@ -51,13 +51,16 @@ class Engine:
     def state_of(self, root: torch.nn.Module) -> ModelState:
         return self._models.get(root) or self._models.setdefault(root, ModelState())
 
-    def step(self, model: ModelState | None = None) -> AbstractContextManager[bool]:
+    def models(self) -> list[ModelState]:
+        return list(self._models.values())
+
+    def step(self, model: ModelState | None = None, has_graphs: bool = False) -> AbstractContextManager[bool]:
         """Marks a model call in progress, so that `free` waits for its end and goes before the next.
 
         With a model it also waits for that model's other calls. It gives False to what may be a helper thread of such
         a call, and the host then has to run this one.
         """
-        return self.steps.entered(model)
+        return self.steps.entered(model, has_graphs)
 
     def _after_fork(self) -> None:
         if self.steps.forget_other_threads():
@@ -107,6 +110,8 @@ class Engine:
             "gains": gains,
             "int8": [{"model": name, **each.fields()} for name, each in list(self.stats.eight_bits.items())],
             "compiling": self.jobs.pending(),
+            "evictions": self.entries.evictions,
+            **self.stats.alerts(),
             "shares": [row for row in shares if row["in_graphs"] is not None],
         }
 

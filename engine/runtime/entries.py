@@ -125,6 +125,8 @@ class EntryCache:
         self.goes_through_root = False
         self.links: tuple[Link, ...] = ()
         self.links_made = 0
+        # Whether graphs have served a whole step, with none still to come.
+        self.has_served = False
         # Whether it has been used since `unloaded` gave it.
         self.is_loaded = True
         self._lock = forks.new_lock()
@@ -156,6 +158,7 @@ class EntryCache:
         if not (self.links or any(entry.holds_memory() for entry in self.with_graphs())):
             return self
         copy = EntryCache(self.model, self.resolution)
+        copy.has_served = self.has_served
         with self._lock:
             for key, entries in self._by_shape.items():
                 copy._by_shape[key] = deque((entry.unloaded() for entry in entries), _MAX_ENTRIES_PER_SHAPE)
@@ -183,6 +186,9 @@ class EntryCaches:
                 self._caches.move_to_end(key)
                 self._evict([other for other in self._caches if other[0] == model])
             return self._caches[key]
+
+    def has_served(self, model: str, resolution: str) -> bool:
+        return (cache := self._caches.get((model, resolution))) is not None and cache.has_served
 
     def _note_new(self, key: tuple[str, str]) -> None:
         if key in self._forgotten and not self._has_warned:

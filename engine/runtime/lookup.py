@@ -121,7 +121,7 @@ class Lookup:
                 raise LeftToHost(CHANGING, try_children=True)
         tape.known.callees |= self._callees.get(path, {})
         tape.known.labels = self._labels.get(type(call.module), run.host.labels)
-        with call.step.own_work():
+        with call.step.own_work(), run.engine.stats.spending("tracing"):
             trace = functools.partial(tracer.trace, run.host, *call.arguments)
             if isinstance(found := trace(tape.known), Trace) and run.setup.saved:
                 released = dataclasses.replace(tape.known, widens=False)

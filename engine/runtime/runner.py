@@ -38,6 +38,7 @@ class Runner:
         self._root, self._run = weakref.ref(root), (run := Run(host, root, setup))
         self.engine, self.summary = (engine := setup.engine), run.summary
         resolver = Resolver(engine.graphs, engine.jobs, engine.stats, run.backend_for, host, run.options, setup.saved)
+        resolver.is_holding_up = functools.partial(engine.steps.is_holding_up, run.model)
         self._supplier = Supplier(resolver, engine.prebuilds, engine.blocks, run.summary, run.model.awaited, progress)
         self.measuring = Measuring(engine.stats.timings, run.summary, run.name, run.model.history)
         self._dispatcher = Dispatcher(run, Lookup(run, self._supplier), self.measuring)
@@ -144,6 +145,7 @@ class Runner:
 
     def _count(self, step: Step) -> None:
         summary, served = self.summary, [*step.served, *step.linked]
+        step.entries.has_served |= bool(served) and not summary.background
         for entry, calls in Counter(served).items():
             entry.calls += calls
         for name, count in dict(

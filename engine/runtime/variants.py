@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
+from .. import ranks
 from ..backends.graph import Artifact, Graph
 from ..errors import CompileError, first_line, is_out_of_memory
-from ..ir import operators
 from ..ir.distance import checksum
 from ..ir.program import digest
 from ..passes.int8 import is_approximate
@@ -105,7 +105,7 @@ class Variants:
             del error
         call.entry = None
         # Those have had the exact graph's arguments, and they alone may be called again.
-        if call.tape.has_only_kernels and not operators.has_other_ranks():
+        if call.tape.has_only_kernels and not ranks.has_others():
             call.tape.forget()
         if isinstance(verdict, str):
             self._record.exact[call.path] = verdict

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch.overrides import TorchFunctionMode
 
+from .. import ranks
 from ..callouts.candidates import stack
 from ..errors import Code, first_line
 from ..guard.libraries import is_foreign
@@ -335,7 +336,7 @@ class Recorder(TorchDispatchMode):
             self.refuse("it draws random numbers")
         name, written = f"{func.namespace}.{func.__name__}", execute.written_by(func, args, kwargs)
         if operators.has_effects(func, named) or (
-            operators.may_communicate(func) and self.watcher.ask(operators.has_other_ranks)
+            operators.may_communicate(func) and self.watcher.ask(ranks.has_others)
         ):
             self.refuse(f"it calls {func.overloadpacket}, which has effects that must not be repeated")
         if not operators.is_portable(name):

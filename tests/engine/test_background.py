@@ -13,7 +13,6 @@ from devkit import jobs
 from devkit.meter import relative_error
 from devkit.toys import DEVICE, Residual, Stack, counted, noise, seeded
 from kiln.engine.backends.interpreter import Interpreter
-from kiln.engine.hosts import saving
 from kiln.engine.options import Options
 from kiln.engine.runtime.engine import DEFAULT, Setup
 from kiln.engine.runtime.runner import Runner
@@ -94,7 +93,7 @@ def test_a_failed_build_that_a_save_has_waited_for_does_not_keep_the_model(monke
     monkeypatch.setattr(Interpreter, "build", lambda *_: 1 / 0)
     model = seeded(Stack(Unheard()))
     assert len(sample(model, "background").background) == 1
-    saving.wait_for_background(DEFAULT, model)
+    assert kiln.wait_until_built()
     gone = weakref.ref(model)
     del model
     gc.collect()

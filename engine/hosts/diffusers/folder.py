@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from ... import ranks
 from ...errors import GraphFileError
 from ...report.stats import log
 from ...runtime.engine import DEFAULT
@@ -19,23 +20,26 @@ _SUFFIX = ".kiln.safetensors"
 def save_pipe(
     pipe: Any, dir: str | os.PathLike[str] = "cached_pipe", *, ignores: Iterable[str] = (), overwrite: bool = True
 ) -> None:
-    """Writes the graphs that have served the pipeline so far, and waits for those that it has asked for.
+    """Writes the graphs that have served the pipeline so far, and waits for those that serve other sizes.
 
     Without `overwrite`, a part that has a file keeps it.
     """
     parts.check_pipeline(pipe)
     ignored, folder = parts.read_ignores(pipe, ignores), arguments.folder(dir)
-    overwrite, written, kept = arguments.switch("overwrite", overwrite), 0, 0
-    for name, module in parts.find(pipe).items():
-        if parts.is_ignored(name, ignored):
-            continue
+    overwrite, written = arguments.switch("overwrite", overwrite), 0
+    wanted = {name: module for name, module in parts.find(pipe).items() if not parts.is_ignored(name, ignored)}
+    due = {
+        name: module for name, module in wanted.items() if overwrite or not os.path.exists(folder / (name + _SUFFIX))
+    }
+    saving.wait_until_built(DEFAULT, list(map(DEFAULT.state_of, due.values())))
+    for name, module in due.items():
         path = folder / (name + _SUFFIX)
-        if overwrite or not os.path.exists(path):
-            saving.wait_for_background(DEFAULT, module)
-            written += saving.save(DEFAULT, path, {name: module})
-        else:
-            kept += 1
-    if not written and not kept:
+        written += (
+            saving.add_to(DEFAULT, path, name, module)
+            if ranks.has_others()
+            else saving.save(DEFAULT, path, {name: module})
+        )
+    if not written and len(due) == len(wanted):
         log.warning(
             "Kiln has nothing to save yet: graphs are built when a compiled pipeline first runs. "
             "Call compile_pipe, run the pipeline once, then call save_pipe."
@@ -60,10 +64,13 @@ def load_pipe(pipe: PipeT, dir: str | os.PathLike[str] = "cached_pipe", *, ignor
             setup.saved[name] = setup.saved.get(name, {}) | saving.load(DEFAULT, path, wanted[name], None)
         except GraphFileError as error:
             problems.append(f"Kiln cannot use {path}: {error}")
+    DEFAULT.stats.load_failures.extend(problems)
     if problems and setup.options and setup.options.on_failure == "stop":
         raise GraphFileError(" ".join(problems))
     if problems:
-        log.warning("%s What is missing is compiled on first use, and save_pipe then writes it.", " ".join(problems))
+        never = setup.options and setup.options.when == "never"
+        what_then = "runs without Kiln" if never else "is compiled on first use, and save_pipe then writes it"
+        log.warning("%s What is missing %s.", " ".join(problems), what_then)
     return pipe
 
 

@@ -1,0 +1,40 @@
+"""What Kiln knows of the other processes of torch.distributed. It starts none, and sends them nothing."""
+
+import math
+from typing import Any
+
+import torch
+
+_HOMES = ("torch.distributed.", "torch._C._distributed")
+_LAYOUTS = frozenset({"ProcessGroup", "DeviceMesh", "Placement"})
+
+
+def _is_on() -> bool:
+    return bool(torch.distributed.is_available() and torch.distributed.is_initialized())
+
+
+def has_others() -> bool:
+    return _is_on() and torch.distributed.get_world_size() > 1
+
+
+def fields() -> dict[str, int]:
+    """For the status."""
+    rank, size = (torch.distributed.get_rank(), torch.distributed.get_world_size()) if _is_on() else (0, 1)
+    return {"rank": rank, "world_size": size}
+
+
+def timeout() -> float:
+    """The seconds after which another rank may give up waiting for this one."""
+    if not has_others():
+        return math.inf
+    from .private import world
+
+    backends = (group._get_backend(device) for group in world.pg_map for device in group._device_types)
+    limits = (each.options._timeout for each in backends if hasattr(getattr(each, "options", None), "_timeout"))
+    return float(min((each.total_seconds() for each in limits), default=math.inf))
+
+
+def is_layout(value: Any) -> bool:
+    """Whether it says who takes part in a collective, or how a tensor is split. Such a value never changes."""
+    kind = type(value)
+    return str(kind.__module__).startswith(_HOMES) and not _LAYOUTS.isdisjoint(each.__name__ for each in kind.__mro__)
