@@ -12,6 +12,7 @@ import torch
 
 import kiln
 from devkit import pipelines
+from devkit.matrix import wide
 from devkit.meter import relative_error, warnings_in
 from devkit.paths import ROOT
 from devkit.toys import Residual, Stack, counted, noise, seeded
