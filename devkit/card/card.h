@@ -10,7 +10,16 @@
 // Never held during a call into Python, whose own lock may belong to a thread that waits for this one.
 #define LOCKED std::lock_guard<std::recursive_mutex> held(card_lock())
 
-enum Status { OK = 0, INVALID = 1, NO_MEMORY = 2, NO_FILE = 301, FAULT = 719, UNSUPPORTED = 801, IN_CAPTURE = 900 };
+enum Status {
+  OK = 0,
+  INVALID = 1,
+  NO_MEMORY = 2,
+  NO_FILE = 301,
+  FAULT = 719,
+  UNSUPPORTED = 801,
+  IN_CAPTURE = 900,
+  INVALIDATED = 901,
+};
 
 using Handle = void*;
 
@@ -19,7 +28,10 @@ struct Graph {
   Handle stream;
   long id;
   std::vector<std::function<int()>> work;
+  bool is_invalid = false;
   std::vector<char*> memory;
+  // Of what its capture has allocated: the bytes not freed inside it, and the most at any time.
+  size_t unfreed = 0, peak = 0;
   ~Graph();
 };
 
@@ -28,13 +40,18 @@ int setting(const char* name, int usual);
 bool computes();
 Handle new_handle();
 int fail(int status);
+inline int noted(int status) { return status ? fail(status) : OK; }
 int open_context();
 API long card_count(const char* name, long amount);
 
 size_t capacity();
 API bool card_owns(const void* address);
+// A graph gets its memory at its launch.
+int provide_for(Graph& graph);
 
 Graph* capture_of(Handle stream);
+// An error if the stream's capture has been invalidated.
+API int card_capture_status(Handle stream);
 int finish_all();
 // An upload counts as overlapped if it does not wait for the last Triton kernel before it.
 void note_kernel(Handle stream);

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 COUNTERS = (
     "triton", "native", "copies", "uploads", "side_uploads", "syncs", "captures", "captured", "replays", "loads",
     "races", "ptxas", "flash_attention", "efficient_attention", "cudnn_attention", "overlapped_bytes", "serial_bytes",
+    "invalidated",
 )  # fmt: skip
 # Without arithmetic, full-size models run at the speed of their launches, and all that is read back is zero.
 COMPUTES = not int(os.environ.get("KILN_CARD_COUNT_ONLY", "0"))
@@ -42,7 +43,9 @@ is_capturing = _function("card_is_capturing", c_bool, c_void_p)
 workspace = _function("card_workspace", c_long, c_void_p)
 copy = _function("cudaMemcpyAsync", c_int, c_void_p, c_void_p, c_size_t, c_int, c_void_p)
 synchronize = _function("cudaStreamSynchronize", c_int, c_void_p)
+take_error = _function("cudaGetLastError", c_int)
 watch = _function("card_watch", None, c_bool)
+_capture_status = _function("card_capture_status", c_int, c_void_p)
 _capture = _function("card_capture", None, c_void_p, c_long)
 _set_timed = _function("card_set_timed", None, c_bool)
 _advance = _function("card_advance", None, c_double)
@@ -79,6 +82,8 @@ def tick(launch: Launch) -> None:
 def submit(stream: int, launch: Launch, work: Work) -> None:
     """Runs work now, or at each replay if the stream is capturing. It holds addresses, and no tensor of the card."""
     if is_capturing(stream):
+        if _capture_status(stream):
+            raise RuntimeError("CUDA error: operation failed due to a previous error during capture")
         _captured[number := next(_numbers)] = work
         _capture(stream, number)
     else:

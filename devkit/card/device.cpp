@@ -52,6 +52,7 @@ API const char* cudaGetErrorString(int status) {
     case FAULT: return "a kernel failed on the mock card";
     case UNSUPPORTED: return "the mock card has no arithmetic for this kernel";
     case IN_CAPTURE: return "operation not permitted when stream is capturing";
+    case INVALIDATED: return "operation failed due to a previous error during capture";
     default: return "invalid argument";
   }
 }

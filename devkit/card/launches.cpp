@@ -37,12 +37,14 @@ API int cuModuleLoad(std::string** module, const char* path) {
 API int cuModuleUnload(std::string* module) { return delete module, OK; }
 API int cuModuleGetFunction(std::string** function, std::string* module) { return *function = module, OK; }
 
-static int count(const char* kind, Handle stream) { return card_count(capture_of(stream) ? "captured" : kind, 1), OK; }
+static int count(const char* kind, Handle stream) {
+  return card_count(capture_of(stream) ? "captured" : kind, 1), card_capture_status(stream);
+}
 
 API int cuLaunchKernel(std::string* function, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned, unsigned,
                        unsigned, Handle stream, void** parameters) {
   const unsigned grid[] = {x, y, z};
-  count("triton", stream);
+  if (int status = count("triton", stream)) return status;
   note_kernel(stream);
   return (computes() || watched) && python.launch(function->c_str(), grid, threads, parameters, stream) ? FAULT : OK;
 }
@@ -58,7 +60,7 @@ API int cuLaunchKernelEx(const LaunchConfig* how, std::string* function, void** 
 }
 
 // With arithmetic on, operators.py replaces torch's kernels. One that it has missed must not pass for done.
-static int native(Handle stream) { return computes() ? fail(UNSUPPORTED) : count("native", stream); }
+static int native(Handle stream) { return noted(computes() ? UNSUPPORTED : count("native", stream)); }
 
 struct Dimensions {
   unsigned x, y, z;

@@ -16,8 +16,9 @@ const size_t ALIGNMENT = 512, PAGE = 4096, LARGE = 1 << 22, MAPPING_ALIGNMENT = 
 
 struct Block {
   size_t size;
-  // A graph keeps what was allocated in its capture, also after that was freed.
+  // A captured block is only an address, which its graph keeps also after the block was freed.
   bool pooled, captured, freed;
+  Graph* graph;
 };
 
 struct Memory {
@@ -27,7 +28,9 @@ struct Memory {
   std::map<char*, Block> live;
   std::map<size_t, std::vector<char*>> freed;
   std::map<char*, size_t> pinned;
-  size_t used = 0, pooled = 0;
+  size_t used = 0, pooled = 0, most_pooled = 0;
+  // What all graphs share. It stays until it is trimmed, and `outliving` is the part that their tensors still use.
+  size_t for_graphs = 0, outliving = 0;
   // Physical pages are parts of one file, because comfy_aimdo maps one at several addresses.
   int pages = memfd_create("mock-card", MFD_CLOEXEC);
   size_t pages_end = PAGE;
@@ -51,17 +54,23 @@ int take(char** address, size_t size, bool pooled, Graph* graph) {
   LOCKED;
   auto& m = memory();
   size = rounded(std::max(size, ALIGNMENT), ALIGNMENT);
-  if (open_context() || m.used + size > capacity()) return NO_MEMORY;
+  if (graph && graph->is_invalid) return INVALIDATED;
+  if (open_context() || (!graph && m.used + size > capacity())) return NO_MEMORY;
   if (auto& alike = m.freed[size]; alike.empty()) {
     mprotect(*address = reserve(size, PAGE), size, PROT_READ | PROT_WRITE);
   } else {
     *address = alike.back();
     alike.pop_back();
   }
-  m.live[*address] = {size, pooled, graph != nullptr};
-  m.used += size;
-  m.pooled += pooled * size;
-  if (graph) graph->memory.push_back(*address);
+  m.live[*address] = {size, pooled, graph != nullptr, false, graph};
+  if (graph) {
+    graph->memory.push_back(*address);
+    graph->peak = std::max(graph->peak, graph->unfreed += size);
+    m.outliving += size;
+  } else {
+    m.used += size;
+    m.most_pooled = std::max(m.most_pooled, m.pooled += pooled * size);
+  }
   return OK;
 }
 
@@ -74,6 +83,7 @@ void give_back(char* address) {
   else if (computes())
     memset(address, 0xff, block.size);
   m.freed[block.size].push_back(address);
+  if (block.captured) return;
   m.used -= block.size;
   m.pooled -= block.pooled * block.size;
 }
@@ -82,15 +92,17 @@ int release(char* address, Handle stream) {
   LOCKED;
   auto found = memory().live.find(address);
   if (found == memory().live.end()) return address ? INVALID : OK;
-  found->second.freed = true;
-  if (!found->second.captured) {
-    claim(stream, address, found->second.size);
+  Block& block = found->second;
+  block.freed = true;
+  memory().outliving -= block.captured * block.size;
+  if (block.graph) {
+    block.graph->unfreed -= block.size;
+  } else {
+    claim(stream, address, block.size);
     give_back(address);
   }
   return OK;
 }
-
-int noted(int status) { return status ? fail(status) : OK; }
 
 }  // namespace
 
@@ -98,9 +110,17 @@ Graph::~Graph() {
   LOCKED;
   for (char* address : memory) {
     Block& block = ::memory().live[address];
-    block.captured = false;
+    block.graph = nullptr;
     if (block.freed) give_back(address);
   }
+}
+
+int provide_for(Graph& graph) {
+  LOCKED;
+  auto& m = memory();
+  size_t more = std::max(m.outliving - graph.unfreed + graph.peak, m.for_graphs) - m.for_graphs;
+  if (m.used + more > capacity()) return NO_MEMORY;
+  return m.used += more, m.for_graphs += more, OK;
 }
 
 size_t capacity() {
@@ -134,9 +154,28 @@ API int cuMemGetInfo(size_t* free, size_t* total) {
 }
 API int cudaMemGetInfo(size_t* free, size_t* total) { return cuMemGetInfo(free, total); }
 API int cuDeviceTotalMem(size_t* total, int) { return *total = capacity(), OK; }
-API int cudaDeviceGetGraphMemAttribute(int, int, uint64_t* value) { return *value = 0, OK; }
+
+API int cuDeviceGetGraphMemAttribute(int, int which, uint64_t* value) {
+  auto& m = memory();
+  return *value = which >= cudaGraphMemAttrReservedMemCurrent ? m.for_graphs : std::min(m.outliving, m.for_graphs), OK;
+}
+API int cudaDeviceGetGraphMemAttribute(int, int which, uint64_t* value) {
+  return cuDeviceGetGraphMemAttribute(0, which, value);
+}
+API int cuDeviceGraphMemTrim(int) {
+  LOCKED;
+  auto& m = memory();
+  size_t unused = m.for_graphs - std::min(m.outliving, m.for_graphs);
+  return m.used -= unused, m.for_graphs -= unused, OK;
+}
+
 API int cudaMemPoolGetAttribute(Handle, int which, uint64_t* value) {
-  if (which >= cudaMemPoolAttrReleaseThreshold) *value = memory().pooled;
+  bool is_high = which == cudaMemPoolAttrReservedMemHigh || which == cudaMemPoolAttrUsedMemHigh;
+  if (which >= cudaMemPoolAttrReleaseThreshold) *value = is_high ? memory().most_pooled : memory().pooled;
+  return OK;
+}
+API int cudaMemPoolSetAttribute(Handle, int which) {
+  if (which == cudaMemPoolAttrUsedMemHigh) memory().most_pooled = memory().pooled;
   return OK;
 }
 

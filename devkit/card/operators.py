@@ -197,6 +197,7 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
         control.count(b"copies", 1)
         target.copy_(alias)
     if not non_blocking and control.synchronize(stream):
+        control.take_error()
         raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
     return target
 

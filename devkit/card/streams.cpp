@@ -83,6 +83,9 @@ int finish(const Progress& progress) {
   return wait(queues().finished, progress), OK;
 }
 
+// Waiting for work that is only being recorded spoils its capture.
+int invalidate(Graph& capture) { return capture.is_invalid = true, IN_CAPTURE; }
+
 // Whether the stream's next work is free to run at the same time as an earlier one.
 bool is_beside(Handle stream, const Use& use) {
   auto& q = queues();
@@ -93,6 +96,7 @@ int copy(char* to, const char* from, size_t size, Handle stream) {
   LOCKED;
   auto& q = queues();
   bool is_upload = card_owns(to) && !card_owns(from);
+  if (int status = card_capture_status(stream)) return fail(status);
   if (Graph* graph = capture_of(stream)) return graph->work.push_back([=] { return memmove(to, from, size), OK; }), OK;
   card_count(!is_upload ? "copies" : stream ? "side_uploads" : "uploads", 1);
   if (is_upload) card_count(is_beside(stream, q.last_kernel) ? "overlapped_bytes" : "serial_bytes", size);
@@ -115,6 +119,11 @@ int copy(char* to, const char* from, size_t size, Handle stream) {
 Graph* capture_of(Handle stream) {
   LOCKED;
   return queues().streams[stream].capture.get();
+}
+
+API int card_capture_status(Handle stream) {
+  Graph* capture = capture_of(stream);
+  return capture && capture->is_invalid ? INVALIDATED : OK;
 }
 
 int finish_all() {
@@ -222,16 +231,19 @@ API int cudaEventElapsedTime(float* ms, Handle start, Handle end) {
 
 API int cudaStreamSynchronize(Handle stream) {
   LOCKED;
-  return capture_of(stream) ? fail(IN_CAPTURE) : finish(progress_of(stream));
+  Graph* capture = capture_of(stream);
+  return capture ? fail(invalidate(*capture)) : finish(progress_of(stream));
 }
 
-API int cudaDeviceSynchronize() {
+// The runtime's last error knows nothing of a call to the driver.
+API int cuCtxSynchronize() {
   LOCKED;
+  int status = OK;
   for (auto& [_, stream] : queues().streams)
-    if (stream.capture) return fail(IN_CAPTURE);
-  return finish_all();
+    if (stream.capture) status = invalidate(*stream.capture);
+  return status ? status : finish_all();
 }
-API int cuCtxSynchronize() { return cudaDeviceSynchronize(); }
+API int cudaDeviceSynchronize() { return noted(cuCtxSynchronize()); }
 
 API int cudaStreamBeginCapture(Handle stream) {
   LOCKED;
@@ -239,22 +251,30 @@ API int cudaStreamBeginCapture(Handle stream) {
   capture->stream = stream;
   return capture->id = card_count("captures", 1), OK;
 }
+API int cuStreamBeginCapture_v2(Handle stream) { return cudaStreamBeginCapture(stream); }
 
-API int cudaStreamEndCapture(Handle stream, Handle* made) {
+API int cuStreamEndCapture(Handle stream, Handle* made) {
   LOCKED;
-  auto graph = queues().graphs[*made = new_handle()] = queues().streams[stream].capture;
+  auto graph = queues().streams[stream].capture;
   for (auto& [_, joined] : queues().streams)
     if (joined.capture == graph) joined.capture = nullptr;
-  return graph ? OK : fail(INVALID);
+  *made = nullptr;
+  if (!graph) return INVALID;
+  if (graph->is_invalid) return card_count("invalidated", 1), INVALIDATED;
+  return queues().graphs[*made = new_handle()] = graph, OK;
 }
+API int cudaStreamEndCapture(Handle stream, Handle* made) { return noted(cuStreamEndCapture(stream, made)); }
 
-API int cudaStreamIsCapturing(Handle stream, int* status) { return *status = card_is_capturing(stream), OK; }
+API int cudaStreamIsCapturing(Handle stream, int* status) {
+  return *status = card_capture_status(stream) ? cudaStreamCaptureStatusInvalidated : card_is_capturing(stream), OK;
+}
+API int cuStreamIsCapturing(Handle stream, int* status) { return cudaStreamIsCapturing(stream, status); }
 
 API int cudaStreamGetCaptureInfo(Handle stream, int* status, long* id, Handle* graph) {
   Graph* capture = capture_of(stream);
   if (id && capture) *id = capture->id;
   if (graph) *graph = capture;
-  return *status = capture != nullptr, OK;
+  return cudaStreamIsCapturing(stream, status);
 }
 
 API int cudaGraphGetNodes(Handle, Handle, size_t* count) { return *count = 1, OK; }
@@ -288,6 +308,7 @@ API int cudaGraphLaunch(Handle handle, Handle stream) {
     LOCKED;
     graph = queues().graphs.at(handle);
   }
+  if (int status = provide_for(*graph)) return fail(status);
   card_count("replays", 1);
   if (!computes()) return OK;
   python.begin_replay(stream);

@@ -1,5 +1,8 @@
 """The mock card computes as a card does, and shows the faults that the other tests count on it to show."""
 
+import ctypes
+import gc
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -124,3 +127,33 @@ def launches_of_a_huge_product():
 def test_it_can_count_without_computing():
     result, launches = in_new_process(launches_of_a_huge_product, KILN_CARD_COUNT_ONLY=1)
     assert result == 0 and launches >= 3
+
+
+def test_waiting_for_the_card_invalidates_a_capture(control):
+    runtime, stream, x = ctypes.CDLL(None), torch.cuda.Stream(), noise(8)
+    handle, graph = ctypes.c_void_p(stream.cuda_stream), ctypes.c_void_p()
+    assert not runtime.cuStreamBeginCapture_v2(handle, 1) and runtime.cuCtxSynchronize()
+    with torch.cuda.stream(stream), pytest.raises(RuntimeError, match="previous error during capture"):
+        x.add_(1)
+    assert runtime.cuStreamEndCapture(handle, ctypes.byref(graph)) and not graph
+    assert not control.is_capturing(handle)
+
+
+def test_graphs_share_memory_from_their_launch_until_it_is_trimmed():
+    def taken():
+        return (free - torch.cuda.mem_get_info()[0] + 2**19) // 2**20
+
+    trim, graphs = ctypes.CDLL(None).cuDeviceGraphMemTrim, [torch.cuda.CUDAGraph() for _ in range(2)]
+    gc.collect()
+    trim(0)
+    free = torch.cuda.mem_get_info()[0]
+    for graph in graphs:
+        with torch.cuda.graph(graph):
+            for _ in range(3):
+                torch.zeros(2**20, device="cuda")
+    assert taken() == 0
+    for graph in graphs:
+        graph.replay()
+        graph.reset()
+    torch.cuda.empty_cache()
+    assert taken() == 4 and not trim(0) and taken() == 0
