@@ -17,6 +17,7 @@ from .callees import CallOut, Known
 from .effects import Edit, Twins
 from .journal import Content, Journal
 from .outcomes import Outcome, Path
+from .sketch import sketch
 
 Change = Callable[[Tensor], Tensor]
 
@@ -60,7 +61,7 @@ class Tape:
         # Whether the host's block has made a call, in a comparison, that the trace has not.
         self.is_incomplete = False
         self._hidden, self._position, self._twins = hidden, 0, Twins()
-        # While a graph is compared with the host: what is done to each result, and the tensors that were passed.
+        # While a graph is compared with the host: what is done to each result, and sketches of what was passed.
         self._change: Change = as_it_is
         self._passed: list[Tensor] | None = None
 
@@ -107,7 +108,7 @@ class Tape:
         """Makes the call's writes again. Gives the tensors of its result, which in a comparison are copies."""
         self._position += 1
         if self._passed is not None:
-            self._passed += [tensor.to("cpu", copy=True) for tensor in outcomes.tensors_in(call).values()]
+            self._passed += [each for tensor in outcomes.tensors_in(call).values() for each in sketch(tensor)]
         for each in record.changes:
             self.journal.write(*each)
         if self._passed is None:
@@ -174,7 +175,7 @@ class Tape:
 
     @contextmanager
     def comparing(self, change: Change = as_it_is) -> Iterator[list[Tensor]]:
-        """For a run that leaves no trace. Gives a list that fills with the tensors which the call-outs are passed."""
+        """For a run that leaves no trace. Gives a list that fills with sketches of what the call-outs are passed."""
         self.rewind()
         self._change, self._passed = change, []
         try:
