@@ -114,6 +114,9 @@ class Call:
     def outside_scopes(self) -> AbstractContextManager[bool]:
         return self.step.run.host.outside_scopes()
 
+    def spare_memory(self, device: torch.device) -> float:
+        return self.step.run.host.spare_memory(device)
+
 
 def _record_fallback(setup: Setup, host: Host, block: str, reason: Reason, cause: Exception) -> None:
     boundary.harmlessly(setup.engine.stats.record_fallback, block, reason, host.name)

@@ -63,6 +63,10 @@ class Host:
         """
         return nullcontext(False)
 
+    def spare_memory(self, device: torch.device) -> float:
+        """The bytes of a CUDA device that Kiln can take without pushing out anything of the host's."""
+        return torch.cuda.mem_get_info(device)[0]
+
     def recover(self, module: torch.nn.Module) -> None:
         """The host's code has raised inside this module. Takes away what it left half done."""
 

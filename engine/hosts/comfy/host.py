@@ -13,7 +13,7 @@ import torch
 
 from ...guard.plain import unwrapped
 from ...trace.host import Buffers, Cast, Host, RecordCast, Substitute, Weights
-from . import attention, contract, in_place, overlap, scopes, transfers, weights
+from . import attention, contract, in_place, overlap, room, scopes, transfers, weights
 
 # comfy_kitchen's operators that are only elementwise arithmetic, which Inductor fuses with their neighbours.
 _OPENED = frozenset(
@@ -42,6 +42,9 @@ class ComfyHost(Host):
 
     def outside_scopes(self) -> AbstractContextManager[bool]:
         return scopes.outside()
+
+    def spare_memory(self, device: torch.device) -> float:
+        return super().spare_memory(device) - room.kept_free()
 
     def recover(self, module: torch.nn.Module) -> None:
         transfers.abandon(list(module.modules()))

@@ -7,12 +7,22 @@ import functools
 from typing import Any
 
 import comfy.model_management as management
+from comfy.cli_args import args as arguments
 
 from ...runtime import boundary
 from ...runtime.engine import DEFAULT
 from . import contract
 
+# What dynamic VRAM keeps free by default, and adds to that for an allocation by torch's own allocator.
+_HEADROOM, _MARGIN = 256 * 2**20, 128 * 2**20
+
 _wrapper: Any = None
+
+
+def kept_free() -> float:
+    """With less free memory than this on a card, the host evicts weights."""
+    reserved = getattr(management, "extra_reserved_memory", int)()
+    return float(max(reserved, _HEADROOM) + _MARGIN + getattr(arguments, "vram_headroom", 0) * 2**30)
 
 
 def watch() -> None:
@@ -30,7 +40,11 @@ def watch() -> None:
 
 
 def _make_room(memory_required: float, device: Any) -> None:
-    if device is not None and memory_required > management.get_free_memory(device):
+    if device is None:
+        return
+    # Between replays torch counts their memory as cached, and the host takes that for free.
+    held = 0 if management.is_device_cpu(device) else DEFAULT.pool_sizes().get(f"{device} graphs", 0)
+    if memory_required + held > management.get_free_memory(device):
         # Unload Models asks for more than any device has, and then every pool goes.
         DEFAULT.empty_pool(device if memory_required < 1e29 else None)
         if not management.is_device_cpu(device):
