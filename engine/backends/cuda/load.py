@@ -15,7 +15,7 @@ from ...ir.sizes import span
 from ...store.cache import Cache
 from ..cpu import native
 from ..tuner import Tuner
-from . import write_back
+from . import allocations, write_back
 from .choices import Choices
 from .int8_attention import int8_attention
 from .products import joined_linear
@@ -58,13 +58,13 @@ class TritonGraph:
         for index in range(self._sizes, len(inputs)):
             if inputs[index].data_ptr() % _ALIGNMENT:
                 inputs[index] = _moved(inputs[index])
-        results = self._tune(inputs) if self._untuned else self._call(inputs)
+        results = self._tune(inputs) if self._untuned else allocations.as_asked(self._call)(inputs)
         return write_back.with_updates(results, self._recipe) if self._recipe else results
 
     def _tune(self, inputs: list[Any]) -> Any:
         # Tuning unloads the settings that lose, which another thread must not be launching.
         with self._tuning:
-            outputs = self._call(inputs)
+            outputs = allocations.as_asked(self._call)(inputs)
             if untuned := self._untuned:
                 winners = {name: str(kernel.launchers[0].config) for name, kernel in untuned.items()}
                 self._cache.write(self._mark, json.dumps(winners).encode())
