@@ -4,12 +4,15 @@ A graph stands in for a stretch of ops only if its own program is that very stre
 """
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ..backends.executable import Executable, write_into
 from ..ir import execute
+from ..ir.memory import peak_bytes
 from ..ir.program import InputType, Operand, Program
+from ..ir.sizes import span
 from ..ir.values import operands_of
 from ..private import DisableAutocast
 from ..trace.signature import Trace
@@ -30,6 +33,8 @@ class _Stage(NamedTuple):
     # Takes the tensors by operand, and the call.
     run: Callable[[dict[Operand, Any], Any], None]
     uses: list[Operand]
+    # The program of the graph that it launches.
+    block: Program | None = None
 
 
 class Linked:
@@ -54,6 +59,7 @@ class Linked:
         self._dead: list[list[Operand]] = [[] for _ in self._steps]
         for operand in last_step.keys() - set(program.outputs):
             self._dead[last_step[operand]].append(operand)
+        self.peak_bytes = self._peak_bytes()
 
     def __call__(self, inputs: Sequence[Any], call: Any) -> list[Any]:
         tensors = {("in", number): tensor for number, tensor in enumerate(inputs)}
@@ -64,6 +70,21 @@ class Linked:
                 for operand in dead:
                     tensors.pop(operand, None)
         return as_types([tensors[operand] for operand in self._program.outputs], self._output_types)
+
+    def _peak_bytes(self) -> int:
+        """An estimate, in which a view counts as a copy of its elements."""
+        programs = {id(step.block): step.block for step in self._steps if step.block}
+        inside, alive, peak = {key: peak_bytes(each) for key, each in programs.items()}, dict[Operand, int](), 0
+        for step, dead in zip(self._steps, self._dead, strict=True):
+            peak = max(peak, sum(alive.values()) + inside.get(id(step.block), 0))
+            for operand in step.uses:
+                if operand[0] == "val" and operand in self._types:
+                    shape, strides, dtype, _ = self._types[operand]
+                    alive[operand] = min(math.prod(shape), span(shape, strides)) * dtype.itemsize
+            peak = max(peak, sum(alive.values()))
+            for operand in dead:
+                alive.pop(operand, None)
+        return peak
 
     def _plan(self, blocks: Sequence[Entry]) -> Iterator[_Stage]:
         position, count = 0, len(self._program.ops)
@@ -77,7 +98,9 @@ class Linked:
             position, first = start + len(recorded.ops), self._starts[start]
             self._require_device([*given, *(("val", number) for number in range(first, self._starts[position]))])
             results = [("val", first + number) for _, number in recorded.outputs]
-            yield _Stage(functools.partial(_launch, entry.plain, recorded, given, results), [*given, *results])
+            yield _Stage(
+                functools.partial(_launch, entry.plain, recorded, given, results), [*given, *results], recorded
+            )
             yield from map(self._operator_step, self._views(range(start, position), set(results)))
         yield from map(self._operator_step, range(position, count))
 

@@ -208,7 +208,8 @@ class Lookup:
     def attach(self, entry: Entry, graph: Graph, sizes: list[int], may_replay: bool = True) -> None:
         trace, backend = entry.trace, self._run.backend_for(entry.trace.device)
         if trace.call_outs:
-            entry.attach(graph, sizes, pieces := Pieces(trace, backend, graph, sizes), pieces)
+            name = entry.block if may_replay and self._run.replays_blocks else None
+            entry.attach(graph, sizes, pieces := Pieces(trace, backend, graph, sizes, name), pieces)
             return
         plain = Compiled(graph, sizes, trace.output_types, trace.autocasts)
         launched = (

@@ -12,6 +12,7 @@ from ..backends.base import Backend
 from ..backends.executable import Executable, as_tensors
 from ..backends.graph import Graph, PieceKernels
 from ..callouts import calling, outcomes, side_effects
+from ..callouts.callees import CallOut
 from ..callouts.outcomes import Outcome
 from ..callouts.side_effects import Snapshot
 from ..callouts.tape import Record
@@ -49,6 +50,11 @@ class _Schedule:
         ]
         # Foreign code may hold on to these, and has to see later writes.
         self.shared = {each for piece in self.pieces for each in (*piece.given, *piece.results) if each[0] == "val"}
+        # A replay need not copy out what only later pieces see, or a kernel that just reads it.
+        for piece, call_out in zip(self.pieces, trace.call_outs, strict=False):
+            if not _only_reads(call_out):
+                kept.update(piece.given)
+        self.passing = {each for piece in self.pieces for each in piece.outputs if each[0] == "val"} - kept
         # For each call-out: the guard's slots of the inputs that are read before it, and that it might write into.
         self.at_risk: dict[int, list[int]] = {}
         # Weights are held no longer than needed: a call-out may cast others, into the same buffers.
@@ -60,10 +66,31 @@ class _Schedule:
                 self.gathers[start] = max(end, *uses), [*groups, number]
 
 
-class Pieces:
-    """Without a graph it can only fill a tape. A retry takes the results of the call-outs so far from the tape."""
+def _only_reads(call_out: CallOut) -> bool:
+    outcome = call_out.outcome
+    is_kernel = call_out.callee and call_out.callee.is_native
+    return bool(is_kernel and outcome and not (outcome.keeps or outcome.writes or outcome.returns_given))
 
-    def __init__(self, trace: Trace, backend: Backend, graph: Graph | None = None, sizes: Sequence[int] = ()) -> None:
+
+class _Piece(Compiled):
+    # For its replay.
+    lent: frozenset[int]
+
+
+class Pieces:
+    """Without a graph it can only fill a tape. A retry takes the results of the call-outs so far from the tape.
+
+    With `replayed_as`, a name for messages, each piece is replayed by itself and the call-outs are made in between.
+    """
+
+    def __init__(
+        self,
+        trace: Trace,
+        backend: Backend,
+        graph: Graph | None = None,
+        sizes: Sequence[int] = (),
+        replayed_as: str | None = None,
+    ) -> None:
         self._trace, self._backend, self._schedule = trace, backend, _Schedule(trace)
         parts = self._schedule.pieces
         interpreters = [each.program and functools.partial(execute.run, each.program) for each in parts]
@@ -71,15 +98,20 @@ class Pieces:
         if graph:
             if not isinstance(graph.kernel, PieceKernels) or graph.kernel.boundaries != pieces.boundaries(parts):
                 raise CompileError("its graph has other pieces than its trace")
-            self._compiled = self._executables(graph.kernel.kernels, list(sizes))
+            self._compiled = self._executables(graph.kernel.kernels, list(sizes), replayed_as)
 
-    def _executables(self, kernels: Sequence[Any], sizes: list[int]) -> list[Executable | None]:
-        def plain(piece: pieces.Piece, kernel: Any) -> Executable:
-            types = piece.types[: len(piece.types) - len(piece.program.written)]  # type: ignore[union-attr]
-            return Compiled(SimpleNamespace(kernel=kernel), sizes, types, self._trace.autocasts)
+    def _executables(
+        self, kernels: Sequence[Any], sizes: list[int], name: str | None = None
+    ) -> list[Executable | None]:
+        def executable(piece: pieces.Piece, kernel: Any) -> Executable | None:
+            if not (program := piece.program):
+                return None
+            types = piece.types[: len(piece.types) - len(program.written)]
+            plain = _Piece(SimpleNamespace(kernel=kernel), sizes, types, self._trace.autocasts)
+            plain.lent = frozenset(at for at, each in enumerate(piece.outputs) if each in self._schedule.passing)
+            return with_index_check(self._backend.replayed(plain, program, name) if name else plain, program, set())
 
-        pairs = zip(self._schedule.pieces, kernels, strict=True)
-        return [each.program and with_index_check(plain(each, kernel), each.program, set()) for each, kernel in pairs]  # type: ignore[misc]
+        return [executable(*pair) for pair in zip(self._schedule.pieces, kernels, strict=True)]
 
     def __call__(self, inputs: Sequence[Any], call: Call) -> list[Any]:
         return _Execution(self._backend, self._trace, self._schedule, call, False).run(self._compiled, inputs)

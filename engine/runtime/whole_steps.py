@@ -19,7 +19,6 @@ from ..private import len_torch_dispatch_stack
 from ..report.reasons import Reason
 from ..report.stats import log
 from ..trace import tracer
-from ..trace.host import Cast
 from ..trace.signature import Trace, call_block
 from . import boundary
 from .audit import failed_audit
@@ -35,6 +34,8 @@ from .run import Call, Run, Step
 _MAX_LINKS = 6
 # A run stops looking after this many calls in a row whose weights were not in place.
 _MAX_MISSES = 4
+# A link needs room for this many times its own peak: its comparison holds copies, and the peak is an estimate.
+_ROOM_IN_STEPS = 2
 _BY_BLOCKS, _REPLAY = "block by block", "replay"
 _UNLINKED = Reason(Code.UNTRACEABLE, "it runs block by block")
 
@@ -62,6 +63,8 @@ class WholeSteps:
     @contextmanager
     def step(self, step: Step, root: nn.Module, serving: Serving) -> Iterator[None]:
         run = self._run
+        if step.backend.can_replay:
+            boundary.harmlessly(self._give_way, step)
         is_on = self._is_wanted and step.backend.can_replay and self._misses < _MAX_MISSES and step.audit != "all"
         is_on = is_on and not self._dispatcher.variants.watched
         if not is_on or "forward" in vars(root) or not any(block.path for block in run.engine.blocks.of_model(root)):
@@ -94,6 +97,17 @@ class WholeSteps:
             del self._serving
         step.entries.goes_through_root = 0 < sum(inside) == _calls(step)
 
+    def _give_way(self, step: Step) -> None:
+        """Replay goes before any weight does. What is not replayed needs about as much memory again."""
+        backend, held = step.backend, _held(step)
+        if held and not backend.is_capturing() and self._run.host.spare_memory(backend.device) < held:
+            self._run.engine.empty_pool(backend.device)
+
+    def _has_room(self, step: Step, link: Link | None = None) -> bool:
+        """A link pins all weights at once. Dynamic VRAM then finds none to evict, and gives up the whole model."""
+        need = link.plain.peak_bytes if link and isinstance(link.plain, Linked) else 0
+        return self._run.host.spare_memory(step.backend.device) + _held(step) >= _ROOM_IN_STEPS * need
+
     def _call(self, call: Call, forward: Callable[[], Any]) -> Any:
         step = call.step
         if torch.is_grad_enabled() or len_torch_dispatch_stack() or step.backend.is_capturing():
@@ -102,7 +116,7 @@ class WholeSteps:
         link = self._look_up(call) if self._is_promising or not self._misses else None
         if link is None and self._is_promising and step.entries.links_made < _MAX_LINKS:
             return self._link(call, forward)
-        if link and link.state is State.LEFT_TO_HOST:
+        if link and (link.state is State.LEFT_TO_HOST or not self._attempt(None, lambda: self._has_room(step, link))):
             self._misses = _MAX_MISSES
         elif link and (link not in self._confirmed or not link.is_current()):
             return self._confirm(link, call, forward)
@@ -183,12 +197,15 @@ class WholeSteps:
         if len(observed) != _calls(step) - before or any(each.has_call_outs for each in observed):
             self._misses, self._is_promising = _MAX_MISSES, False
             return result, None
-        self._is_promising = bool(observed) and self._are_in_place([cast for each in observed for cast in each.casts])
+        self._is_promising = bool(observed) and self._are_in_place(step, observed)
         self._misses = 0 if self._is_promising and self._misses < _MAX_MISSES else self._misses + 1
         return result, observed
 
-    def _are_in_place(self, casts: list[Cast]) -> bool:
+    def _are_in_place(self, step: Step, observed: list[Observed]) -> bool:
         def ask() -> bool:
+            if not self._has_room(step):
+                return False
+            casts = [cast for each in observed for cast in each.casts]
             with self._run.host.gather_in_place(casts, {}) as gathered:
                 return gathered is not None
 
@@ -254,6 +271,10 @@ class WholeSteps:
         if lacks_memory:
             run.engine.empty_pool()
         return None
+
+
+def _held(step: Step) -> int:
+    return sum(step.backend.pool_sizes().values())
 
 
 def _calls(step: Step) -> int:

@@ -61,7 +61,7 @@ def test_a_call_out_that_takes_or_casts_streamed_weights(forward):
         assert assert_matches(lambda: case.sample(compiled(case.model)), expected, tolerance=bound).call_outs
 
 
-def test_a_call_out_is_never_replayed():
+def test_a_call_out_is_made_at_every_step_of_a_replay():
     model, x, seen = seeded(Stack(Residual(), Residual())), noise(4, 64), []
     for block in model.blocks:
         block.norm.register_forward_hook(lambda _, args, y: seen.append(1) or y * (1 + len(seen) / 10))
