@@ -34,6 +34,7 @@ class Model(NamedTuple):
     config: dict[str, Any] = {}
     # The host's name for the format of the blocks' linear layers, and their type.
     quantisation: tuple[str, torch.dtype] | None = None
+    has_sage: bool = False
 
 
 _flux = Model("flux_full", torch.bfloat16, dict(size=1024, tokens=512), dict(depth=19, depth_single_blocks=38))
@@ -43,6 +44,7 @@ MODELS = {
     "flux": _flux,
     "flux-fp8": _flux._replace(quantisation=("float8_e4m3fn", torch.float8_e4m3fn)),
     "flux-int8": _flux._replace(quantisation=("int8_tensorwise", torch.int8)),
+    "flux-sage": _flux._replace(has_sage=True),
     "qwen-image": Model("qwen_image_full", torch.bfloat16, dict(size=1328, tokens=128), dict(num_layers=60)),
     "wan": Model("wan_full", torch.bfloat16, dict(size=(832, 480), frames=21, cfg=1.0), dict(num_layers=40)),
 }
@@ -90,7 +92,7 @@ def measure(name: str, only: Sequence[str], rounds: int) -> dict[str, Any]:
 
 
 def _on_the_card(model: Model, contender: str, rounds: int) -> dict[str, Any]:
-    from devkit.card import kitchen
+    from devkit.card import kitchen, sage
 
     kiln = import_kiln()
     on_card.start_host()
@@ -101,6 +103,7 @@ def _on_the_card(model: Model, contender: str, rounds: int) -> dict[str, Any]:
         # The stock node turns dynamic VRAM off.
         on_card.dynamic_vram(contender != "torch.compile"),
         kitchen.library(),
+        sage.in_flux() if model.has_sage else ExitStack(),
         # Its watch on the error would make some steps unlike the next.
         mock.patch.dict(os.environ, {"KILN_AUDIT": "off"} if contender == "int8" else {}),
         # All timings tie here, and no error can be measured.
