@@ -40,6 +40,10 @@ def front_end(server: Server, restores_tabs: bool = False) -> Iterator[Page]:
             browser.close()
 
 
+def setting(page: Page, name: str, value: Any) -> None:
+    page.evaluate("async ([name, value]) => { await app.extensionManager.setting.set(name, value) }", [name, value])
+
+
 def wait_for_workflow(page: Page) -> None:
     page.wait_for_function("window.app?.extensionManager?.workflow?.activeWorkflow", polling=250)
 

@@ -109,6 +109,22 @@ def with_controlnet(
     return {**prompt, **added}
 
 
+def two_models(first: Sequence[Node] = (), second: Sequence[Node] = (), seed: int = 0, model_seed: int = 1) -> Prompt:
+    """A guider with a Flux for each prompt, each through its chain. The second's ids end in `_b`."""
+    prompt, other = sampling("flux", *first), sampling("flux", *second, model_seed=model_seed)
+    other, inputs = renamed(other, lambda name: f"{name}_b"), prompt["sampler"]["inputs"]
+    texts = {name: inputs[name] for name in ("model", "positive", "negative")}
+    parts = {
+        "guider": node("DualModelGuider", model_negative=other["sampler_b"]["inputs"]["model"], cfg=3.0, **texts),
+        "noise": node("RandomNoise", noise_seed=seed),
+        "sigmas": node("BasicScheduler", model=["loader", 0], scheduler="simple", steps=2, denoise=1.0),
+        "euler": node("KSamplerSelect", sampler_name="euler"),
+    }
+    links = {name: [name, 0] for name in ("guider", "noise", "sigmas")}
+    parts["sampler"] = node("SamplerCustomAdvanced", sampler=["euler", 0], latent_image=["latent", 0], **links)
+    return prompt | parts | {name: each for name, each in other.items() if name.startswith(("loader", "model"))}
+
+
 def without(prompt: Prompt, node_id: str, through: str = "model") -> Prompt:
     """The prompt as the front end sends it with one node bypassed: its users get its input `through`."""
     source = prompt[node_id]["inputs"][through]

@@ -13,6 +13,7 @@ BACKENDS = ("inductor", "interpreter")
 # What KILN_DISABLE can switch off.
 FEATURES = ("layers", "runs", "tuning", "quantised", "fusion", "overlap", "never-slower")
 _OFF = ("0", "off", "none", "no", "false")
+_ON = ("1", "on", "yes", "true")
 # A host that has a folder of its own for this sets it.
 home: Path | None = None
 
@@ -109,7 +110,7 @@ def audit() -> str:
 
 def builds_ahead() -> bool:
     chosen = _text("KILN_PREBUILD").lower()
-    if chosen not in (*_OFF, "", "1", "on", "yes", "true"):
+    if chosen not in (*_OFF, "", *_ON):
         raise KilnError(f"KILN_PREBUILD is {chosen!r}. Leave it out to build graphs ahead, or set it to 0.")
     return chosen not in _OFF
 
@@ -120,6 +121,18 @@ def disabled() -> frozenset[str]:
     if unknown := chosen - set(FEATURES):
         raise KilnError(f"KILN_DISABLE names {min(unknown)!r}. Leave it out, or list any of: {', '.join(FEATURES)}.")
     return chosen
+
+
+def auto() -> dict[str, object]:
+    """What the variables say of the switch that compiles every diffusion model."""
+    text, skip = _text("KILN_AUTO"), _text("KILN_AUTO_SKIP")
+    fields: dict[str, object] = {"on": text.lower() not in _OFF} if text else {}
+    for part in filter(str.strip, re.split("[,;]", "" if text.lower() in (*_OFF, *_ON) else text.lower())):
+        name, is_pair, value = (each.strip() for each in part.partition("="))
+        if not is_pair:
+            raise KilnError(f"KILN_AUTO is {text!r}. Set it to 1, to 0, or to options such as when=now,precision=int8.")
+        fields[name] = value
+    return fields | ({"skip": skip} if skip else {})
 
 
 def dump_dir() -> Path | None:

@@ -10,7 +10,7 @@ from ..engine.options import CHOICES
 
 CATEGORY = "kiln"
 
-_TOOLTIPS = {
+TOOLTIPS = {
     "mode": "default suits most. reduce-overhead replays CUDA graphs, which helps small models and sizes. "
     "max-autotune tries more kernels and takes much longer to compile.",
     "sizes": "auto: the first resolution gets its own graphs, and those for all others are built afterwards. "
@@ -24,7 +24,7 @@ _TOOLTIPS = {
 
 def option_inputs(has_precision: bool = True) -> list[Any]:
     return [
-        io.Combo.Input(name, options=list(choices), default=choices[0], optional=True, tooltip=_TOOLTIPS[name])
+        io.Combo.Input(name, options=list(choices), default=choices[0], optional=True, tooltip=TOOLTIPS[name])
         for name, choices in CHOICES.items()
         if has_precision or name != "precision"
     ]

@@ -11,6 +11,12 @@ from ..engine.report.stats import log
 from .common import CATEGORY, option_inputs, shown, validated
 from .idle import needs
 
+_NOT_RUN = (
+    "Nothing was saved, because nothing has been compiled for this model yet. Put Compile Model before the "
+    "sampler, and connect the sampler's result to `after` so that this node runs after it."
+)
+_NO_GRAPHS = "Nothing was saved: this model has run, but Kiln has no graph for it now. Compile Report says why."
+
 
 class SaveGraph(io.ComfyNode):
     @classmethod
@@ -48,18 +54,24 @@ class SaveGraph(io.ComfyNode):
     @needs(contract.FILES)
     def execute(cls, name: str, after: Any = None, **models: Any) -> io.NodeOutput:
         from ..engine.hosts import saving
+        from ..engine.hosts.comfy.display import Display
+        from ..engine.hosts.comfy.host import HOST
         from ..engine.hosts.comfy.marks import root_of
         from ..engine.report.summary import plural
         from ..engine.runtime.engine import DEFAULT
 
         path = graph_folder.path_of(graph_folder.file_name(name))
         roots = {role: root for role, model in models.items() if (root := root_of(model)) is not None}
+        states = [DEFAULT.state_of(root) for root in roots.values()]
+        jobs = [job for state in states for job in state.awaited.values()]
+        if not all(job.ended.done() for job in jobs):
+            Display.of(cls.hidden.unique_id).busy("Waiting for the graphs that are being built")
+            DEFAULT.jobs.wait_for(jobs, HOST.check_cancel)
         if count := saving.save(DEFAULT, path, roots):
-            return shown(cls, f"Saved {plural(count, 'graph')} to {path.name}.")
-        text = (
-            "Nothing was saved, because nothing has been compiled for this model yet. Put Compile Model before the "
-            "sampler, and connect the sampler's result to `after` so that this node runs after it."
-        )
+            failed = sum(job.payload is None for job in jobs)
+            lacks = f" It lacks {plural(failed, 'graph')} whose build did not succeed." if failed else ""
+            return shown(cls, f"Saved {plural(count, 'graph')} to {path.name}.{lacks}")
+        text = _NO_GRAPHS if any(state.history.runs for state in states) else _NOT_RUN
         log.warning("Kiln: %s", text)
         return shown(cls, text)
 

@@ -79,8 +79,8 @@ class Report(io.ComfyNode):
         from ..engine.hosts.comfy import prompt_report
         from ..engine.hosts.comfy.display import Display
 
-        text = prompt_report.text(cls.hidden.unique_id, Display.of(cls.hidden.unique_id))
-        return shown(cls, text, text)
+        text = prompt_report.show(cls.hidden.unique_id, Display.of(cls.hidden.unique_id))
+        return io.NodeOutput(text, ui={"text": [text]})
 
 
 class Benchmark(io.ComfyNode):

@@ -36,16 +36,20 @@ function save() {
 
 function activeRecord() {
   const workflow = store()?.activeWorkflow;
-  if (!workflow) return { ids: [] };
+  if (!workflow) return { ids: [], partial: [] };
   const earlier = restored.get(workflow.path);
   restored.delete(workflow.path);
   // Another file may have that path by now. A graph gets its id only when it is first loaded.
   const isSame = Array.isArray(earlier?.ids) && [graphId(), NO_ID].includes(earlier.graph);
-  if (!prompts.has(workflow)) prompts.set(workflow, { ids: isSame ? earlier.ids : [] });
+  if (!prompts.has(workflow)) prompts.set(workflow, { ids: [], partial: [], ...(isSame && earlier) });
   return Object.assign(prompts.get(workflow), { graph: graphId() });
 }
 
-export const promptsOfActiveWorkflow = () => new Set(activeRecord().ids);
+// `partial` has those that ran only some of the outputs.
+export function promptsOfActiveWorkflow() {
+  const { ids, partial } = activeRecord();
+  return { ids: new Set(ids), partial: new Set(partial) };
+}
 
 export function followQueue(onQueued) {
   const queuePrompt = api.queuePrompt;
@@ -55,6 +59,7 @@ export function followQueue(onQueued) {
     const answer = await queuePrompt.apply(this, args);
     if (answer?.prompt_id) {
       record.ids = [...record.ids, answer.prompt_id].slice(-KEPT);
+      if (args[2]?.partialExecutionTargets?.length) record.partial = [...record.partial, answer.prompt_id].slice(-KEPT);
       save();
       onQueued();
     }

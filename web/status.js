@@ -2,22 +2,24 @@
 // drops other text in angle brackets, and these messages quote files and errors. So this only ever sets textContent.
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
-import { followQueue, promptsOfActiveWorkflow } from "./owners.js";
+import { showIndicator } from "./indicator.js";
+import { followServer, onNews, textsOfActiveWorkflow } from "./texts.js";
 
 const WIDGET = "kiln_status";
 const REPORTS = new Set(["KilnReport", "KilnBenchmark"]);
 const ACTIVE = 0; // the mode of a node that is neither bypassed nor muted
-const KEPT = 256;
+const MAX_GROWTH = 400;
+// The front end tells of neither a node's new mode nor its being drawn anew, so this looks.
+const LOOK_MS = 300;
 
-// What the server says of each prompt's nodes, in the order in which the prompts started.
-let boards = new Map();
 // While a workflow loads, its nodes are there before it has become the active one.
 let loads = 0;
-let started;
-let isRefreshing = false;
-let cameMeanwhile = [];
+// For each node: the height that it was given for its text, and by how much that has grown it.
+const grown = new WeakMap();
+const badges = new WeakMap();
 
 const statusOf = (node) => node?.widgets?.find((widget) => widget.name === WIDGET);
+const growthOf = (node) => (grown.get(node)?.height === node.size[1] ? grown.get(node).by : 0);
 
 function addStatus(node) {
   const element = document.createElement("div");
@@ -37,65 +39,81 @@ function addStatus(node) {
   widget.serialize = false; // and out of the saved workflow
   const [width, height] = node.computeSize();
   node.setSize([Math.max(width, isReport ? 480 : 300), height + (isReport ? 100 : 60)]);
-}
-
-// The text of a node by its id in the prompt. Until a running prompt has news, the one before it is still of use.
-function textsOfActiveWorkflow() {
-  const own = promptsOfActiveWorkflow();
-  const [latest, before] = [...boards.values()].filter((board) => own.has(board.prompt_id)).reverse();
-  const textIn = (board, id, type) => ((board?.nodes[id]?.type ?? type) === type ? board?.nodes[id]?.text : undefined);
-  return (id, type) => {
-    const text = textIn(latest, id, type);
-    const earlier = text === "" && latest.running && textIn(before, id, type);
-    return earlier ? `The run before this one:\n${earlier}` : text;
+  const onSerialize = node.onSerialize;
+  node.onSerialize = function (data) {
+    // Growing for a text is no change to the workflow, and no step to undo.
+    if (growthOf(this)) data.size = [data.size[0], grown.get(this).own];
+    return onSerialize?.call(this, data);
   };
 }
 
+// On the classic canvas. Nodes 2.0 makes room by itself.
+function fit(node, element) {
+  const before = grown.get(node);
+  const isLaidOut = element.clientHeight && !element.closest("[data-node-id]");
+  if (!isLaidOut || REPORTS.has(node.comfyClass) || before?.text === element.textContent) return;
+  const range = document.createRange();
+  range.selectNodeContents(element);
+  const scale = element.getBoundingClientRect().height / element.offsetHeight;
+  const lacking = range.getBoundingClientRect().height / scale + 4 - element.clientHeight;
+  // The element follows the node's height only when the canvas is drawn.
+  const room = statusOf(node).computedHeight - 2 * statusOf(node).margin;
+  if (Math.abs(room - element.offsetHeight) > 2 || (before && Math.abs(room - before.room) > 2 && growthOf(node))) return;
+  const was = growthOf(node);
+  const own = was ? before.own : node.size[1];
+  const by = Math.min(Math.max(Math.ceil(was + lacking), 0), MAX_GROWTH);
+  if (by !== was) node.setSize([node.size[0], own + by]);
+  grown.set(node, { own, by, height: node.size[1], room: room + by - was, text: element.textContent });
+  node.setDirtyCanvas(true, true);
+}
+
+function showOnNode(node, copies) {
+  const texts = copies.filter(({ text }) => text).map(({ id, text }) => (copies.length > 1 ? `#${id}\n${text}` : text));
+  const { element } = statusOf(node);
+  // Setting an equal text would drop the user's selection.
+  if (element.textContent !== texts.join("\n\n")) element.textContent = texts.join("\n\n");
+  if (node.graph !== app.canvas.graph) return;
+  // After an undo or a change of tab, Nodes 2.0 keeps showing the element of the node that had this id before.
+  const shown = document.querySelector(`[data-node-id="${CSS.escape(String(node.id))}"] .kiln-status`);
+  if (shown && shown !== element) shown.replaceWith(element);
+  fit(node, element);
+}
+
+function showOnSubgraph(node, cards) {
+  const text = cards.find(({ busy }) => busy)?.brief ?? cards.find(({ brief }) => brief)?.brief ?? "";
+  const old = badges.get(node);
+  if ((old?.text ?? "") === text || !node.badges) return;
+  const badge = text && new window.LGraphBadge({ text: `Kiln: ${text}` });
+  badges.set(node, { text, badge });
+  const oldValue = node.badges;
+  node.badges = [...oldValue.filter((each) => each !== old?.badge), ...(badge ? [badge] : [])];
+  node.graph.trigger("node:property:changed", { nodeId: node.id, property: "badges", oldValue, newValue: node.badges });
+  node.setDirtyCanvas(true, true);
+}
+
 // Inside subgraphs an id is a path, as in "12:5". The copies of a subgraph share its nodes.
-function collect(graph, path, isActive, textOf, found) {
-  for (const node of graph.nodes) {
+function collect(graph, path, isActive, cardOf, found) {
+  return graph.nodes.flatMap((node) => {
     const runs = isActive && node.mode === ACTIVE;
     const id = `${path}${node.id}`;
-    if (node.subgraph) collect(node.subgraph, `${id}:`, runs, textOf, found);
-    else if (statusOf(node)) found.set(node, [...(found.get(node) ?? []), [id, runs && textOf(id, node.comfyClass)]]);
-  }
-  return found;
+    if (!node.subgraph && !statusOf(node)) return [];
+    const cards = node.subgraph
+      ? collect(node.subgraph, `${id}:`, runs, cardOf, found)
+      : [{ id, ...(runs && cardOf(id, node.comfyClass)) }];
+    found.set(node, [...(found.get(node) ?? []), ...cards]);
+    return cards;
+  });
 }
 
 function render() {
   if (loads) return;
   try {
-    for (const [node, copies] of collect(app.rootGraph ?? app.graph, "", true, textsOfActiveWorkflow(), new Map())) {
-      const texts = copies.filter(([, text]) => text).map(([id, text]) => (copies.length > 1 ? `#${id}\n${text}` : text));
-      const { element } = statusOf(node);
-      // Setting an equal text would drop the user's selection.
-      if (element.textContent !== texts.join("\n\n")) element.textContent = texts.join("\n\n");
-    }
+    const [found, cardOf] = [new Map(), textsOfActiveWorkflow()];
+    const cards = collect(app.rootGraph ?? app.graph, "", true, cardOf, found);
+    found.forEach((copies, node) => (node.subgraph ? showOnSubgraph : showOnNode)(node, copies));
+    showIndicator(cardOf, cards);
   } catch (error) {
     console.error("Kiln could not show its status", error);
-  }
-}
-
-function take(board) {
-  boards.set(board.prompt_id, board);
-  if (boards.size > KEPT) boards.delete(boards.keys().next().value);
-}
-
-// For what has happened while the page was away, a restart of the server included.
-async function refresh() {
-  const client = api.clientId ?? window.name;
-  if (isRefreshing || !client) return;
-  [isRefreshing, cameMeanwhile] = [true, []];
-  try {
-    const answer = await api.fetchApi(`/kiln/texts?client_id=${encodeURIComponent(client)}`);
-    const listed = answer.ok ? await answer.json() : [];
-    boards = new Map();
-    [...listed, ...cameMeanwhile].forEach(take);
-    render();
-  } catch {
-    // The server is away, and this runs again when it is back.
-  } finally {
-    isRefreshing = false;
   }
 }
 
@@ -120,22 +138,10 @@ app.registerExtension({
     if (node.constructor.nodeData?.category === "kiln") addStatus(node);
   },
   setup() {
-    followQueue(render);
+    onNews(render);
+    followServer();
     followLoads();
-    api.addEventListener("kiln.texts", ({ detail }) => {
-      if (isRefreshing) cameMeanwhile.push(detail);
-      take(detail);
-      render();
-    });
-    api.addEventListener("execution_start", ({ detail }) => (started = detail.prompt_id));
-    api.addEventListener("kiln.status", ({ detail }) => {
-      // A server that cannot follow its prompts, as on too old a torch, sends only these.
-      if (detail.prompt_id || !started) return;
-      take({ prompt_id: started, nodes: { ...boards.get(started)?.nodes, [detail.node]: { text: detail.text } } });
-      render();
-    });
     api.addEventListener("graphChanged", render);
-    api.addEventListener("reconnected", refresh);
-    refresh();
+    setInterval(() => document.hidden || render(), LOOK_MS);
   },
 });

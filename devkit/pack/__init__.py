@@ -1,5 +1,6 @@
-"""A node pack of seeded inputs, so that a test workflow needs no text encoder and no image file."""
+"""A node pack for tests. Its seeded inputs spare a workflow the text encoder and the image file."""
 
+import sys
 from typing import Any
 
 import torch
@@ -45,4 +46,53 @@ class SeededImage:
         return (seeded_image(**inputs),)
 
 
-NODE_CLASS_MAPPINGS = {"SeededConditioning": SeededConditioning, "SeededImage": SeededImage}
+class OwnSampler:
+    """Calls the model without the host's guider and wrappers, as some packs do."""
+
+    CATEGORY = "devkit"
+    FUNCTION = "sample"
+    RETURN_TYPES = ("LATENT",)
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": {"model": ("MODEL",), "positive": ("CONDITIONING",), "seed": SEED}}
+
+    def sample(self, model: Any, positive: Any, seed: int) -> tuple[dict[str, Any]]:
+        import comfy.model_management
+
+        comfy.model_management.load_models_gpu([model])
+        x = torch.randn(1, 4, 8, 8, generator=torch.Generator().manual_seed(seed))
+        model.pre_run()
+        for sigma in (2.0, 1.0):
+            x = model.model.apply_model(x, torch.tensor([sigma]), None, positive[0][0])
+        return ({"samples": x},)
+
+
+class Residue:
+    """Gives the engine's modules that are loaded, and the host's functions that are Kiln's now."""
+
+    CATEGORY = "devkit"
+    FUNCTION = "look"
+    RETURN_TYPES = ()
+    OUTPUT_NODE = True
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": {"seed": SEED}, "optional": {"model": ("MODEL",)}}
+
+    def look(self, seed: int, model: Any = None) -> dict[str, Any]:
+        modules = [module for name, module in list(sys.modules.items()) if name.startswith("comfy.")]
+        classes = [value for module in modules for value in list(vars(module).values()) if isinstance(value, type)]
+
+        def is_kilns(value: Any) -> bool:
+            function = getattr(value, "func", value) if type(value).__name__ == "partial" else value
+            is_function = type(function).__name__ in ("function", "method")
+            return ".engine." in str(function.__globals__.get("__name__") if is_function else type(function).__module__)
+
+        owners = [*modules, *classes, *([model, model.model] if model else [])]
+        wrapped = {name for owner in owners for name, value in list(vars(owner).items()) if is_kilns(value)}
+        imported = [name for name in list(sys.modules) if ".engine.runtime" in name or ".engine.trace" in name]
+        return {"ui": {"wrapped": sorted(wrapped), "imported": imported}}
+
+
+NODE_CLASS_MAPPINGS = {kind.__name__: kind for kind in (SeededConditioning, SeededImage, OwnSampler, Residue)}

@@ -17,6 +17,7 @@ from ..backends.base import Backend
 from ..errors import CompileError, PassingError, RejectedError, WorkerLostError, first_line, is_passing
 from ..ir.program import Program
 from ..report.stats import Stats
+from ..report.summary import BUILT, CANCELLED
 from ..store import cache
 from . import failures
 from .worker import Worker, WorkerEndedError, WorkerMemoryError
@@ -45,8 +46,8 @@ class Job:
     must_wait: Callable[[], bool] = bool
     # Whether the cache holds something under this name that does not load.
     replaces: bool = False
-    # Done when its build has ended in any way.
-    ended: "Future[None]" = field(default_factory=Future)
+    # Done when its build has ended in any way: with BUILT, CANCELLED or the words of its error.
+    ended: "Future[str]" = field(default_factory=Future)
     cancelled: bool = False
     # The runs that count on it.
     wanted_by: set[object] = field(default_factory=set)
@@ -84,8 +85,9 @@ class Job:
             )
 
     def end(self) -> None:
+        failure = CANCELLED if self.cancelled or self.error is None else str(self.error)
         with suppress(InvalidStateError):
-            self.ended.set_result(None)
+            self.ended.set_result(failure if self.payload is None else BUILT)
 
     def fail(self, error: CompileError) -> None:
         self.error = error
@@ -204,6 +206,15 @@ class JobQueue:
             for thread in self._threads:
                 if is_taken_over and thread.job is job and (worker := thread.worker):
                     worker.set_priority(low=False)
+
+    def wait_for(self, jobs: list[Job], check_cancel: Callable[[], None]) -> None:
+        """Until jobs from the background have ended in any way."""
+        for job in jobs:
+            self.hurry(job, Urgency.WAITED_FOR)
+        self.make_way()
+        for job in jobs:
+            with suppress(CompileError):
+                job.wait(check_cancel)
 
     def take(self, thread: _BuildThread) -> Job | None:
         with self._lock:

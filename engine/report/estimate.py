@@ -47,6 +47,13 @@ def share_in_graphs(steps: Iterable[StepTimes]) -> float | None:
     return statistics.median(shares) if shares else None
 
 
+def one_off_seconds(steps: Sequence[StepTimes]) -> float:
+    """What block calls took beyond their usual time, in the steps that traced or loaded graphs."""
+    usual = call_seconds(steps)
+    calls = (call for step in steps if step.is_one_off for call in step.calls)
+    return max(sum(seconds - usual.get(kind, seconds) for kind, seconds in calls), 0)
+
+
 def _usual_gap(steps: Sequence[StepTimes]) -> float:
     """Long and short ones may alternate, and a few hold another model's compile or a pause."""
     gaps = sorted(step.gap for step in steps if step.gap is not None)

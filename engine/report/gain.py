@@ -11,9 +11,17 @@ State = Literal["measuring", "faster", "tie", "slower", "waiting", "no graphs", 
 
 _WITHOUT_FIGURE = {
     "measuring": "Still measuring the gain.",
-    "waiting": "Still measuring the gain, once graphs run.",
+    "waiting": "Still measuring the gain, once all graphs run.",
     "no graphs": "No gain in this run, because no graph served it.",
     "off": "The gain is not measured, because KILN_AUDIT is off.",
+}
+_BRIEFLY = {
+    "measuring": "measuring",
+    "waiting": "measuring",
+    "tie": "no gain",
+    "slower": "slower",
+    "no graphs": "no graphs ran",
+    "off": "not measured",
 }
 
 
@@ -50,9 +58,18 @@ class Gain:
     saved_seconds: float | None = None
     # The share of a step's time that is spent in graphs.
     in_graphs: float | None = None
+    # For loading graphs that this model had used before, and that were freed since. The estimates include it.
+    reload_seconds: float | None = None
 
     def fields(self) -> dict[str, Any]:
         return asdict(self)
+
+    def briefly(self) -> str:
+        return _BRIEFLY.get(self.state) or f"{self._factor()} as fast"
+
+    def _factor(self) -> str:
+        speedup = self.speedup or 1
+        return f"{speedup:.{1 if speedup >= 1.5 else 2}f}x"
 
     def __str__(self) -> str:
         if self.state in ("waiting", "no graphs", "off"):
@@ -64,10 +81,15 @@ class Gain:
     def _estimate(self) -> str:
         if self.speedup is None or self.saved_seconds is None:
             return _WITHOUT_FIGURE["measuring"]
+        if self.reload_seconds:
+            reload = f"it spent {duration(self.reload_seconds)} on loading freed graphs again"
+            if self.state == "faster":
+                return f"Estimate: this run was about {self._factor()} as fast as without Kiln, although {reload}."
+            return f"Estimate: no gain in this run, where {reload}."
         if self.state == "tie":
             return "Estimate: no gain, about as fast as without Kiln."
         subject, difference = "a step" if self.calls > 1 else "a run", duration(abs(self.saved_seconds))
         if self.state == "slower":
             return f"Estimate: no gain, {subject} takes about {1 / self.speedup:.2f}x as long as without Kiln."
-        figure = f"{self.speedup:.{1 if self.speedup >= 1.5 else 2}f}x"
+        figure = self._factor()
         return f"Estimate: {subject} is about {figure} as fast as without Kiln, which saves {difference} a run."

@@ -88,7 +88,7 @@ class Measuring:
         self._kinds[key], self._summary.graph_costs[graph] = kind, cost
         if len(first_met) > _MAX_REMEMBERED:
             first_met.clear()
-        first_met.setdefault(key, self._history.runs)
+        self.meter.has_new_graphs |= first_met.setdefault(key, self._history.runs) == self._history.runs
 
     def meet(self, key: Hashable, is_one_off: bool) -> bool:
         """Told of each timed call that a graph is to serve. Returns whether to time the host on it."""

@@ -63,6 +63,8 @@ class Meter:
         self.resolution = ""
         self.is_off = False
         self.steps = 0
+        # Whether a graph has served it at a size that is new to the model.
+        self.has_new_graphs = False
         self._lock = timings.lock
         self._unread: list[_Points] = []
         self._read: deque[StepTimes] = deque(maxlen=_KEPT_STEPS)
@@ -153,9 +155,12 @@ class Meter:
 
     def gain(self) -> gain.Gain:
         about = self._model, self.resolution
+        if self._summary.background:
+            # What the first few graphs gain says nothing of all.
+            return gain.Gain(*about, "waiting", self.steps)
         if not self._summary.graph_calls:
             # With no reason given, the host has stood in for graphs that are on their way.
-            is_waiting = self._summary.background or (self._summary.eager_calls and not self._summary.fallbacks)
+            is_waiting = self._summary.eager_calls and not self._summary.fallbacks
             return gain.Gain(*about, "waiting" if is_waiting else "no graphs", self.steps)
         cost = gain.total_cost(dict(self._summary.graph_costs))
         if self.is_off:
@@ -168,5 +173,9 @@ class Meter:
         if times is None:
             return known
         kiln, eager = (seconds * self.steps for seconds in times)
+        if self._summary.loaded and not self.has_new_graphs:
+            # Work that has been done before may be done in every run, as in a workflow with Free Cache.
+            reload = estimate.one_off_seconds(steps)
+            known, kiln = replace(known, reload_seconds=reload), kiln + reload
         figures = {"speedup": eager / kiln, "seconds": kiln, "saved_seconds": eager - kiln}
         return replace(known, state=gain.verdict(eager / kiln), **figures)  # type: ignore[arg-type]

@@ -7,13 +7,23 @@ from collections.abc import Mapping, Sequence
 from . import gain
 from .summary import plural
 
+# Rounds that differ by more than this cannot show a tie.
+_STEADY = 1 + 3 * gain.NOISE
+
+
+def _middle(times: Sequence[float]) -> Sequence[float]:
+    """The more rounds there are, the more of them may have been disturbed."""
+    outliers = (len(times) - 1) // 3
+    return sorted(times)[outliers : len(times) - outliers]
+
 
 def verdict(eager: Sequence[float], kiln: Sequence[float]) -> gain.State:
-    """One side has to win clearly by its median, and with each round against each of the other's."""
-    fast, slow = sorted((eager, kiln), key=statistics.median)
-    if min(slow) <= max(fast) * (1 + gain.NOISE / 2):
-        return "tie"
-    return gain.verdict(statistics.median(eager) / statistics.median(kiln))
+    """A side has to win by its median, and with each round against each of the other's. Noise leaves it `measuring`."""
+    fast, slow = sorted(map(_middle, (eager, kiln)), key=statistics.median)
+    state = gain.verdict(statistics.median(eager) / statistics.median(kiln))
+    if state == "tie":
+        return state if max(*fast, *slow) <= min(*fast, *slow) * _STEADY else "measuring"
+    return state if min(slow) > max(fast) * (1 + gain.NOISE / 2) else "measuring"
 
 
 def compile_time(costs: Mapping[str, float | None], built_now: int) -> str:
@@ -29,7 +39,11 @@ def compile_time(costs: Mapping[str, float | None], built_now: int) -> str:
 
 def pays_off(eager: Sequence[float], kiln: Sequence[float], costs: Mapping[str, float | None], steps: int) -> str:
     state, total = verdict(eager, kiln), gain.total_cost(costs)
-    if state != "faster" or not costs:
+    if not costs:
+        return "not while no graph runs"
+    if state == "measuring":
+        return "Kiln cannot tell, because the times vary too much. Close other programs, or raise `steps`."
+    if state != "faster":
         return "never" if state == "slower" else "not at this size, where it is a tie"
     saving = statistics.median(eager) - statistics.median(kiln)
     image = f"of {plural(steps, 'step')}"

@@ -2,6 +2,7 @@
 
 import logging
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from .timings import Timings
 
 log = logging.getLogger("kiln")
 
+_MAX_FALLBACKS = 64
 _COUNTERS = (
     "traces compiles disk_loads graph_calls eager_calls fallbacks pool_frees verifications tunings "
     "audits audit_failures call_outs prebuilds"
@@ -34,7 +36,8 @@ class Stats:
         self.seconds = {"tracing": 0.0, "waiting": 0.0}
         self._lock = forks.new_lock()
         self._counters = dict.fromkeys(_COUNTERS.split(), 0)
-        self._fallbacks: deque[dict[str, str | None]] = deque(maxlen=64)
+        # Each with what gives its model, for as long as that lives.
+        self._fallbacks: list[tuple[dict[str, str | None], Callable[[], object]]] = []
 
     def count(self, name: str, amount: int = 1) -> None:
         with self._lock:
@@ -65,14 +68,17 @@ class Stats:
         advice = self.advisers[host](reason) if host in self.advisers else None
         return entry | {"remedy": advice or reason.remedy(host)}
 
-    def record_fallback(self, block: str, reason: Reason, host: str) -> None:
+    def record_fallback(self, block: str, reason: Reason, host: str, model: object = None) -> None:
+        """`model` is anything that lives as long as the block's model."""
         entry = self.describe(block, reason, host)
         with self._lock:
             self._counters["fallbacks"] += 1
-            if entry in self._fallbacks:
-                self._fallbacks.remove(entry)
-            self._fallbacks.append(entry)
+            others = (each for each in self._fallbacks if each[0] != entry)
+            self._fallbacks = [*others, (entry, weakref.ref(self if model is None else model))][-_MAX_FALLBACKS:]
+
+    def forget_fallbacks(self, only_of_deleted_models: bool = False) -> None:
+        with self._lock:
+            self._fallbacks = [each for each in self._fallbacks if only_of_deleted_models and each[1]() is not None]
 
     def fallbacks(self) -> list[dict[str, str | None]]:
-        with self._lock:
-            return list(self._fallbacks)
+        return [entry for entry, _ in self._fallbacks]

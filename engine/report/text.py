@@ -59,20 +59,26 @@ def _limits(state: dict[str, Any], findings: Findings) -> tuple[list[str], list[
     for (reason, pack, remedy), names in blocks.items():
         source = f" It comes from {pack}." if pack else ""
         advice.append(f"{_some(list(dict.fromkeys(names)))}: {reason}.{source} {remedy}".rstrip())
-    states = {(row["model"], row["resolution"]): row["state"] for row, _ in findings.gains}
+    gains = {(row["model"], row["resolution"]): row for row, _ in findings.gains}
     for row in state["shares"]:
-        if (row["model"], row["resolution"]) in states and row["in_graphs"] < _LOW_SHARE:
+        if (row["model"], row["resolution"]) in gains and row["in_graphs"] < _LOW_SHARE:
             outside = f"spends {1 - row['in_graphs']:.0%} of its time outside graphs"
             limits.append(f"{row['model']} at {row['resolution']} {outside}: between blocks or in patches.")
-    in_fp32 = (row for row in state["graphs"] if row["slow_precision"] and (row["model"], row["resolution"]) in states)
+    in_fp32 = (row for row in state["graphs"] if row["slow_precision"] and (row["model"], row["resolution"]) in gains)
     for model in dict.fromkeys(row["model"] for row in in_fp32):
         limits.append(f"{model} runs in fp32 on a GPU, where matmuls take nearly all the time.")
         advice.append(f"Run {model} in fp16 or bf16, if it allows that.")
-    for (model, resolution), verdict in states.items():
-        if verdict in ("tie", "slower"):
+    for (model, resolution), row in gains.items():
+        if row["reload_seconds"]:
+            limits.append(f"{model} at {resolution} had to load its graphs again, because they had been freed.")
+            advice.append("Free the cache only when you need the memory, and not after each image.")
+        elif row["state"] in ("tie", "slower"):
             limits.append(f"Graphs do not speed up {model} at {resolution} on this device.")
             advice.append(f"At {resolution}, {model} can do without Kiln.")
-        elif verdict == "measuring":
+        elif row["state"] == "waiting":
+            limits.append(f"Some graphs for {model} at {resolution} were not ready when it ran.")
+            advice.append("Run it again once they are built.")
+        elif row["state"] == "measuring":
             advice.append("Run it again for a figure.")
     return limits, advice
 

@@ -149,6 +149,7 @@ class Engine:
         self.graphs.forget_failures()
         if retry:
             failures.forget_all()
+            self.stats.forget_fallbacks()
         if loaded:
             gc.collect()
             trim_heap()

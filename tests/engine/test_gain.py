@@ -1,6 +1,7 @@
 """The estimate of the gain, on a clock that only the test moves, and what a benchmark makes of its times."""
 
 import dataclasses
+import random
 from collections import Counter
 from types import SimpleNamespace
 
@@ -9,6 +10,8 @@ import torch
 
 import kiln
 from devkit.toys import DEVICE, Residual, Stack, counted, noise, seeded
+from kiln.engine.compile.supplier import Supplier
+from kiln.engine.options import Options
 from kiln.engine.report import estimate, payoff
 from kiln.engine.report.gain import Gain
 from kiln.engine.report.text import report
@@ -26,6 +29,17 @@ STEPS = 20
 class Wide(Residual):
     def forward(self, x):
         return super().forward(x).sin()
+
+
+class Unheard(Residual):
+    """No cache has its graph."""
+
+    def __init__(self):
+        super().__init__()
+        self.offset = random.SystemRandom().random()
+
+    def forward(self, x):
+        return super().forward(x) + self.offset
 
 
 @pytest.fixture
@@ -129,6 +143,36 @@ def test_no_gain_is_called_that(rig, host, state):
     assert "can do without Kiln" in report(rig.engine.status())
 
 
+def test_a_run_that_loads_freed_graphs_again_counts_that(rig, monkeypatch):
+    graph_for = Supplier.graph_for
+
+    def slowly(*args):
+        rig.now += 100
+        return graph_for(*args)
+
+    monkeypatch.setattr(Supplier, "graph_for", slowly)
+    assert sample(rig).reload_seconds is None and sample(rig).state == "faster"
+    rig.engine.free()
+    gain, text = sample(rig), report(rig.engine.status())
+    assert gain.reload_seconds == 200 and gain.saved_seconds == pytest.approx(5 * STEPS - 203, abs=3)
+    assert "no gain in this run" in str(gain) and "had been freed" in text and "do without" not in text
+    assert sample(rig).state == "faster"
+
+
+@torch.no_grad()
+def test_a_run_with_graphs_still_to_be_built_gives_no_verdict(rig):
+    sample(rig), sample(rig)
+    rig.model = seeded(Stack(*rig.model.blocks, Unheard()))
+    run, x = Runner(Host(), rig.model, Setup(Options(when="background"), engine=rig.engine)), noise(2, 64)
+    for _ in range(STEPS):
+        with run.step("2", x.device):
+            rig.now += 500
+            rig.model(x)
+    summary, text = run.finish(), report(rig.engine.status())
+    assert summary.graph_calls and summary.eager_calls and summary.gain.state == "waiting"
+    assert "Still measuring" in text and "do without" not in text and "outside graphs" not in text
+
+
 def test_auditing_every_call_is_no_gain_and_auditing_none_gives_no_figure(rig, monkeypatch):
     monkeypatch.setenv("KILN_AUDIT", "all")
     assert sample(rig) and sample(rig).state == "slower"
@@ -207,14 +251,18 @@ def test_the_report_follows_a_users_questions_and_its_advice_fits(rig):
     [
         ((10, 10.2, 16), (5, 5.1, 7), "faster"),
         ((10, 10, 10), (9.7, 9.7, 9.7), "tie"),
-        ((10, 12, 14), (9, 10, 11), "tie"),
-        ((9, 10, 11), (10, 12, 14), "tie"),
+        ((10, 12, 14), (9, 10, 11), "measuring"),
+        ((9, 10, 11), (10, 12, 14), "measuring"),
+        ((7, 10, 14), (7, 10, 14), "measuring"),
+        ((14, 14, 14), (10, 10, 15), "measuring"),
+        ((14, 14, 14, 15), (10, 10, 15, 10), "faster"),
         ((5, 5, 5), (6, 6, 6), "slower"),
     ],
 )
-def test_a_benchmark_calls_a_difference_within_noise_a_tie(eager, kiln, verdict):
+def test_a_benchmark_tells_a_tie_from_noise(eager, kiln, verdict):
     assert payoff.verdict(eager, kiln) == verdict
     assert ("after" in payoff.pays_off(eager, kiln, {"a": 1}, 4)) == (verdict == "faster")
+    assert ("cannot tell" in payoff.pays_off(eager, kiln, {"a": 1}, 4)) == (verdict == "measuring")
 
 
 def test_the_payoff_takes_what_the_graphs_cost_when_they_were_built():

@@ -8,6 +8,7 @@ from playwright.sync_api import expect
 
 from devkit import browser, releases, templates
 from devkit.browser import command, press_run
+from devkit.matrix import wide
 from devkit.paths import DEV
 
 pytestmark = [
@@ -100,8 +101,9 @@ def test_both_formats_of_each_template_are_one_workflow(front_end, server):
         assert shape(browser.exported(front_end), schemas) == shape(templates.api(name), schemas), name
 
 
-def test_workflows_of_the_last_release_open_unchanged(front_end, server, tmp_path):
-    folder, schemas = releases.unpack("f59ca35", tmp_path) / "workflows", server.get("/object_info")
+@pytest.mark.parametrize("release", ["bb7f03c", *wide("f59ca35")])
+def test_workflows_of_earlier_releases_open_unchanged(front_end, server, tmp_path, release):
+    folder, schemas = releases.unpack(release, tmp_path) / "workflows", server.get("/object_info")
 
     def ours(workflow):
         kept = ("id", "pos", "size", "widgets_values")

@@ -1,10 +1,11 @@
-"""The four compile nodes' texts in a real browser, on the top level and inside a subgraph."""
+"""The compile nodes' texts and the switch's indicator in a real browser, on the classic canvas and with Nodes 2.0."""
 
 import re
 
 import pytest
+from playwright.sync_api import expect
 
-from devkit import browser, prompts
+from devkit import browser, models, prompts
 from devkit.browser import command, press_run
 from devkit.compiler import until
 from devkit.lab import fresh
@@ -17,6 +18,8 @@ pytestmark = [
     pytest.mark.interpreted,
     pytest.mark.skipif(not browser.chromium(), reason="needs Chromium on the path, or named in CHROMIUM"),
 ]
+
+expect.set_options(timeout=120_000)
 
 KINDS = ["KilnCompileCLIP", "KilnCompileControlNet", "KilnCompileModel", "KilnCompileVAE"]
 RAN = re.compile(r"raphs ran [1-9]\d* of")
@@ -102,6 +105,19 @@ def canvas(front_end, server, request):
     yield Canvas(front_end, server, request.param == "subgraph")
     front_end.screenshot(path=DEV / "screenshots" / f"{request.node.name}.png")
     assert not [stack for stack in errors if "ComfyUI-Kiln" in stack]
+
+
+@pytest.fixture(params=["classic", "Nodes 2.0"])
+def either(front_end, server, request):
+    """A canvas of each kind, with nothing in a subgraph."""
+    errors = []
+    front_end.on("console", lambda message: errors.append(message.text))
+    browser.setting(front_end, "Comfy.VueNodes.Enabled", request.param != "classic")
+    yield Canvas(front_end, server, is_nested=False)
+    front_end.screenshot(path=DEV / "screenshots" / f"{request.node.name}.png")
+    browser.setting(front_end, "Comfy.VueNodes.Enabled", False)
+    server.post("/kiln/auto", {"on": False})
+    assert not [text for text in errors if text.startswith("Kiln")]
 
 
 def image(**values):
@@ -196,3 +212,96 @@ def test_no_claim_outlives_a_bypass_cancel_an_error_free_cache_or_a_background_c
     canvas.open(image(when="background"))
     canvas.run()
     canvas.wait(lambda text: "in the background" not in text and "has ended since" in text)
+
+
+def test_what_is_on_the_screen_follows_undo_the_toolbar_one_output_and_a_closed_subgraph(either):
+    page, prompt = either.page, prompts.sampling("flux", prompts.compile_model(), seed=fresh())
+    for name, source in (("second", "sampler"), ("third", "second")):
+        prompt[name] = prompts.node("KSampler", **prompt["sampler"]["inputs"] | {"latent_image": [source, 0]})
+    prompt["save"]["inputs"]["samples"] = ["third", 0]
+    prompt["other"] = prompts.node("Residue", seed=0)
+    either.open(prompt)
+    compile_model, shown = f"{NODES}.find(n => n.type === 'KilnCompileModel')", page.locator(".kiln-status:visible")
+    page.evaluate(f"{compile_model}.pos = [-500, 0]")
+    either.record()
+    command(page, "Comfy.Canvas.FitView")
+    saved = page.evaluate(f"{compile_model}.serialize().size")
+
+    def run_and_see_all():
+        either.set("KSampler", "seed", fresh())
+        either.server.wait(press_run(page))
+        expect(shown).to_contain_text(re.compile(r"^(?!The run before)(.*raphs ran [1-9]){3}", re.DOTALL))
+        until(lambda: shown.evaluate("element => element.scrollHeight <= element.clientHeight + 1"), 30)
+
+    run_and_see_all()
+    assert page.locator("[data-node-id]").count() or page.evaluate(f"{compile_model}.serialize().size") == saved
+    page.evaluate(f"{compile_model}.pos = [-500, 40]")
+    either.record()
+    command(page, "Comfy.Undo")
+    run_and_see_all()
+
+    page.evaluate(f"app.canvas.selectItems([{NODES}.find(n => n.type === 'Residue')])")
+    with page.expect_response(lambda response: response.url.endswith("/prompt") and response.request.post_data) as sent:
+        command(page, "Comfy.QueueSelectedOutputNodes")
+    either.server.wait(sent.value.json()["prompt_id"])
+    expect(shown).to_contain_text(re.compile("^The run before this one.*raphs ran", re.DOTALL))
+
+    page.evaluate(f"app.canvas.selectItems([{compile_model}])")
+    for text in (re.compile("^$"), RAN):
+        page.get_by_test_id("bypass-button").click()
+        expect(page.locator(".kiln-status")).to_have_text(text)
+
+    command(page, "Comfy.Graph.ConvertToSubgraph")
+    either.set("KSampler", "seed", fresh())
+    either.server.wait(press_run(page))
+    badges = "app.rootGraph.nodes.find(node => node.subgraph).badges.map(badge => badge.text).join()"
+    until(lambda: "Kiln: " in page.evaluate(badges), 30)
+    if page.locator("[data-node-id]").count():
+        expect(page.locator("[data-node-id]", has_text="Kiln: ")).to_have_count(1)
+    assert "Kiln: " not in page.evaluate("JSON.stringify(app.rootGraph.serialize())")
+
+
+@pytest.mark.parametrize("size", ["small", *wide("unedited")])
+def test_the_switch_in_settings_speeds_up_the_hosts_default_workflow(either, size):
+    page, server, indicator = either.page, either.server, either.page.locator(".kiln-indicator")
+    command(page, "Comfy.NewBlankWorkflow")
+    command(page, "Comfy.LoadDefaultWorkflow")
+    either.set("CheckpointLoaderSimple", "ckpt_name", models.checkpoint_file("sd15").name)
+    for kind, name, value in [
+        ("KSampler", "steps", 3),
+        *(("EmptyLatentImage", side, 64) for side in ("width", "height")),
+    ]:
+        if size == "small":
+            either.set(kind, name, value)
+    either.set("KSampler", "seed", fresh())
+    server.post("/kiln/free", {"scope": "memory and disk"})
+    expect(indicator).to_have_count(0)
+
+    command(page, "Comfy.ShowSettingsDialog")
+    page.get_by_role("dialog").get_by_text("Kiln", exact=True).click()
+    page.locator('[id="Kiln.Auto.on"] input, input[id="Kiln.Auto.on"]').click()
+    expect(indicator).to_have_text("Kiln: on")
+    page.screenshot(path=DEV / "screenshots" / "settings.png")
+    page.keyboard.press("Escape")
+    server.wait(press_run(page))
+    expect(indicator).to_have_text("Kiln: ready for the next run")
+    for _ in range(2):
+        entry = server.wait(press_run(page))
+    expect(indicator).to_have_text(re.compile("Kiln: (.*x as fast|no gain|slower)"))
+    expect(indicator).to_have_text(f"Kiln: {server.status()['auto']['latest']['brief']}")
+    (file,) = server.files(entry, "images")
+    assert b"KSampler" in file.read_bytes() and not re.search(
+        rb"(?i)kiln(?!-)", file.read_bytes().partition(b"IDAT")[0]
+    )
+
+    indicator.click()
+    expect(page.locator(".kiln-report")).to_contain_text(re.compile("Estimate: .*raphs ran [1-9]", re.DOTALL))
+    page.screenshot(path=DEV / "screenshots" / "indicator.png")
+    page.get_by_text("Free memory", exact=True).click()
+    expect(page.locator(".kiln-report")).to_contain_text("No graphs are loaded")
+    expect(indicator).to_have_text("Kiln: on")
+
+    # As from another page.
+    server.post("/kiln/auto", {"on": False})
+    expect(indicator).to_have_count(0)
+    assert page.evaluate("app.extensionManager.setting.get('Kiln.Auto.on')") is False

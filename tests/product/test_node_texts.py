@@ -7,6 +7,7 @@ import pytest
 from devkit import prompts
 from devkit.events import progress_texts
 from devkit.lab import fresh
+from devkit.meter import relative_error
 from devkit.server import PromptError
 
 PARTS = ("model", "vae", "clip", "control")
@@ -64,6 +65,24 @@ def test_two_equal_nodes_each_show_their_own_sampler(server):
     prompt["second"]["inputs"]["steps"] = 3
     calls = {name: re.findall(r"raphs ran (\d+)", text) for name, text in texts(server, prompt).items()}
     assert int(*calls["twin"]) == 3 * int(*calls["model_1"]) > 0
+
+
+@pytest.mark.parametrize(("on_first", "model_seed"), [(False, 1), (True, 1), (False, 0)])
+def test_the_second_model_of_a_guider_runs_in_graphs_and_has_its_own_text(server, on_first, model_seed):
+    values = {"seed": fresh(), "model_seed": model_seed}
+    prompt = prompts.two_models([prompts.compile_model()] * on_first, [prompts.compile_model()], **values)
+    entry = server.run(prompt | {"report": prompts.node("KilnReport", after=["sampler", 0])})
+    shown = texts(server)
+    assert len(RAN.findall(shown["model_1_b"])) == 1 and "`after`" not in shown["report"]
+    assert len(RAN.findall(shown.get("model_1", ""))) == on_first
+    assert 0 < relative_error(server.latent(entry), server.latent(server.run(prompts.two_models(**values)))) < 1e-4
+
+
+def test_a_model_that_no_sampler_has_called_is_not_blamed_on_the_wiring(server):
+    prompt = prompts.two_models(second=[prompts.compile_model()], seed=fresh())
+    prompt["guider"]["inputs"]["cfg"] = 1.0
+    shown = texts(server, prompt | {"report": prompts.node("KilnReport", after=["sampler", 0])})["report"]
+    assert "has had no model to run" in shown and "`after`" not in shown
 
 
 def test_a_node_that_no_longer_feeds_the_sampler_shows_nothing(server):

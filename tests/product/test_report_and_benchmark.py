@@ -42,6 +42,8 @@ def test_report_names_a_fallback_and_its_remedy():
     with torch.no_grad():
         kiln.compile_module(model)(torch.zeros(2, 4))
     assert re.search(r"halve, which cannot be traced, .* That code works, .* As a last resort", kiln.report())
+    kiln.free_cache()
+    assert not kiln.status()["fallbacks"]
 
 
 @pytest.mark.parametrize("chain", [[], [prompts.compile_model()]], ids=["plain", "compiled"])
@@ -61,12 +63,39 @@ def test_benchmark_times_eager_against_kiln(server, chain):
     assert figure(r"Speed-up: (\S+)x") == pytest.approx(eager / kiln, rel=0.02, abs=0.01)
     # Zero would mean that both sides ran the same code.
     assert 0 < figure(r"Difference in the latent: (\S+)") < 1e-4
-    assert calls and f"Graphs ran {calls} of " in text
+    # The int8 side makes one run, which shows that this model is too small for it.
+    runs = 1 + figure(r"median of (\d+)")
+    assert 0 < figure(r"Graphs ran (\d+) of ") == calls * runs / (runs + 1) and "int8: no gain" in text
     assert "peak memory" in text and "Compiling pays off" in text
     # A second one finds the graphs built, and still counts what they cost.
     again = text_of(server, prompt, "save")
     (cost,) = {re.search(r"Compile time: (\S+ \w+) for [1-9]", each)[1] for each in (text, again)}
     assert float(cost.split()[0]) > 0 and "already paid" in again
+
+
+@pytest.mark.interpreted
+def test_benchmark_sets_int8_against_exact_and_eager_on_one_seed(host, monkeypatch):
+    import torch
+
+    from devkit import int8
+    from devkit.models import load_case
+    from devkit.models.checks import counting
+    from kiln.engine.hosts.comfy import benchmark, sampling
+    from kiln.engine.hosts.comfy.display import Display
+
+    monkeypatch.setattr(benchmark, "_MAX_ROUNDS", 1)
+    case = load_case("flux")
+    inputs = case.model, case.conditioning(), None
+    with int8.winning(), torch.inference_mode(), counting() as done:
+        text, image = benchmark.run(*inputs, {"samples": case.latent(192)}, 1, 5, None, Display())
+        seeded = benchmark._image(case.model, None, sampling.sample(*inputs, case.latent(192), 1, seed=5))
+    eager, exact, in_int8 = image.chunk(3, dim=2)
+    assert done.graph_calls and not done.eager_calls and torch.equal(eager, seeded)
+    assert re.search(r"int8: [1-9]\d* of \d+ blocks run in eight bits", text), text
+    assert all(f"int8 against {name}: " in text for name in ("Eager", "Kiln")) and "Kiln int8: " in text
+    error = (in_int8 - eager).square().mean()
+    assert eager.shape == (1, 24, 24, 3) and 100 * (exact - eager).square().mean() < error < 1e-3
+    assert f"Kiln int8 {-10 * error.log10():.1f} dB" in text
 
 
 @pytest.mark.interpreted

@@ -161,6 +161,9 @@ def test_background_leaves_a_block_to_the_host_until_its_graph_is_ready(lab, tmp
         # A workflow that ends in Free Cache must get its graphs too.
         lab.run(flux(when="background") | {"free": prompts.node("KilnFreeCache", value=["sampler", 0])})
         assert lab.status()["compiling"] == 1
+        # And one without Kiln must not end the build.
+        lab.run(prompts.without(flux(), "model_1"))
+        assert lab.status()["compiling"] == 1
 
         # The graph becomes ready in the middle of this run.
         before, prompt_id = lab.counters(), lab.queue(paused_run(step=2))
@@ -178,6 +181,27 @@ def test_background_leaves_a_block_to_the_host_until_its_graph_is_ready(lab, tmp
         assert not worker.is_running() and lab.status()["graphs"] == []
         # With every graph on disk there is nothing to wait for.
         assert not lab.compiled(flux(when="background")).rose["compiles"]
+
+
+def test_texts_follow_a_background_build_and_saving_waits_for_it(lab, tmp_path):
+    def shown():
+        return lab.get("/kiln/texts?client_id=devkit")[-1]["nodes"]
+
+    with one_graph_short(lab, tmp_path) as compiler:
+        compiler.hang()
+        lab.run(flux(when="background") | {"report": prompts.node("KilnReport", after=["sampler", 0])})
+        assert shown()["model_1"]["brief"] == "building 1 graph" and "Still measuring" in shown()["report"]["text"]
+        (worker,) = until(lambda: workers_of(lab.pid))
+        worker.kill()
+        until(lambda: shown()["model_1"]["brief"] == "a build failed")
+        assert all("has failed" in each["text"] and "later run" not in each["text"] for each in shown().values())
+
+        store = prompts.node("KilnSaveGraph", model=["model_1", 0], name="waited", after=["sampler", 0])
+        prompt_id = lab.queue(flux(when="background") | {"store": store})
+        until(lambda: shown().get("store", {}).get("busy"))
+        compiler.work()
+        assert lab.wait(prompt_id)["outputs"]["store"]["text"][0].endswith(" graphs to waited.safetensors.")
+        assert shown()["model_1"]["brief"] == "ready for the next run"
 
 
 def test_a_background_job_that_fails_never_makes_a_run_wait(lab, tmp_path):

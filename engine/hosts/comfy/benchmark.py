@@ -1,6 +1,7 @@
 """Eager against Kiln on the user's own model and device."""
 
 import dataclasses
+import itertools
 import math
 import statistics
 import time
@@ -14,11 +15,11 @@ from ...report import payoff
 from ...report.peak_memory import PeakMemory
 from ...report.summary import Summary
 from ...runtime.engine import DEFAULT
+from . import lifecycle, sampling
 from . import model as kiln_model
-from . import sampling
 from .display import Display
 
-_ROUNDS = 3
+_ROUNDS, _MAX_ROUNDS = 3, 9
 _EAGER, _EXACT, _INT8 = "Eager", "Kiln", "Kiln int8"
 
 
@@ -37,12 +38,16 @@ def run(
     peaks: dict[str, int] = {}
     results: dict[str, torch.Tensor] = {}
     # The first round loads the model and compiles, so it is not part of the step time.
-    for number in range(1 + _ROUNDS):
+    for number in range(1 + _MAX_ROUNDS):
+        pairs = itertools.combinations((seconds[name] for name in models), 2)
+        if number > _ROUNDS and all(payoff.verdict(*pair) != "measuring" for pair in pairs):
+            break
+        total = f"of {1 + _ROUNDS}" if number <= _ROUNDS else f"of up to {1 + _MAX_ROUNDS}, because the times vary"
         for name, model in list(models.items()):
-            display.busy(f"Timing {name}, round {number + 1} of {1 + _ROUNDS}")
+            display.busy(f"Timing {name}, round {number + 1} {total}")
             DEFAULT.empty_pool()
             comfy.model_management.soft_empty_cache()
-            with PeakMemory(DEFAULT.backend(patcher.load_device).memory_reader()) as peak:
+            with PeakMemory(DEFAULT.backend(patcher.load_device).memory_reader()) as peak, lifecycle.switch.suspended():
                 start = time.perf_counter()
                 results[name] = sampling.sample(model, positive, negative, empty, steps, seed).cpu()
                 seconds[name] += [time.perf_counter() - start] * bool(number)
@@ -66,10 +71,10 @@ def run(
 
 
 def _speed_up(before: list[float], after: list[float], has_graphs: bool = True) -> str:
-    tie = ", a tie within the noise" if payoff.verdict(before, after) == "tie" or not has_graphs else ""
-    return (
-        f"{statistics.median(before) / statistics.median(after):.2f}x (median of {len(after)} interleaved rounds){tie}"
-    )
+    doubts = {"tie": ", a tie within the noise", "measuring": ", but the times vary too much to tell"}
+    doubt = doubts.get(payoff.verdict(before, after) if has_graphs else "tie", "")
+    ratio = statistics.median(before) / statistics.median(after)
+    return f"{ratio:.2f}x (median of {len(after)} interleaved rounds){doubt}"
 
 
 def _exact_lines(eager: list[float], kiln: list[float], summaries: list[Summary], steps: int) -> list[str]:

@@ -9,10 +9,9 @@ from typing import Any, ParamSpec, TypeVar
 from ... import forks
 from ...report.stats import log
 from . import contract, workflow
-from .board import Board, Message
+from .board import STOPPED, SWITCH, Board, Message
 
 _KEPT = 256
-STOPPED = "It was stopped before it had finished."
 _CLEARED = "Kiln's cache has been freed."
 
 Arguments = ParamSpec("Arguments")
@@ -43,7 +42,7 @@ def send(event: str, data: dict[str, Any], client_id: str | None) -> None:
         server().send_sync(event, data, client_id)
 
 
-def _executing() -> str | None:
+def executing_node() -> str | None:
     """The context is not handed on to the threads that a node starts."""
     context = contract.find("comfy_execution.utils:get_executing_context", lambda: None)()
     return getattr(context, "node_id", None) or getattr(server(), "last_node_id", None)
@@ -57,10 +56,10 @@ class Boards:
         self._at_end: list[Callable[[], None]] = []
 
     @harmless
-    def begin(self, prompt_id: str, client_id: str | None, prompt: workflow.Prompt) -> None:
+    def begin(self, prompt_id: str, client_id: str | None, prompt: workflow.Prompt, is_auto: bool = False) -> None:
         self.end()
         with self._lock:
-            board = self.running = Board(prompt_id, client_id, prompt)
+            board = self.running = Board(prompt_id, client_id, prompt, is_auto)
             board.inherit(reversed(self._kept))
             # A prompt without Kiln matters only as the end of an earlier one's texts.
             if board.cards or any(each.cards and each.client_id == client_id for each in self._kept):
@@ -77,11 +76,11 @@ class Boards:
                 return
             unfinished = [owner for owner, card in board.cards.items() if card.progress]
             for owner in unfinished:
-                board.add(owner, Message(STOPPED, is_finished=False), _executing())
+                board.add(owner, Message(STOPPED, is_finished=False), executing_node())
             self.running = None
             board.end()
             if board.cards:
-                self._publish(board, unfinished)
+                self._publish(board, unfinished + board.rewrite())
 
     def at_end(self, call: Callable[[], None]) -> None:
         if self.running:
@@ -96,7 +95,7 @@ class Boards:
     def add(self, signature: str, entry: Message, executing: str | None = None) -> None:
         with self._lock:
             if board := self.running:
-                executing = executing or _executing()
+                executing = executing or executing_node()
                 for owner in (owners := board.owners(signature, executing)):
                     board.add(owner, entry, executing)
                 self._publish(board, owners)
@@ -104,17 +103,18 @@ class Boards:
     def progress(self, signature: str, text: str) -> None:
         with self._lock:
             if board := self.running:
-                for owner in (owners := board.owners(signature, _executing())):
+                for owner in (owners := board.owners(signature, executing_node())):
                     board.cards[owner].progress = text
                 self._publish(board, owners)
 
-    def reword(self, entry: Message, text: str) -> None:
+    @harmless
+    def refresh(self, entry: Message) -> None:
+        """When what it tells of has changed."""
         with self._lock:
-            entry.text = text
             for board in self._kept:
                 cards = board.cards.items()
                 if owners := [owner for owner, card in cards if any(each[0] is entry for each in card.entries)]:
-                    self._publish(board, owners)
+                    self._publish(board, owners + board.rewrite())
 
     @harmless
     def freed(self) -> None:
@@ -136,6 +136,17 @@ class Boards:
     def snapshots(self, client_id: str) -> list[dict[str, Any]]:
         with self._lock:
             return [board.snapshot() for board in self._kept if board.client_id == client_id]
+
+    def find(self, prompt_id: str) -> Board | None:
+        with self._lock:
+            return next((board for board in reversed(self._kept) if board.prompt_id == prompt_id), None)
+
+    def of_switch(self) -> dict[str, Any]:
+        """What the indicator shows, for the latest prompt of any client."""
+        with self._lock:
+            ours = [board for board in self._kept if SWITCH in board.cards]
+            latest = ours[-1].message(SWITCH) | {"brief": ours[-1].briefly(SWITCH)} if ours else None
+            return {"building": len(set().union(*(board.builds(SWITCH) for board in ours))), "latest": latest}
 
 
 boards = Boards()

@@ -132,8 +132,24 @@ MODEL = Feature(
         "comfy.patcher_extension:WrappersMP.OUTER_SAMPLE": None,
         "comfy.patcher_extension:WrappersMP.PREPARE_SAMPLING": None,
         "comfy.patcher_extension:WrappersMP.APPLY_MODEL": None,
+        f"{_PATCHER}.add_callback_with_key": "self, call_type, key, callback",
+        f"{_PATCHER}.remove_callbacks_with_key": "self, call_type, key",
+        "comfy.patcher_extension:CallbacksMP.ON_PRE_RUN": None,
+        "comfy.patcher_extension:CallbacksMP.ON_CLEANUP": None,
     },
     {_of_a_patcher: "load_device"},
+)
+
+SWITCH = Feature(
+    "only models with a compile node use Kiln",
+    {
+        f"{_PATCHER}.pre_run": "self",
+        f"{_PATCHER}.cleanup": "self",
+        "comfy.model_base:BaseModel.apply_model": "self, x, t, c_concat, c_crossattn, control, transformer_options",
+        "comfy.sampler_helpers:prepare_sampling": "model, noise_shape, conds",
+        "execution:PromptQueue.set_flag": "self, name, data",
+        "execution:PromptQueue.get_flags": "self, reset=",
+    },
 )
 
 _MARKS = {f"{_PATCHER}.clone": "self", f"{_PATCHER}.set_attachments": "self, key, attachment"}
@@ -272,7 +288,7 @@ NODES = Feature(
 
 FEATURES = (
     NODES, START_UP, BLOCKS, DYNAMIC_VRAM, MODEL, VAE, CLIP, CONTROL_NET, ATTENTION, ROOM, SAMPLING, PROMPTS, FILES,
-    STATUS,
+    STATUS, SWITCH,
 )  # fmt: skip
 
 

@@ -1,6 +1,5 @@
 """Tells the user what a Kiln node is doing: on the node, and once for each run in the log."""
 
-import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -8,13 +7,11 @@ from typing import TYPE_CHECKING, Any
 from ...report.stats import log
 from ...report.summary import Summary
 from . import contract
-from .board import Message
-from .boards import STOPPED, boards, harmless, send, server
+from .board import STOPPED, Message
+from .boards import boards, harmless, send, server
 
 if TYPE_CHECKING:
     from ...runtime.runner import Runner
-
-_BUILT = "The compiler has ended since, and the next run uses the graphs that it has built."
 
 
 @dataclass(frozen=True)
@@ -28,6 +25,8 @@ class Display:
     notes: tuple[str, ...] = ()
     # For a node that samples by itself, and is given each summary in place of showing it.
     collect: Callable[[Summary], None] | None = None
+    # The node whose work it tells of, if that may have ended by then.
+    source: str | None = None
 
     @classmethod
     def of(cls, node_id: str | None, *notes: str) -> "Display":
@@ -36,9 +35,10 @@ class Display:
         return cls(board.signature(node_id), None, notes) if board else cls(None, node_id, notes)
 
     @harmless
-    def show(self, text: str) -> None:
+    def show(self, text: str, **details: Any) -> None:
+        """`details` are a Message's."""
         if self.signature:
-            boards.add(self.signature, Message(text))
+            boards.add(self.signature, Message(text, **details), self.source)
         elif self.node_id is not None:
             send("kiln.status", {"node": self.node_id, "text": text}, getattr(server(), "client_id", None))
 
@@ -60,28 +60,21 @@ class Display:
     def progress(self, number: int, total: int) -> None:
         self.busy(f"Compiling graph {number} of {total}")
 
-    def finish(self, name: str, run: "Runner", is_finished: bool = True) -> None:
-        self._tell(name, run, run.finish(), is_finished)
+    def finish(self, name: str, run: "Runner", is_finished: bool, model: int) -> None:
+        self._tell(name, run, run.finish(), is_finished, model)
 
     @harmless
-    def _tell(self, name: str, run: "Runner", summary: Summary, is_finished: bool) -> None:
+    def _tell(self, name: str, run: "Runner", summary: Summary, is_finished: bool, model: int) -> None:
         changes = contract.problems(contract.ATTENTION, contract.ROOM, *([contract.PROMPTS] if server() else []))
         remarks = (*self.notes, *changes, *[STOPPED] * (not is_finished))
-        entry = Message(" ".join((str(summary), *remarks)), summary, is_finished)
+        entry = Message(" ".join(remarks), summary, is_finished, model)
         run.engine.stats.runs.append(f"{name}: {entry.text}")
         log.info("Kiln: %s: %s", name, entry.text)
         if self.collect:
             self.collect(summary)
         elif self.signature:
-            boards.add(self.signature, entry)
+            boards.add(self.signature, entry, self.source)
             for ended in summary.background:
-                ended.add_done_callback(lambda _: _follow(entry, summary, remarks))
+                ended.add_done_callback(lambda _: boards.refresh(entry))
         else:
             self.show(f"{entry.text}\n{entry.gain}" if entry.gain else entry.text)
-
-
-@harmless
-def _follow(entry: Message, summary: Summary, remarks: tuple[str, ...]) -> None:
-    if all(ended.done() for ended in summary.background):
-        past = dataclasses.replace(summary, background=[])
-        boards.reword(entry, " ".join((str(past), _BUILT, *remarks)))

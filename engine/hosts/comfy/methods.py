@@ -55,8 +55,8 @@ def _family(base: Any) -> Iterator[type]:
         yield from _family(subclass)
 
 
-def _host_classes() -> list[tuple[type, Wrappers]]:
-    bases = ((contract.find(name), wrappers) for name, wrappers in _BASES.items())
+def _host_classes(names: Mapping[str, Wrappers]) -> list[tuple[type, Wrappers]]:
+    bases = ((contract.find(name), wrappers) for name, wrappers in names.items())
     return [(kind, wrappers) for base, wrappers in bases if base for kind in _family(base)]
 
 
@@ -83,14 +83,14 @@ def wrap(kind: type, wrappers: Wrappers) -> bool:
     return bool(found)
 
 
-def watch() -> None:
-    for kind, wrappers in _host_classes():
+def watch(bases: Mapping[str, Wrappers] = _BASES) -> None:
+    for kind, wrappers in _host_classes(bases):
         wrap(kind, wrappers)
 
 
-def unwatch() -> None:
+def unwatch(bases: Mapping[str, Wrappers] = _BASES) -> None:
     """If another pack has wrapped a wrapper since, it has to stay. It then finds no mark."""
-    for kind, wrappers in _host_classes():
+    for kind, wrappers in _host_classes(bases):
         for base, name, method in _methods(kind, wrappers):
             if vars(method).get("kiln") is method:
                 setattr(base, name, method.__wrapped__)

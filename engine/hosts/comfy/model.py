@@ -1,4 +1,4 @@
-"""Puts Kiln on a ModelPatcher. It adds three wrappers and leaves nothing on the model, which clones share."""
+"""Puts Kiln on a ModelPatcher. It adds wrappers and callbacks, and leaves nothing on the model, which clones share."""
 
 import dataclasses
 import functools
@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from comfy.patcher_extension import WrappersMP
+from comfy.patcher_extension import CallbacksMP, WrappersMP
 
 from ...errors import CompileError
 from ...report.stats import log
@@ -14,11 +14,11 @@ from ...runtime import boundary
 from ...runtime.engine import Setup
 from ...runtime.run import record_failure
 from ...runtime.runner import Runner
-from . import advice, block_room, room, scopes
+from . import advice, block_room, model_calls, room, scopes
 from .display import Display
 from .host import HOST
+from .model_calls import KEY
 
-_KEY = "kiln"
 # A call's resolution and device.
 Place = tuple[str, torch.device]
 NOT_A_MODEL = "holds no diffusion model that takes ComfyUI's patches"
@@ -59,7 +59,7 @@ class Runners:
     def finish(self, is_finished: bool = True, name: str = "") -> None:
         display = dataclasses.replace(self._display, notes=(*self._display.notes, *self._failures))
         for root, run in self._runs.items():
-            display.finish(name or type(root).__name__, run, is_finished)
+            display.finish(name or type(root).__name__, run, is_finished, id(root))
         if self._failures and not self._runs:
             log.warning("Kiln: %s", text := " ".join(self._failures))
             display.show(text)
@@ -80,7 +80,18 @@ class ModelWrapper:
             is_finished = True
             return result
         finally:
-            runs, self._runs = self._runs, None
+            self._finish(is_finished)
+
+    def pre_run(self, patcher: Any) -> None:
+        """For a model whose wrappers the sampler does not call: a guider's second, or one that has no node."""
+        model_calls.end(patcher.model)
+        if self._runs is None:
+            self._runs = Runners(self.setup, self.display)
+            model_calls.begin(patcher, self.apply_model, self._finish)
+
+    def _finish(self, is_finished: bool) -> None:
+        runs, self._runs = self._runs, None
+        if runs is not None:
             boundary.harmlessly(runs.finish, is_finished)
 
     def apply_model(self, executor: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -116,18 +127,22 @@ def patch(patcher: Any, setup: Setup, display: Display) -> Any:
     """Patches in place, replacing an earlier Kiln patch, and returns the patcher."""
     wrapper = ModelWrapper(setup, display)
     unpatch(patcher)
-    patcher.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, _KEY, wrapper.sample)
-    patcher.add_wrapper_with_key(WrappersMP.PREPARE_SAMPLING, _KEY, block_room.prepare_sampling)
-    patcher.add_wrapper_with_key(WrappersMP.APPLY_MODEL, _KEY, wrapper.apply_model)
+    patcher.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, KEY, wrapper.sample)
+    patcher.add_wrapper_with_key(WrappersMP.PREPARE_SAMPLING, KEY, block_room.prepare_sampling)
+    patcher.add_wrapper_with_key(WrappersMP.APPLY_MODEL, KEY, wrapper.apply_model)
+    patcher.add_callback_with_key(CallbacksMP.ON_PRE_RUN, KEY, wrapper.pre_run)
+    patcher.add_callback_with_key(CallbacksMP.ON_CLEANUP, KEY, model_calls.cleanup)
     return patcher
 
 
 def unpatch(patcher: Any) -> Any:
     for kind in (WrappersMP.OUTER_SAMPLE, WrappersMP.PREPARE_SAMPLING, WrappersMP.APPLY_MODEL):
-        patcher.remove_wrappers_with_key(kind, _KEY)
+        patcher.remove_wrappers_with_key(kind, KEY)
+    for kind in (CallbacksMP.ON_PRE_RUN, CallbacksMP.ON_CLEANUP):
+        patcher.remove_callbacks_with_key(kind, KEY)
     return patcher
 
 
 def wrapper_of(patcher: Any) -> ModelWrapper | None:
-    found = patcher.get_wrappers(WrappersMP.APPLY_MODEL, _KEY)
+    found = patcher.get_wrappers(WrappersMP.APPLY_MODEL, KEY)
     return found[-1].__self__ if found else None
