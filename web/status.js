@@ -34,7 +34,7 @@ function addStatus(node) {
     hideOnZoom: false,
     getValue: () => element.textContent,
     setValue: () => {}, // the front end would put back the text of another workflow's node of the same id
-    getMinHeight: () => (isReport ? 200 : 70), // more would resize the nodes of saved workflows
+    getMinHeight: () => (isReport ? 200 : 46), // more would resize the nodes of saved workflows
   });
   widget.serialize = false; // and out of the saved workflow
   const [width, height] = node.computeSize();
