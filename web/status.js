@@ -20,6 +20,8 @@ const badges = new WeakMap();
 
 const statusOf = (node) => node?.widgets?.find((widget) => widget.name === WIDGET);
 const growthOf = (node) => (grown.get(node)?.height === node.size[1] ? grown.get(node).by : 0);
+const inNodes2 = (node, selector) =>
+  node.graph === app.canvas.graph && document.querySelector(`[data-node-id="${CSS.escape(node.id)}"] ${selector}`);
 
 function addStatus(node) {
   const element = document.createElement("div");
@@ -72,23 +74,30 @@ function showOnNode(node, copies) {
   const { element } = statusOf(node);
   // Setting an equal text would drop the user's selection.
   if (element.textContent !== texts.join("\n\n")) element.textContent = texts.join("\n\n");
-  if (node.graph !== app.canvas.graph) return;
   // After an undo or a change of tab, Nodes 2.0 keeps showing the element of the node that had this id before.
-  const shown = document.querySelector(`[data-node-id="${CSS.escape(String(node.id))}"] .kiln-status`);
+  const shown = inNodes2(node, ".kiln-status");
   if (shown && shown !== element) shown.replaceWith(element);
   fit(node, element);
 }
 
+// Nodes 2.0 reads a node's badges only once, so there it is an element.
 function showOnSubgraph(node, cards) {
-  const text = cards.find(({ busy }) => busy)?.brief ?? cards.find(({ brief }) => brief)?.brief ?? "";
-  const old = badges.get(node);
-  if ((old?.text ?? "") === text || !node.badges) return;
-  const badge = text && new window.LGraphBadge({ text: `Kiln: ${text}` });
-  badges.set(node, { text, badge });
-  const oldValue = node.badges;
-  node.badges = [...oldValue.filter((each) => each !== old?.badge), ...(badge ? [badge] : [])];
-  node.graph.trigger("node:property:changed", { nodeId: node.id, property: "badges", oldValue, newValue: node.badges });
-  node.setDirtyCanvas(true, true);
+  const brief = (cards.find(({ busy }) => busy) ?? cards.find((card) => card.brief))?.brief;
+  const text = brief ? `Kiln: ${brief}` : "";
+  if (text && !badges.has(node)) {
+    node.badges.push(() => new window.LGraphBadge({ text: window.LiteGraph.vueNodesMode ? "" : badges.get(node) }));
+  }
+  if ((badges.get(node) ?? "") !== text) {
+    badges.set(node, text);
+    node.setDirtyCanvas(true, true);
+  }
+  const body = text && inNodes2(node, '[data-testid^="node-body"]');
+  if (!body) return undefined;
+  const line = body.querySelector(".kiln-badge") ?? body.appendChild(document.createElement("div"));
+  if (line.textContent !== text) {
+    Object.assign(line, { className: "kiln-badge", textContent: text }).style.cssText = "font-size: 12px; padding: 0 12px";
+  }
+  return line;
 }
 
 // Inside subgraphs an id is a path, as in "12:5". The copies of a subgraph share its nodes.
@@ -110,7 +119,8 @@ function render() {
   try {
     const [found, cardOf] = [new Map(), textsOfActiveWorkflow()];
     const cards = collect(app.rootGraph ?? app.graph, "", true, cardOf, found);
-    found.forEach((copies, node) => (node.subgraph ? showOnSubgraph : showOnNode)(node, copies));
+    const lines = [...found].map(([node, copies]) => (node.subgraph ? showOnSubgraph : showOnNode)(node, copies));
+    document.querySelectorAll(".kiln-badge").forEach((line) => lines.includes(line) || line.remove());
     showIndicator(cardOf, cards);
   } catch (error) {
     console.error("Kiln could not show its status", error);

@@ -1,16 +1,18 @@
 """The compile nodes' texts and the switch's indicator in a real browser, on the classic canvas and with Nodes 2.0."""
 
+import json
 import re
 
 import pytest
 from playwright.sync_api import expect
 
-from devkit import browser, models, prompts
+from devkit import browser, prompts, templates
 from devkit.browser import command, press_run
 from devkit.compiler import until
 from devkit.lab import fresh
 from devkit.matrix import wide
 from devkit.paths import DEV
+from devkit.template_files import SHALLOW
 
 pytestmark = [
     pytest.mark.browser,
@@ -19,23 +21,31 @@ pytestmark = [
     pytest.mark.skipif(not browser.chromium(), reason="needs Chromium on the path, or named in CHROMIUM"),
 ]
 
-expect.set_options(timeout=120_000)
+expect.set_options(timeout=30_000)
 
 KINDS = ["KilnCompileCLIP", "KilnCompileControlNet", "KilnCompileModel", "KilnCompileVAE"]
 RAN = re.compile(r"raphs ran [1-9]\d* of")
 NODES = "[app.rootGraph, ...app.rootGraph.nodes.flatMap(node => node.subgraph ?? [])].flatMap(graph => graph.nodes)"
+FLUX_FILES = {
+    "unet_name": "flux1-dev.safetensors",
+    "clip_name1": "clip_l.safetensors",
+    "clip_name2": "t5xxl_fp8_e4m3fn_scaled.safetensors",
+    "vae_name": "ae.safetensors",
+}
 MARKUP = "<img src=x onerror=document.title=1><b>bold</b>"
 
 
 @pytest.fixture(scope="module")
 def server(start_module_server, tmp_path_factory):
     # A cache of its own, which a test empties.
-    return start_module_server(env={"KILN_CACHE_DIR": str(tmp_path_factory.mktemp("cache"))})
+    return start_module_server(
+        env={"KILN_CACHE_DIR": str(tmp_path_factory.mktemp("cache"))}, packs={"shallow": SHALLOW}
+    )
 
 
 @pytest.fixture(scope="module")
 def front_end(server):
-    prompts.all_parts()
+    prompts.all_parts(), [templates.small_value("", name) for name in FLUX_FILES.values()]
     with browser.front_end(server, restores_tabs=True) as page:
         yield page
 
@@ -73,8 +83,8 @@ class Canvas:
         self.wait_for_tab(name)
 
     def set(self, kind, name, value):
-        script = f"""([kind, name, value]) => {NODES}.filter(node => node.type === kind)
-            .forEach(node => node.widgets.filter(w => w.name === name).forEach(w => (w.value = value)))"""
+        script = f"""([kind, name, value]) => {NODES}.filter(node => !kind || node.type === kind)
+            .forEach(node => node.widgets?.filter(w => w.name === name).forEach(w => (w.value = value)))"""
         self.page.evaluate(script, [kind, name, value])
         self.record()
 
@@ -222,7 +232,7 @@ def test_what_is_on_the_screen_follows_undo_the_toolbar_one_output_and_a_closed_
     prompt["other"] = prompts.node("Residue", seed=0)
     either.open(prompt)
     compile_model, shown = f"{NODES}.find(n => n.type === 'KilnCompileModel')", page.locator(".kiln-status:visible")
-    page.evaluate(f"{compile_model}.pos = [-500, 0]")
+    page.evaluate(f"{compile_model}.pos = [700, 620]")
     either.record()
     command(page, "Comfy.Canvas.FitView")
     saved = page.evaluate(f"{compile_model}.serialize().size")
@@ -235,7 +245,7 @@ def test_what_is_on_the_screen_follows_undo_the_toolbar_one_output_and_a_closed_
 
     run_and_see_all()
     assert page.locator("[data-node-id]").count() or page.evaluate(f"{compile_model}.serialize().size") == saved
-    page.evaluate(f"{compile_model}.pos = [-500, 40]")
+    page.evaluate(f"{compile_model}.pos = [740, 620]")
     either.record()
     command(page, "Comfy.Undo")
     run_and_see_all()
@@ -254,26 +264,27 @@ def test_what_is_on_the_screen_follows_undo_the_toolbar_one_output_and_a_closed_
     command(page, "Comfy.Graph.ConvertToSubgraph")
     either.set("KSampler", "seed", fresh())
     either.server.wait(press_run(page))
-    badges = "app.rootGraph.nodes.find(node => node.subgraph).badges.map(badge => badge.text).join()"
-    until(lambda: "Kiln: " in page.evaluate(badges), 30)
-    if page.locator("[data-node-id]").count():
-        expect(page.locator("[data-node-id]", has_text="Kiln: ")).to_have_count(1)
+    badges = "app.rootGraph.nodes.find(node => node.subgraph).badges.map(badge => badge().text).join()"
+    until(lambda: page.locator(".kiln-badge:visible").count() or "Kiln: " in page.evaluate(badges), 30)
     assert "Kiln: " not in page.evaluate("JSON.stringify(app.rootGraph.serialize())")
 
 
 @pytest.mark.parametrize("size", ["small", *wide("unedited")])
-def test_the_switch_in_settings_speeds_up_the_hosts_default_workflow(either, size):
+def test_the_switch_in_settings_speeds_up_the_hosts_own_subgraph(either, size):
     page, server, indicator = either.page, either.server, either.page.locator(".kiln-indicator")
-    command(page, "Comfy.NewBlankWorkflow")
-    command(page, "Comfy.LoadDefaultWorkflow")
-    either.set("CheckpointLoaderSimple", "ckpt_name", models.checkpoint_file("sd15").name)
-    for kind, name, value in [
-        ("KSampler", "steps", 3),
-        *(("EmptyLatentImage", side, 64) for side in ("width", "height")),
-    ]:
-        if size == "small":
-            either.set(kind, name, value)
-    either.set("KSampler", "seed", fresh())
+    browser.load(page, json.loads((server.host / "blueprints" / "Text to Image (Flux.1 Dev).json").read_bytes()))
+    page.evaluate("""() => {
+        const [source] = app.rootGraph.nodes, save = app.rootGraph.add(LiteGraph.createNode("SaveImage"))
+        source.connect(0, save, 0)
+    }""")
+    values = {name: templates.small_value(name, file) for name, file in FLUX_FILES.items()}
+    values |= {"steps": 3, "width": 64, "height": 64} if size == "small" else {}
+
+    def run():
+        for name, value in (values | {"seed": fresh()}).items():
+            either.set(None, name, value)
+        return server.wait(press_run(page))
+
     server.post("/kiln/free", {"scope": "memory and disk"})
     expect(indicator).to_have_count(0)
 
@@ -283,10 +294,10 @@ def test_the_switch_in_settings_speeds_up_the_hosts_default_workflow(either, siz
     expect(indicator).to_have_text("Kiln: on")
     page.screenshot(path=DEV / "screenshots" / "settings.png")
     page.keyboard.press("Escape")
-    server.wait(press_run(page))
+    run()
     expect(indicator).to_have_text("Kiln: ready for the next run")
     for _ in range(2):
-        entry = server.wait(press_run(page))
+        entry = run()
     expect(indicator).to_have_text(re.compile("Kiln: (.*x as fast|no gain|slower)"))
     expect(indicator).to_have_text(f"Kiln: {server.status()['auto']['latest']['brief']}")
     (file,) = server.files(entry, "images")
