@@ -73,12 +73,12 @@ class Stats:
         entry = self.describe(block, reason, host)
         with self._lock:
             self._counters["fallbacks"] += 1
-            others = (each for each in self._fallbacks if each[0] != entry)
-            self._fallbacks = [*others, (entry, weakref.ref(self if model is None else model))][-_MAX_FALLBACKS:]
+            others = [each for each in self._fallbacks if each[0] != entry][1 - _MAX_FALLBACKS :]
+            self._fallbacks = [*others, (entry, weakref.ref(self if model is None else model))]
 
-    def forget_fallbacks(self, only_of_deleted_models: bool = False) -> None:
+    def forget_deleted_models(self) -> None:
         with self._lock:
-            self._fallbacks = [each for each in self._fallbacks if only_of_deleted_models and each[1]() is not None]
+            self._fallbacks = [each for each in self._fallbacks if each[1]() is not None]
 
     def fallbacks(self) -> list[dict[str, str | None]]:
         return [entry for entry, _ in self._fallbacks]

@@ -149,10 +149,10 @@ class Engine:
         self.graphs.forget_failures()
         if retry:
             failures.forget_all()
-            self.stats.forget_fallbacks()
         if loaded:
             gc.collect()
             trim_heap()
+        self.stats.forget_deleted_models()
         return {"pool_bytes": self.empty_pool(), "graphs": loaded, "disk_bytes": cache.clear() if disk else 0}
 
 

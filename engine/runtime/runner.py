@@ -37,7 +37,7 @@ class Runner:
     ) -> None:
         self._root, self._run = weakref.ref(root), (run := Run(host, root, setup))
         self.engine, self.summary = (engine := setup.engine), run.summary
-        engine.stats.forget_fallbacks(only_of_deleted_models=True)
+        engine.stats.forget_deleted_models()
         resolver = Resolver(engine.graphs, engine.jobs, engine.stats, run.backend_for, host, run.options, setup.saved)
         resolver.is_holding_up = functools.partial(engine.steps.is_holding_up, run.model)
         self._supplier = Supplier(resolver, engine.prebuilds, engine.blocks, run.summary, run.model.awaited, progress)

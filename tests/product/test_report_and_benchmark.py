@@ -42,8 +42,6 @@ def test_report_names_a_fallback_and_its_remedy():
     with torch.no_grad():
         kiln.compile_module(model)(torch.zeros(2, 4))
     assert re.search(r"halve, which cannot be traced, .* That code works, .* As a last resort", kiln.report())
-    kiln.free_cache()
-    assert not kiln.status()["fallbacks"]
 
 
 @pytest.mark.parametrize("chain", [[], [prompts.compile_model()]], ids=["plain", "compiled"])

@@ -93,5 +93,6 @@ def watch(switch: Switch, prompt: Callable[[], workflow.Prompt]) -> None:
 def unwatch() -> None:
     """If another pack has wrapped a wrapper since, it has to stay. It then finds the switch off."""
     methods.unwatch({_PATCHER: dict.fromkeys(("pre_run", "cleanup"), _cleanup)})
-    if getattr(wrapped := comfy.sampler_helpers.prepare_sampling, "kiln", None) is wrapped:
+    wrapped = comfy.sampler_helpers.prepare_sampling
+    if vars(wrapped).get("kiln") is wrapped:
         comfy.sampler_helpers.prepare_sampling = wrapped.__wrapped__
