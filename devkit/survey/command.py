@@ -20,7 +20,7 @@ from devkit.survey.measure import Result, measure
 TARGET = 0.95
 _ROW = "{:<28} {:>9} {:>9} {:>8} {:>10}  {}"
 _HEAD = _ROW.format("", "in graphs", "call-outs", "error", "compiles", "looks ahead")
-_KEY = "The share is of one step, or of decoding and encoding. Compiles are at three prompt lengths and sizes in turn."
+_KEY = "The share is of one step, or of decoding and encoding. Compiles are at each prompt length and size in turn."
 
 
 def lines(name: str, result: Result) -> Iterator[str]:
@@ -35,7 +35,7 @@ def lines(name: str, result: Result) -> Iterator[str]:
     yield from (f"    {stop}" for stop in result.stops or ())
 
 
-def survey(patterns: Sequence[str], shows_tracebacks: bool = False) -> bool:
+def survey(patterns: Sequence[str], sizes: int = 3, shows_tracebacks: bool = False) -> bool:
     """Returns whether all that has a recipe ran, and gave eager's result."""
     rows = catalogue.rows()
     chosen = [[name for name in rows if fnmatch.fnmatchcase(name.lower(), each.lower())] for each in patterns or "*"]
@@ -48,7 +48,7 @@ def survey(patterns: Sequence[str], shows_tracebacks: bool = False) -> bool:
             print(f"{name:<28} {row}")
             continue
         try:
-            results[name] = measure(catalogue.build(row))
+            results[name] = measure(catalogue.build(row), sizes)
         except Exception as error:
             failed.append(name)
             print(f"{name:<28} does not build or run: {type(error).__name__}: {error}".splitlines()[0], flush=True)
@@ -57,12 +57,13 @@ def survey(patterns: Sequence[str], shows_tracebacks: bool = False) -> bool:
         else:
             print(*lines(name, results[name]), sep="\n", flush=True)
     wrong = [name for name, each in results.items() if not each.error < TOLERANCE]
+    again = [name for name, each in results.items() if each.compiles[-1]]
     print(f"\n{len(results)} measured.")
     for title, names in {
         "Did not build or run": failed,
         "Differ from eager": wrong,
         f"Under {TARGET:.0%} in graphs": [name for name, each in results.items() if each.share < TARGET],
-        "Compile at a third size": [name for name, each in results.items() if each.compiles[-1]],
+        **({"Compile at a third size": again} if sizes == 3 else {}),
         "Looking ahead stops": [name for name, each in results.items() if each.stops],
     }.items():
         print(f"{title}: {', '.join(names) or 'none'}.")
@@ -72,6 +73,7 @@ def survey(patterns: Sequence[str], shows_tracebacks: bool = False) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python dev.py families", description=__doc__)
     parser.add_argument("names", nargs="*", help="classes of comfy.supported_models, or patterns such as 'vae:*'")
+    parser.add_argument("--sizes", type=int, choices=(1, 2, 3), default=3, help="how many; the second takes longest")
     parser.add_argument("--tracebacks", action="store_true", help="of what does not build or run")
     options = parser.parse_args()
     # What is counted must not depend on timings, or on a build that no run has asked for.
@@ -85,7 +87,7 @@ def main() -> None:
         catalogue.rows()
         # Freeing the cache collects garbage, and would go through all objects of the libraries.
         gc.freeze()
-        has_passed = survey(options.names, options.tracebacks)
+        has_passed = survey(options.names, options.sizes, options.tracebacks)
         gc.unfreeze()
     sys.exit(0 if has_passed else 1)
 

@@ -22,8 +22,8 @@ from .subject import Subject
 class Result:
     share: float  # of the arithmetic, in graphs
     call_outs: int  # in one run
-    error: float  # the largest of the three runs
-    compiles: tuple[int, ...]  # in each
+    error: float  # the largest of all runs
+    compiles: tuple[int, ...]  # at each size
     # Why looking ahead stopped in the first run, if it did. None if it never began.
     stops: list[str] | None
     reasons: dict[str, str]  # by block
@@ -60,10 +60,10 @@ def _looking_ahead() -> Iterator[list[str]]:
 
 
 @torch.inference_mode()
-def measure(subject: Subject) -> Result:
+def measure(subject: Subject, sizes: int = 3) -> Result:
     """With the nodes' default options."""
     plain, run = subject
-    expected = [run(plain, number) for number in range(3)]
+    expected = [run(plain, number) for number in range(sizes)]
     if not all(each.isfinite().all() and each.std() > 0 for each in expected):
         raise ValueError("the host's own result is constant or not finite")
     total = flops_outside_graphs(lambda: run(plain, 0))
@@ -81,8 +81,8 @@ def measure(subject: Subject) -> Result:
         # The first call of a graph is checked against the host, so it is the second that shows its result.
         compare(0)
         outside = flops_outside_graphs(lambda: run(part, 0))
-        compare(1)
-        compare(2)
+        for number in range(1, sizes):
+            compare(number)
     first, again, *later = counts
     return Result(
         share=1 - outside / total,

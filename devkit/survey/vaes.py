@@ -16,15 +16,17 @@ from ..models.weights import noise
 from .subject import FRAMES, Subject, flat, seed
 
 _SIDES = ((2, 3), (3, 5), (5, 4))
-_STATISTICS = ("mean", "std", "-of-means", "running_var", "stds", "_std", "_mean")
+# The ends of the names of buffers that a file fills.
+_STATISTICS = ("mean", "std", "-of-means", "running_var")
 
 
 @dataclass(frozen=True)
 class Vae:
     network: Callable[[], torch.nn.Module]
-    # The latent's sizes before those that vary, which are none to three: frames, height and width.
+    # The latent's sizes before those that vary, which are a length, two sides, or frames and two sides.
     channels: tuple[int, ...]
     dimensions: int
+    after: tuple[int, ...] = ()  # and its sizes after those
     scale: int = 1  # of the latent's sides
     frames: tuple[int, ...] = FRAMES
     is_sound: bool = False
@@ -51,7 +53,7 @@ class Vae:
         # Some draw noise.
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(run)
-            decoded = vae.decode(noise("latent", [1, *self.channels, *sizes], run), self.options)
+            decoded = vae.decode(noise("latent", [1, *self.channels, *sizes, *self.after], run), self.options)
             if not self.encodes:
                 return flat(decoded)
             pixels = noise("pixels", decoded.shape[self.dimensions == 3 :], run).tanh()
@@ -125,6 +127,11 @@ _DCAE = dict(
     encoder_layers_per_block=(2,) * 4, decoder_layers_per_block=(2,) * 4,
 )  # fmt: skip
 _VOCODER = dict(depths=[2] * 4, dims=[16, 16, 32, 32], num_mels=32, upsample_initial_channel=128)
+_MELS = _KL | dict(
+    z_channels=8, in_channels=2, out_ch=2, ch_mult=[1, 1, 2], mel_bins=64, norm_type="pixel", causality_axis="height",
+    mid_block_add_attention=False,
+)  # fmt: skip
+_LTX_AUDIO = {"audio_vae": {"model": {"params": {"ddconfig": _MELS}}}, "vocoder": {"upsample_initial_channel": 128}}
 
 VAES = {
     "kl": Vae(_network(_AUTOENCODER, ddconfig=_KL, embed_dim=4), (4,), 2, scale=2),
@@ -167,7 +174,7 @@ VAES = {
     ),
     "cosmos": Vae(_network("ldm.cosmos.vae.CausalContinuousVideoTokenizer", **_COSMOS), (16,), 3),
     "wan": Vae(_network("ldm.wan.vae.WanVAE", z_dim=16, **_WAN), (16,), 3),
-    "wan22": Vae(_network("ldm.wan.vae2_2.WanVAE", z_dim=48, dec_dim=8, **_WAN), (48,), 3),
+    "wan22": Vae(_network("ldm.wan.vae2_2.WanVAE", z_dim=48, dec_dim=32, **_WAN), (48,), 3),
     "seedvr2": Vae(_network("ldm.seedvr.vae.VideoAutoencoderKLWrapper"), (16,), 3),
     "h3": Vae(_h3, (24,), 3, frames=(2, 7, 12)),
     "stable_audio": Vae(
@@ -194,6 +201,14 @@ VAES = {
         1,
         is_sound=True,
     ),
+    "ltx_audio": Vae(
+        _network("ldm.lightricks.vae.audio_vae.AudioVAE", metadata={"config": _LTX_AUDIO}),
+        (8,),
+        1,
+        after=(16,),
+        is_sound=True,
+        encodes=False,
+    ),
     "ace": Vae(
         _network("ldm.ace.vae.music_dcae_pipeline.MusicDCAE", dcae_config=_DCAE, vocoder_config=_VOCODER),
         (8, 16),
@@ -214,7 +229,6 @@ VAES = {
 }
 
 WITHOUT_RECIPE = {
-    "ltx_audio": "no recipe",
     "triposplat": "its node calls the network directly, so Compile VAE does not reach it",
     "pixel_space": "it has no arithmetic",
 }

@@ -129,7 +129,9 @@ class LookAhead:
                     trace.program,
                     lambda: tracer.trace_generic(self._host, module, args, kwargs, trace),
                 )
-            known[key] = trace
+            # What a block writes into its arguments, such as its place in a list of caches, differs from call to call.
+            if not trace.results.changes:
+                known[key] = trace
             return trace, trace.guard.values(module, args, kwargs)
 
         return dry_run(self._host, model, args, kwargs, set(paths), visit)

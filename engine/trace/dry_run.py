@@ -26,14 +26,17 @@ def dry_run(
     tracer = Tracer(host, model, args, kwargs, Known())
     recorder, proxies = tracer.recorder, tracer.proxies
     guessed = recorder.contents.guessed = set[int]()
+    is_stopped = False
 
     def intercept(block: Any, *args: Any, **kwargs: Any) -> Any:
+        nonlocal is_stopped
         index = proxies.origin(block)
         assert index is not None
         with recorder.left():
             is_guess = any(isinstance(each, Tensor) and guessed & {*each.shape} for each in (*args, *kwargs.values()))
             visited = visit(tracer.reads.values[index], _as_real(args, proxies), _as_real(kwargs, proxies), is_guess)
             if visited is None:
+                is_stopped = True
                 raise Uncapturable("a block cannot be traced")
             trace, values = visited
             outputs = list(map(recorder.made_elsewhere, trace.output_types))
@@ -46,6 +49,9 @@ def dry_run(
         tracer.run(describing=False)
         return True
     except Uncapturable as ending:
+        # It may be only the model's effects that no graph could have.
+        if tracer.has_returned and not is_stopped:
+            return True
         log.debug(
             "Kiln could not look to the end of %s: %s", type(model).__name__, (recorder.refusal or ending.reason).text
         )

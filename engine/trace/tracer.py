@@ -165,7 +165,7 @@ class Tracer:
         self.proxies.functions.callees, self.proxies.functions.call_out = known.callees, self.call_outs.function
         # For each piece of the program: the number of its first cast, and the proxies of what its casts return.
         self._gathered: list[tuple[int, ProxyFactory]] = []
-        self._has_returned = False
+        self.has_returned = False
         recorder.call_operator = self.call_outs.operator
         recorder.watcher.real, recorder.watcher.type_of = self._real, self._real_type
         if known.labels:
@@ -229,7 +229,7 @@ class Tracer:
             # Such code is likely to wrap the whole block, and is better left to run around its graph.
             return {}
         # What is found only at the end may have been any patch's doing.
-        codes = [recorder.culprit] if recorder.culprit else list(watcher.candidates.ran.values()) * self._has_returned
+        codes = [recorder.culprit] if recorder.culprit else list(watcher.candidates.ran.values()) * self.has_returned
         return self._callees(codes, reason.code is Code.NATIVE_CODE)
 
     def _callees(self, codes: Iterable[CodeType], is_native: bool) -> dict[int, Callee]:
@@ -284,9 +284,9 @@ class Tracer:
                     suppress(UnknownOutcome),
                 ):
                     returned = self._call()
-                self._has_returned = not self.call_outs.is_unfinished
+                self.has_returned = not self.call_outs.is_unfinished
                 with torch.inference_mode():
-                    described = describe(self.proxies, returned if describing and self._has_returned else None)
+                    described = describe(self.proxies, returned if describing and self.has_returned else None)
             except Exception as error:
                 if self.host.is_cancel(error):
                     raise

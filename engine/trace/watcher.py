@@ -213,6 +213,9 @@ class Watcher:
         # From 3.14 on, the first look at a signature computes its annotations.
         if role is Role.OUTPUT or is_import or code.co_name == "__annotate__" or (is_lookup and role is Role.FOREIGN):
             self._ignored = frame
+        elif module.startswith("sympy.") and _caller(frame).startswith("torch."):
+            # Torch is working out a size, for which sympy may write and run code of its own.
+            self._ignored = frame
         elif role is not Role.ENGINE and id(code) not in self._entered:
             self._enter(frame, module, role)
         if code is _HASH:

@@ -164,3 +164,40 @@ def test_looking_ahead_gets_past_what_no_graph_could_do_and_builds_nothing_in_va
         assert relative_error(model(x, step), plain(x, step)) < 1e-5
     assert walks[0] == (True, 2, False)
     assert rise["graph_calls"] == rise["compiles"] == graphs
+
+
+class PlacesItsTail(Residual):
+    def forward(self, x, tails, place):
+        tail, tails[place[0]] = tails[place[0]], x[-1:] * 2
+        place[0] += 1
+        return self.layer(x if tail is None else x + tail)
+
+
+def test_looking_ahead_follows_a_counter_that_blocks_advance(monkeypatch):
+    from kiln.engine.compile.look_ahead import LookAhead
+
+    walks = []
+
+    def noting(self, examples, run=LookAhead.run):
+        walks.append((run(self, examples), len(self._resolver.jobs)))
+
+    monkeypatch.setattr(LookAhead, "run", noting)
+    (plain, model), x = both(Stack(PlacesItsTail(), PlacesItsTail())), noise(4, 64)
+    with counted() as rise:
+        assert relative_error(model(x, [None, x[:1] + 1], [0]), plain(x, [None, x[:1] + 1], [0])) < 1e-5
+    assert walks[0] == (True, 2) and rise["graph_calls"] == rise["compiles"] == 2
+
+
+class DividesSizes(Residual):
+    def forward(self, x):
+        rows, columns, _ = x.shape
+        return self.layer(x) / ((rows * columns + columns) // (2 * columns))
+
+
+def test_sizes_that_sympy_has_to_simplify_get_a_graph_for_any_size():
+    plain = seeded(Stack(DividesSizes(), DividesSizes()))
+    model = kiln.compile_module(copy.deepcopy(plain), options={"sizes": "any-size"})
+    with counted() as rise:
+        for x in (noise(3, 4, 64), noise(7, 6, 64)):
+            assert relative_error(model(x), plain(x)) < 1e-5
+    assert (rise["graph_calls"], rise["compiles"]) == (4, 1)
