@@ -50,6 +50,7 @@ def trace(
 ) -> Trace | Refusal:
     """Each try that is refused inside foreign code adds a cut to `known`, for the next to call out there."""
     known, is_first = known or Known(), True
+    before_cuts: Guard | None = None
     while True:
         tracer = Tracer(host, module, args, kwargs, known)
         try:
@@ -68,10 +69,13 @@ def trace(
                     "Kiln calls out to %s: %s", ", ".join(each.code.co_name for each in callees.values()), reason.text
                 )
                 known.callees |= callees
+                before_cuts = before_cuts or Guard(tracer.reads)
             elif tracer.proxies.labels.given:
                 known.labels = frozenset()
             else:
-                return Refusal(Guard(tracer.reads), flags.current(), reason)
+                # A try that ends at once has read next to nothing, and would refuse calls that need no cut.
+                guard = before_cuts if before_cuts and not tracer.recorder.ops else Guard(tracer.reads)
+                return Refusal(guard, flags.current(), reason)
         finally:
             tracer.release()
 

@@ -65,6 +65,29 @@ def test_integers_that_follow_from_activations_are_left_to_the_host():
     assert rise["eager_calls"] == 6 and "tensor's values" in last_reason()
 
 
+class Memo:
+    def __init__(self):
+        self.results = {}
+
+    def __call__(self, key, compute):
+        if key not in self.results:
+            self.results[key] = compute()
+        return self.results[key]
+
+
+class Memoises(Residual):
+    def forward(self, x, memo):
+        return memo("scale", lambda: x.std(0)) * self.layer(x)
+
+
+def test_the_block_that_fills_a_memo_does_not_take_those_that_read_it_to_the_host():
+    plain, model = both(Stack(Memoises(), Memoises(), Memoises()))
+    with counted() as rise:
+        for x in (noise(12, 64, seed=seed) * (1 + seed) for seed in range(4)):
+            assert relative_error(model(x, Memo()), plain(x, Memo())) < 1e-5
+    assert rise["eager_calls"] == 4 and rise["graph_calls"] >= 8
+
+
 class Causal(Residual):
     """Takes a long input in pieces, as a video's VAE does."""
 
