@@ -92,6 +92,7 @@ int release(char* address, Handle stream) {
   LOCKED;
   auto found = memory().live.find(address);
   if (found == memory().live.end()) return address ? INVALID : OK;
+  if (int status = card_capture_status(stream)) return status;
   Block& block = found->second;
   block.freed = true;
   memory().outliving -= block.captured * block.size;

@@ -58,8 +58,9 @@ def after_a_spoilt_capture():
     def synchronising(*args):
         outputs = launch(*args)
         if torch.cuda.is_current_stream_capturing():
-            # As comfy_aimdo does, which takes no notice of the error.
+            # As comfy_aimdo does before an allocation. It takes no notice of the error.
             ctypes.CDLL(None).cuCtxSynchronize()
+            return [each.clone() for each in outputs]
         return outputs
 
     with pytest.MonkeyPatch.context() as patch:

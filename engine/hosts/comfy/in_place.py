@@ -5,14 +5,17 @@ Each call reads the layer afresh, and asks dynamic VRAM whether its pages have s
 
 import functools
 import weakref
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import takewhile
 from typing import Any
 
+import comfy.model_management as management
 import comfy.ops
 import torch
 
+from ... import forks
 from ...guard.plain import unwrapped
 from ...private import foreach_copy_
 from ...trace.host import Buffers, Cast, Weights
@@ -20,6 +23,9 @@ from . import contract
 
 # The layers for which the host's cast has been seen to hand back the very tensors that `take` would.
 _handed_back: weakref.WeakSet[Any] = weakref.WeakSet()
+# How often `without_evictions` has been entered for each model's pages.
+_holds: Counter[Any] = Counter()
+_holding = forks.new_lock()
 
 
 @functools.cache
@@ -74,6 +80,27 @@ def _is_on_device(layer: Any, stored: tuple[Any, Any], device: torch.device, pin
 
 
 @contextmanager
+def without_evictions() -> Iterator[None]:
+    """Short of memory, dynamic VRAM waits for the card, which spoils a capture. It also gives up each pinned page that
+    it passes, so with all of them pinned the whole model would go. It catches up at the first allocation afterwards.
+    """
+    models = (patcher.model for patcher in management.loaded_models() if patcher)
+    spaces = {space for model in models for space in getattr(model, "dynamic_vbars", {}).values()}
+    try:
+        with _holding:
+            _holds.update(spaces)
+            for space in spaces:
+                space.set_watermark_limit(space.max_size)
+        yield
+    finally:
+        with _holding:
+            _holds.subtract(spaces)
+            for space in (space for space in spaces if _holds[space] <= 0):
+                del _holds[space]
+                space.set_watermark_limit(0)
+
+
+@contextmanager
 def gather(casts: Sequence[Cast], buffers: Buffers) -> Iterator[Weights | None]:
     """Gives None unless all are in place. Quantised checkpoints often keep their norms in another type."""
     pins: list[Any] = []
@@ -99,7 +126,8 @@ def gather(casts: Sequence[Cast], buffers: Buffers) -> Iterator[Weights | None]:
         weights: list[Any] = list(takewhile(bool, found)) if has_hosts_cast() else []
         if (is_whole := len(weights) == len(casts)) and copies:
             foreach_copy_([target for target, _ in copies], [source for _, source in copies])
-        yield weights if is_whole else None
+        with without_evictions():
+            yield weights if is_whole else None
     finally:
         unpin(pins)
 
