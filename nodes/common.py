@@ -15,7 +15,8 @@ TOOLTIPS = {
     "max-autotune tries more kernels and takes much longer to compile.",
     "sizes": "auto: the first resolution gets its own graphs, and those for all others are built afterwards. "
     "per-resolution: each gets its own. any-size: one set from the start.",
-    "when": "now: wait for the compiler. background: never wait. New graphs take over in a later run.",
+    "when": "now: wait for the compiler. background: do not wait. New graphs take over in a later run. "
+    "never: use only graphs that are saved or cached.",
     "on_failure": "fall back: the host runs a block that fails to compile. stop: that is an error.",
     "precision": "exact: the same image, up to rounding. int8: large layers multiply in eight bits where that is "
     "faster on your device and the error is small. The image changes a little.",

@@ -37,7 +37,7 @@ PINNED = {
 CHOICES = {
     "mode": ["default", "reduce-overhead", "max-autotune"],
     "sizes": ["auto", "per-resolution", "any-size"],
-    "when": ["now", "background"],
+    "when": ["now", "background", "never"],
     "on_failure": ["fall back", "stop"],
     "precision": ["exact", "int8"],
     "scope": ["memory", "memory and disk"],
