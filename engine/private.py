@@ -59,7 +59,6 @@ _BY_DEVICE = {
 # Builds of torch may lack these, and only a process with other ranks needs them.
 _DISTRIBUTED = {
     "torch.distributed.distributed_c10d": "_world",
-    "torch.distributed.tensor._sharding_prop": "ShardingPropagator",
 }
 # Attributes of the objects that Kiln is handed, with a way to make one.
 _OF_OBJECTS = {

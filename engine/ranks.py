@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 _HOMES = ("torch.distributed.", "torch._C._distributed")
-_LAYOUTS = frozenset({"ProcessGroup", "DeviceMesh", "Placement"})
+_GROUPS = ("ProcessGroup", "DeviceMesh")
 
 
 def _is_on() -> bool:
@@ -34,7 +34,17 @@ def timeout() -> float:
     return float(min((each.total_seconds() for each in limits), default=math.inf))
 
 
+def is_group(value: Any) -> bool:
+    """Whether it says who takes part in a collective. Such a value never changes."""
+    return _is_a(value, _GROUPS)
+
+
 def is_layout(value: Any) -> bool:
-    """Whether it says who takes part in a collective, or how a tensor is split. Such a value never changes."""
+    """That, or how a tensor is split among them."""
+    return _is_a(value, (*_GROUPS, "Placement"))
+
+
+def _is_a(value: Any, names: tuple[str, ...]) -> bool:
+    """By name, since their modules are slow to import, and builds of torch may lack them."""
     kind = type(value)
-    return str(kind.__module__).startswith(_HOMES) and not _LAYOUTS.isdisjoint(each.__name__ for each in kind.__mro__)
+    return str(kind.__module__).startswith(_HOMES) and any(each.__name__ in names for each in kind.__mro__)

@@ -15,6 +15,10 @@ class _Counter(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, packet = kwargs or {}, func.overloadpacket
         self.operators += 1
+        if any(kind.__name__ in ("DTensor", "AsyncCollectiveTensor") for kind in types):
+            return NotImplemented
+        if any(word in func.namespace for word in ("c10d", "fsdp", "profiler")):
+            return func(*args, **kwargs)
         if func.namespace != "aten" and packet not in flop_registry:
             return self._inside(func, args, kwargs)
         if packet is torch.ops.aten._int_mm:

@@ -20,6 +20,7 @@ from ..ir.program import Program, digest
 from ..ir.sizes import Expr
 from ..passes import int8
 from ..passes.base import Pass
+from ..passes.joins import SeparateLinears
 from ..private import int_mm
 from ..report import eight_bits, prerequisites
 from ..report.clock import Clock, RaceRules
@@ -128,7 +129,8 @@ class Backend(Clock):
 
     def approximations(self, product: int8.Product = int_mm) -> list[Pass]:
         """The passes that compute with fewer bits, for a program with a variant's flags."""
-        return [int8.Int8Products(product)]
+        # The integer sums take twice the bytes of a result, so the parts of a wide layer are made one by one.
+        return [SeparateLinears(), int8.Int8Products(product)]
 
     def passes(self, autotune: bool) -> list[Pass]:
         return []
@@ -197,6 +199,14 @@ class Backend(Clock):
         return float(times.user + getattr(times, "nice", 0) + times.system - time.process_time()) / (
             psutil.cpu_count() or 1
         )
+
+    def memory(self) -> tuple[int, int]:
+        """The bytes that torch can still get on the device, and all."""
+        if self.device.type == "cpu":
+            return (memory := psutil.virtual_memory()).available, memory.total
+        module, device = getattr(torch, self.device.type), self.device
+        free, total = module.mem_get_info(device)
+        return free + module.memory_reserved(device) - module.memory_allocated(device), total
 
     def memory_reader(self) -> Callable[[], int]:
         """Gives the bytes in use on the device, by anyone."""

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..ir.fakes import storage_id
-from . import outcomes
+from . import collectives, outcomes
 from .effects import ALL, Objects, held_by
 from .journal import is_unchanged, saved
 from .outcomes import Path
@@ -42,6 +42,9 @@ def make(tape: Tape, record: Record, call: Any, reach: Reach, known: frozenset[P
     own = _own_tensors(call, made)
     record.given = {path: (each, None) for path, each in passed.values() if id(each) in made or _is_subclass(each)}
     record.given |= {path: (each, each.data) for path, each in own.items()}
+    if collectives.works_in_place(record.function):
+        # It may write what a tensor happens to hold already.
+        known = frozenset(own)
     computed = set(map(storage_id, reach.owners))
     before = {path: saved(each) for path, each in own.items()} if is_thorough else {}
     tensors = (each for each, memory in record.given.values() if _is_made(each, memory, computed))
@@ -49,6 +52,9 @@ def make(tape: Tape, record: Record, call: Any, reach: Reach, known: frozenset[P
     holders = objects.count_holders(Counter())
     with tape.journal.watching(reach.older, record.changes):
         tape.record(record, call)
+        if is_thorough:
+            # Later calls are watched for writes into its result.
+            record.wait()
     result, record.result = [record.result], None
     keeps = objects.count_holders(but=held_by(result, passed)) != holders
     (record.result,) = result

@@ -10,6 +10,7 @@ from ..guard.libraries import Role, role_of
 from ..guard.namespaces import Namespaces
 from ..guard.reads import REDIRECTED
 from ..report.reasons import HOSTS, pack_of
+from .collectives import IN_PLACE
 
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _ROOT = __name__.rsplit(".", 2)[0] + ".trace.signature"
@@ -42,6 +43,11 @@ class Candidates:
         if is_patch:
             self.patches.add(id(code))
 
+    def note_caller(self, stack: Iterable[types.FrameType]) -> None:
+        """Of a collective. If it goes on to read the values that it has got, it is the least that can be cut out."""
+        for frame in _foreign(stack)[:1]:
+            self.give(frame.f_code, is_patch=False)
+
     def is_in_patch(self, stack: Iterable[types.FrameType]) -> bool:
         """Whether the line at hand is a patch's, and not that of a layer or of the host that the patch has called."""
         frames = _foreign(stack) if self.patches else []
@@ -50,14 +56,19 @@ class Candidates:
 
     def around(self, stack: Iterable[types.FrameType], code: Code) -> types.FrameType | None:
         """The innermost function on the stack that is not the block's own."""
-        frames = _foreign(stack)
+        frames = _foreign(stack, with_collectives=code is Code.NATIVE_CODE)
         # The outermost is the block.
         pairs = [pair for pair in zip(frames, frames[1:], strict=False) if self._can_be_called(pair[0].f_code)]
         for inner, outer in pairs:
             package = _package(inner)
             is_other = package not in (_package(outer), self.own_package) and not _is_hosts(package)
             is_cast = package in self.weight_packages and package != self.own_package
-            if id(inner.f_code) in self.given or is_other or is_cast or inner.f_globals.get("__name__") == DYNAMO:
+            if (
+                id(inner.f_code) in self.given
+                or is_other
+                or is_cast
+                or inner.f_globals.get("__name__") in (DYNAMO, IN_PLACE)
+            ):
                 return inner
         # A helper of the block's own that launches a kernel.
         helpers = (inner for inner, _ in pairs if inner.f_code.co_name != "forward")
@@ -89,7 +100,7 @@ def stack() -> Iterator[types.FrameType]:
         frame = frame.f_back
 
 
-def _foreign(stack: Iterable[types.FrameType]) -> list[types.FrameType]:
+def _foreign(stack: Iterable[types.FrameType], with_collectives: bool = False) -> list[types.FrameType]:
     """The frames of foreign code, from the innermost to the block's, which may also be one of torch's."""
     found: list[types.FrameType] = []
     outermost = None
@@ -101,6 +112,6 @@ def _foreign(stack: Iterable[types.FrameType]) -> list[types.FrameType]:
             outermost = frame
             # Torch has such wrappers around its own functions too.
             is_marked = module == DYNAMO and frame.f_back and frame.f_back.f_globals.get("__name__") != "torch._compile"
-            if role_of(module) is Role.FOREIGN or is_marked:
+            if role_of(module) is Role.FOREIGN or is_marked or (with_collectives and module == IN_PLACE):
                 found.append(frame)
     return []

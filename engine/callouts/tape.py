@@ -3,16 +3,17 @@
 import functools
 import types
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, distributed
 
+from .. import ranks
 from ..guard.reads import own_code
 from ..ir.execute import copy_into, copy_like
 from ..ir.fakes import storage_id
-from . import effects, outcomes, redirect
+from . import collectives, effects, outcomes, redirect
 from .callees import CallOut, Known
 from .effects import Edit, Twins
 from .journal import Content, Journal
@@ -46,6 +47,14 @@ class Record:
     # These make again its changes to what the guard reads, which were taken back for a new start.
     redo: list[Callable[[], None]] = field(default_factory=list)
     was_taken_back: bool = False
+
+    def wait(self) -> None:
+        if self.function is collectives.issue:
+            collectives.wait(self.result)
+        elif ranks.has_others():
+            for _, each in outcomes.walk(self.result):
+                if isinstance(each, distributed.Work):
+                    each.wait()
 
     def containers(self) -> list[Any]:
         """Those in its result, which it may hold too."""
@@ -107,6 +116,7 @@ class Tape:
     def replay(self, record: Record, call: Any) -> list[Tensor]:
         """Makes the call's writes again. Gives the tensors of its result, which in a comparison are copies."""
         self._position += 1
+        record.wait()
         if self._passed is not None:
             self._passed += [each for tensor in outcomes.tensors_in(call).values() for each in sketch(tensor)]
         for each in record.changes:
@@ -136,9 +146,9 @@ class Tape:
             record.error = None
 
     def forget(self) -> None:
-        """The calls are then made again."""
+        """The calls are then made again, unless other ranks may have taken part in one."""
         self.rewind()
-        self.records = []
+        self.records = self.records if ranks.has_others() else []
 
     @contextmanager
     def replaying(self) -> Iterator[None]:
@@ -148,15 +158,25 @@ class Tape:
             yield
         self._twins.finish()
 
-    def _answering(self, records: list[Record]) -> Any:
-        if not records:
-            return nullcontext()
-        answer = functools.partial(self._answer, [function.__code__ for function in self._hidden()])
-        return redirect.redirected((record.function for record in records), answer)
+    @contextmanager
+    def _answering(self, records: list[Record]) -> Iterator[None]:
+        functions = {record.function for record in records}
+        with ExitStack() as stack:
+            if collectives.issue in functions:
+                functions.remove(collectives.issue)
+                stack.enter_context(collectives.Answered(self._answer_collective, redirect.PASS))
+            if functions:
+                answer = functools.partial(self._answer_in_sight, [function.__code__ for function in self._hidden()])
+                stack.enter_context(redirect.redirected(functions, answer))
+            yield
 
-    def _answer(self, hidden: list[types.CodeType], function: types.FunctionType, *call: Any) -> Any:
-        if redirect.is_out_of_sight(hidden):
-            return redirect.PASS
+    def _answer_collective(self, call: collectives.Call) -> Any:
+        return self._answer(collectives.issue, *call)  # type: ignore[arg-type]
+
+    def _answer_in_sight(self, hidden: list[types.CodeType], function: types.FunctionType, *call: Any) -> Any:
+        return redirect.PASS if redirect.is_out_of_sight(hidden) else self._answer(function, *call)
+
+    def _answer(self, function: types.FunctionType, *call: Any) -> Any:
         if (record := self.next_record(own_code(function.__code__))) is None:
             if self._passed is None:
                 return redirect.PASS

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from .. import ranks
 from ..private import OpOverload, OpOverloadPacket
 from .reads import HEAP_TYPE, MISSING
 from .stand_ins import StandIn
@@ -26,7 +27,7 @@ def is_plain(value: Any) -> bool:
         return True
     if type(value) in (tuple, torch.Size, frozenset):
         return all(map(is_plain, value))
-    return type(value) is slice and is_plain((value.start, value.stop, value.step))
+    return is_plain((value.start, value.stop, value.step)) if type(value) is slice else ranks.is_layout(value)
 
 
 def is_leaf(value: Any) -> bool:

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .. import ranks
+
 
 class _Missing:
     def __repr__(self) -> str:
@@ -118,8 +120,8 @@ class Reads:
         self.types[index] = type(value)
         if value is not None and value is not MISSING:
             self.equal.setdefault(index, value)
-            if isinstance(value, int | float | str) and getattr(value, "__dict__", None):
-                # An equal one may carry other attributes.
+            if (isinstance(value, int | float | str) and getattr(value, "__dict__", None)) or ranks.is_group(value):
+                # An equal one may carry other attributes, or have other connections.
                 self.identical.add(index)
 
     def expect_identical(self, index: int) -> None:

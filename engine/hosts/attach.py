@@ -97,7 +97,7 @@ class Attachment:
 
     def _step(
         self, root: nn.Module, place: tuple[str, str], kind: tuple[Any, ...], own: Callable[[], Any]
-    ) -> tuple[Any, list["Future[None]"]]:
+    ) -> tuple[Any, list["Future[str]"]]:
         """Also gives the builds to wait for, once the model is free for the calls that they were holding up."""
         (name, resolution), device = place, kind[1]
         runs = self._runs.setdefault(self._engine.entries.get(name, resolution), {})

@@ -44,7 +44,14 @@ def call(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         result = function(*args, **kwargs)
     if isinstance(result, fakes.FakeTensor):
         ones.pin(name, args, kwargs, result)
-    return result
+    return without_lengths(name, result)
+
+
+def without_lengths(name: str, result: Any) -> Any:
+    """Torch's attention kernels also give the numbers of queries and keys, which are no values of a program."""
+    if not name.startswith("aten._scaled_dot_product") or not isinstance(result, tuple):
+        return result
+    return tuple(each if isinstance(each, torch.Tensor) else None for each in result)
 
 
 def compute(program: Program, position: int, args: list[Any], kwargs: dict[str, Any]) -> Any:

@@ -14,12 +14,38 @@ from .program import CALL_OUT, Program
 _TORCHS = frozenset("aten prim prims quantized _quantized mkldnn onednn mkl inductor sparse".split())
 _COLLECTIVE = re.compile(r"c10d|_dtensor|symm_mem|fsdp|nccl")
 # Their operators compute within one process.
-_LOCAL = _TORCHS | {"comfy_kitchen", "bitsandbytes", "torchao", "torchvision", "sageattention", "flash_attn"}
+_LOCAL = _TORCHS | {
+    "profiler",
+    "comfy_kitchen",
+    "bitsandbytes",
+    "torchao",
+    "torchvision",
+    "sageattention",
+    "flash_attn",
+}
 
 
 def may_communicate(operator: Any) -> bool:
     """Whether it might reach other processes, if there are any."""
     return operator.namespace not in _LOCAL
+
+
+def is_torchs_collective(operator: Any) -> bool:
+    return bool(_COLLECTIVE.search(operator.namespace))
+
+
+def is_wait(operator: Any) -> bool:
+    return is_torchs_collective(operator) and operator.__name__.startswith("wait_tensor")
+
+
+def is_collective(operator: Any) -> bool:
+    """With other ranks: one that may reach them, and does nothing here but give new tensors."""
+    schema = operator._schema
+    gives_tensors = bool(schema.returns) and all(
+        "Tensor" in str(each.type) and not each.alias_info for each in schema.returns
+    )
+    is_local = is_wait(operator) or operator.__name__.startswith("_wrap_tensor") or not may_communicate(operator)
+    return gives_tensors and not (is_local or schema.is_mutable or operator.namespace == "c10d")
 
 
 def has_effects(operator: Any, named: dict[str, Any]) -> bool:
@@ -31,7 +57,7 @@ def has_effects(operator: Any, named: dict[str, Any]) -> bool:
     from ..private import get_effect
 
     gives_nothing = not (operator._schema.returns or operator._schema.is_mutable)
-    return bool(gives_nothing or _COLLECTIVE.search(operator.namespace) or get_effect(operator))
+    return bool(gives_nothing or get_effect(operator))
 
 
 @functools.cache

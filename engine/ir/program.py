@@ -62,7 +62,7 @@ class Program(NamedTuple):
 
     def outline(self, any_tables: bool = True) -> str:
         """Equal for programs that differ in sizes and numbers alone."""
-        inputs = [
+        inputs: list[Any] = [
             kind if index in self.weights else (len(kind[0]), *kind[2:]) for index, kind in enumerate(self.inputs)
         ]
         for index in self.tables() if any_tables else ():

@@ -10,7 +10,6 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-import psutil
 import torch
 
 from .. import leftovers
@@ -23,15 +22,6 @@ _NEEDED = 3
 _LEAST_BYTES = 2**20
 # A host that streams weights fills the device, and gives way on demand. There only a large share of it counts.
 _LARGE_SHARE = 1 / 16
-
-
-def memory_of(device: torch.device) -> tuple[int, int]:
-    """The bytes that torch can still get, and all."""
-    if device.type == "cpu":
-        return (memory := psutil.virtual_memory()).available, memory.total
-    module = getattr(torch, device.type)
-    free, total = module.mem_get_info(device)
-    return free + module.memory_reserved(device) - module.memory_allocated(device), total
 
 
 def _in_chunks(forward: Callable[..., Any], x: torch.Tensor) -> torch.Tensor:
@@ -77,6 +67,6 @@ class Chunks:
         # Whoever loads a file counts on not compiling.
         if trace.largest_bytes < _LEAST_BYTES or (run.setup.saved and self._is_saved(trace)):
             return False
-        free, total = memory_of(trace.device)
+        free, total = run.backend_for(trace.device).memory()
         streams = bool(trace.casts) and "dynamic" in run.host.weight_mode(trace.casts_for(call.values))
         return _NEEDED * trace.largest_bytes > free and (not streams or trace.largest_bytes > _LARGE_SHARE * total)

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from .. import ranks
 from ..errors import AuditError, Code, CompileError, GatherError, InternalError, first_line, is_out_of_memory
 from ..guard.quick_guard import QuickGuards
 from ..private import len_torch_dispatch_stack
@@ -181,7 +180,7 @@ class Dispatcher:
             # The host will meet its own error again, and report it as it would without Kiln.
             return LeftToHost(None)
         # Kernels have had their arguments from a wrong graph, and they alone may be called again.
-        if isinstance(error, AuditError) and call.tape.has_only_kernels and not ranks.has_others():
+        if isinstance(error, AuditError) and call.tape.has_only_kernels:
             call.tape.forget()
         failure = error if isinstance(error, CompileError) else CompileError(f"its graph failed ({first_line(error)})")
         exact = entry.exact() if entry.exact and isinstance(error, AuditError) else None

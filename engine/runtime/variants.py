@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-from .. import ranks
 from ..backends.graph import Artifact, Graph
 from ..errors import CompileError, first_line, is_out_of_memory
 from ..ir.distance import checksum
@@ -105,7 +104,7 @@ class Variants:
             del error
         call.entry = None
         # Those have had the exact graph's arguments, and they alone may be called again.
-        if call.tape.has_only_kernels and not ranks.has_others():
+        if call.tape.has_only_kernels:
             call.tape.forget()
         if isinstance(verdict, str):
             self._record.exact[call.path] = verdict

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .. import ranks
 from ..backends.graph import Artifact, Graph
 from ..errors import Code, WrongResultError, first_line, is_out_of_memory
 from ..private import len_torch_dispatch_stack
@@ -66,7 +67,8 @@ class WholeSteps:
         if step.backend.can_replay:
             boundary.harmlessly(self._give_way, step)
         is_on = self._is_wanted and step.backend.can_replay and self._misses < _MAX_MISSES and step.audit != "all"
-        is_on = is_on and not self._dispatcher.variants.watched
+        # A link is compared with a second call of the model, which would repeat its collectives.
+        is_on = is_on and not (self._dispatcher.variants.watched or ranks.has_others())
         if not is_on or "forward" in vars(root) or not any(block.path for block in run.engine.blocks.of_model(root)):
             with serving():
                 yield

@@ -4,11 +4,13 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from ..callouts import outcomes, redirect
-from ..callouts.callees import CallOut, Known
+from ..callouts import collectives, outcomes, redirect
+from ..callouts.callees import Callee, CallOut, Known
+from ..callouts.candidates import stack
 from ..errors import Code
 from ..guard.reads import own_code
 from ..ir import execute, flags
+from ..ir.fakes import hints
 from ..private import FakeTensor
 from .proxies import TrackedDict
 from .proxy_factory import ProxyFactory
@@ -22,6 +24,16 @@ class UnknownOutcome(BaseException):
 def _content(container: Any) -> list[Any]:
     held = container.changes if type(container) is TrackedDict else container
     return [*held, *map(id, held.values())] if type(held) is dict else list(map(id, held))
+
+
+def _outcome_like(result: Any) -> outcomes.Outcome:
+    """A collective keeps its arguments until it has ended."""
+    tensors = execute.as_values(result)
+    forms = [("tensor", number) for number in range(len(tensors))]
+    types = tuple((tuple(hints(each.shape)), tuple(hints(each.stride())), each.dtype, each.device) for each in tensors)
+    return outcomes.Outcome(
+        forms[0] if type(result) is FakeTensor else ("items", type(result), *forms), types, keeps=True
+    )
 
 
 class CallOuts:
@@ -54,18 +66,25 @@ class CallOuts:
             self._recorder.refuse("it changes torch's settings around foreign code", Code.FOREIGN_CODE)
         return None if contexts == self._outer_contexts else contexts
 
-    def function(self, function: Any, code: types.CodeType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """`function` is the trace's own object for the function."""
+    def function(
+        self, function: Any, code: types.CodeType, args: tuple[Any, ...], kwargs: dict[str, Any], expected: Any = None
+    ) -> Any:
+        """`function` is the trace's own object for the function. `expected` is its result, where that is known."""
         recorder, call = self._recorder, (args, kwargs)
         if self.is_unfinished or recorder.refusal:
             raise UnknownOutcome
+        if expected is None:
+            recorder.exchanges.finish()
         self.check_shared()
         earlier = self._known.outcomes[sum(each.callee is not None for each in self.made) :][:1]
         outcome = earlier[0][1] if earlier and earlier[0][0] is code else None
+        if outcome and expected is not None:
+            outcome = outcome._replace(keeps=True)
         first: Any = next(iter(args), None)
         with recorder.paused():
+            foreseen = None if expected is None else _outcome_like(expected)
             outcome, shape = (
-                outcome or self._known.guess(code, first),
+                outcome or foreseen or self._known.guess(code, first),
                 tuple(first.shape) if type(first) is FakeTensor else (),
             )
         if outcome and not outcome.is_complete:
@@ -76,9 +95,15 @@ class CallOuts:
                 recorder.note_write(tensor)
             arguments, tensors = describe_arguments(self._proxies, (function, args, kwargs))
             self.made.append(CallOut(arguments, self._known.callees[id(code)], outcome, shape, self._contexts()))
-            made = recorder.call_out(
-                tensors, written, [recorder.new_fake(*kind) for kind in outcome.types] if outcome else []
+            is_foreseen = foreseen and outcome and foreseen.types == outcome.types
+            new = (
+                execute.as_values(expected)
+                if is_foreseen
+                else [recorder.new_fake(*kind) for kind in outcome.types]
+                if outcome
+                else []
             )
+            made = recorder.call_out(tensors, written, new)
         if outcome is None:
             self.is_unfinished = True
             raise UnknownOutcome
@@ -102,7 +127,21 @@ class CallOuts:
             namespaces.guard_ways_to(code)
         if id(function) not in namespaces.held:
             self._recorder.refuse(f"it gets to {code.co_name} by a way that cannot be guarded", Code.FOREIGN_CODE)
+        if collectives.works_in_place(function):
+            self._recorder.watcher.candidates.note_caller(stack())
         return self.function(function, code, args, kwargs)
+
+    def collective(self, operator: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Any:
+        code = self._held(collectives.issue).__code__
+        self._known.callees[id(code)] = Callee(code, (), is_native=True)
+        return self.function(collectives.issue, code, *collectives.as_call(operator, args, kwargs), result)
+
+    def wait(self, tensors: list[Any]) -> None:
+        self.operator(self._held(collectives.wait), tensors, {}, [], None)
+
+    def _held(self, function: Any) -> Any:
+        self._recorder.watcher.namespaces.held[id(function)] = function
+        return function
 
     def operator(self, operator: Any, args: Any, kwargs: dict[str, Any], written: list[Any], result: Any) -> None:
         with self._recorder.paused():

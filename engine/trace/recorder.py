@@ -14,7 +14,6 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch.overrides import TorchFunctionMode
 
-from .. import ranks
 from ..callouts.candidates import stack
 from ..errors import Code, first_line
 from ..guard.libraries import is_foreign
@@ -36,6 +35,7 @@ from ..private import (
 from ..report.reasons import Reason
 from . import strengths
 from .contents import UNKNOWN, Contents
+from .exchanges import LOCAL, Exchanges
 from .host import Host
 from .packed import Packed
 from .refusal import Uncapturable
@@ -102,7 +102,7 @@ class Recorder(TorchDispatchMode):
         self.packed, self.contents = Packed(), Contents(self)
         # The tracer sets this. It takes an operator's call, the tensors that it writes into and its result.
         self.call_operator: Callable[..., None] = lambda *call: None
-        self.reshapes_in_place = False
+        self.reshapes_in_place, self.exchanges = False, Exchanges(self)
         self.inputs: list[Input] = []
         self.ops: list[Op] = []
         # The number of each op's first result.
@@ -190,7 +190,7 @@ class Recorder(TorchDispatchMode):
         if kind in (tuple, torch.Size):
             return kind([self.vary(each, Integers.ALL) for each in value])
         if kind is slice:
-            return slice(*self.vary((value.start, value.stop), Integers.ALL), value.step)
+            return slice(self.vary(value.start, Integers.ALL), self.vary(value.stop, Integers.ALL), value.step)
         return value
 
     def placeholder(self, reads: Reads, index: int, is_weight: bool) -> FakeTensor:
@@ -299,6 +299,7 @@ class Recorder(TorchDispatchMode):
         if self.packed:
             args, kwargs = self.packed.on_fakes(args, kwargs)
         if any(kind is not FakeTensor and kind is not torch.Tensor for kind in types):
+            self.exchanges.has_distributed_tensors |= any(kind.__name__ == "DTensor" for kind in types)
             # A quantised tensor turns the call into operators on its parts, which come back here.
             return NotImplemented
         if fakes.reads_metadata(func):
@@ -324,6 +325,8 @@ class Recorder(TorchDispatchMode):
     def record(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if torch.is_grad_enabled():
             self.refuse("it turns gradients on or off")
+        if (result := self.exchanges.result(func, args, kwargs)) is not LOCAL:
+            return result
         if func in _LITERAL_OPS and not isinstance(args[0], FakeTensor):
             if args[0].numel() > _MAX_LITERAL_ELEMENTS:
                 self.refuse("it builds a large tensor from Python data")
@@ -335,9 +338,7 @@ class Recorder(TorchDispatchMode):
         if torch.Tag.nondeterministic_seeded in func.tags and _draws(func, named):
             self.refuse("it draws random numbers")
         name, written = f"{func.namespace}.{func.__name__}", execute.written_by(func, args, kwargs)
-        if operators.has_effects(func, named) or (
-            operators.may_communicate(func) and self.watcher.ask(ranks.has_others)
-        ):
+        if operators.has_effects(func, named):
             self.refuse(f"it calls {func.overloadpacket}, which has effects that must not be repeated")
         if not operators.is_portable(name):
             self._note_writes(func, written)
@@ -352,7 +353,7 @@ class Recorder(TorchDispatchMode):
         result = func(*args, **kwargs)
         if attends and backends != flags.attention_backends(args[0].device):
             self.reordered_attention = True
-        results = execute.as_values(result)
+        results = execute.as_values(execute.without_lengths(name, result))
         if not all(item is None or isinstance(item, FakeTensor) for item in results):
             self.refuse(_VALUE_REASON)
         if args and result is args[0] and not func._schema.is_mutable:

@@ -65,7 +65,7 @@ class _Prober(Tracer):
         self.proxies.around_layer = lambda index, call: functools.partial(self._noted, self.reads.values[index], call)
         returned = super()._call()
         self.proxies.around_layer = None
-        spans, refused = self._spans[::-1], set()
+        spans, refused = self._spans[::-1], set[int]()
         for span in spans:
             is_inside = any(
                 id(each.layer) in self.found and each is not span and span.positions.start in each.positions

@@ -171,6 +171,7 @@ class Tracer:
         self._gathered: list[tuple[int, ProxyFactory]] = []
         self.has_returned = False
         recorder.call_operator = self.call_outs.operator
+        recorder.exchanges.issue, recorder.exchanges.wait = self.call_outs.collective, self.call_outs.wait
         recorder.watcher.real, recorder.watcher.type_of = self._real, self._real_type
         if known.labels:
             labels = self.proxies.labels
@@ -288,6 +289,7 @@ class Tracer:
                     suppress(UnknownOutcome),
                 ):
                     returned = self._call()
+                    recorder.exchanges.finish()
                 self.has_returned = not self.call_outs.is_unfinished
                 with torch.inference_mode():
                     described = describe(self.proxies, returned if describing and self.has_returned else None)

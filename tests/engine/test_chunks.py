@@ -10,7 +10,7 @@ from torch import nn
 import kiln
 from devkit.meter import relative_error
 from devkit.toys import Stack, counted, noise, seeded
-from kiln.engine.runtime import chunks, execution
+from kiln.engine.runtime import execution
 from kiln.engine.trace import token_wise, tracer
 from kiln.engine.trace.host import Host
 
@@ -66,7 +66,7 @@ MIXING = {
 
 @pytest.fixture
 def short_of_memory(monkeypatch):
-    monkeypatch.setattr(chunks, "memory_of", lambda device: (2**20, 2**34))
+    monkeypatch.setattr("kiln.engine.backends.base.Backend.memory", lambda _: (2**20, 2**34))
 
 
 @pytest.fixture

@@ -30,15 +30,19 @@ _CONFIG = {
 _AUTOTUNING = ("max_autotune", "coordinate_descent_tuning", "triton.autotune_at_compile_time")
 # Each launch setting to try is one more kernel to build. Under this many elements a kernel takes microseconds.
 _WORTH_TUNING = 2**20
+_LARGE = 2**26
 _IMAGES_PER_WEIGHT = 2
 
 
 def settings_for(program: Program, fx: FxGraph, autotune: bool) -> dict[str, Any]:
     activations = (tensor for index, tensor in enumerate(fx.tensors) if index not in program.weights)
+    largest = max(map(_elements, activations), default=0)
     return {
         **_CONFIG,
+        # One kernel for a video's queries and keys would hold both twice, to spare reading their small rotation again.
+        **({"score_fusion_memory_threshold": largest // 2} if largest >= _LARGE else {}),
         **dict.fromkeys(_AUTOTUNING, autotune),
-        "triton.autotune_pointwise": autotune or max(map(_elements, activations), default=0) >= _WORTH_TUNING,
+        "triton.autotune_pointwise": autotune or largest >= _WORTH_TUNING,
         "layout_optimization": _gains_from_channels_last(fx.graph),
     }
 

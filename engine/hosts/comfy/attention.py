@@ -9,7 +9,7 @@ from comfy.cli_args import args
 
 from ...guard.plain import unwrapped
 from ...trace.host import Substitute
-from . import contract, kitchen
+from . import contract
 
 # Chunks under 32 MiB would come from the C heap, which the results between them then keep from being reused.
 _CHUNK_BYTES = 64 * 2**20
@@ -18,8 +18,8 @@ _FEWEST_QUERIES = 32
 
 def substitutes() -> list[Substitute]:
     if contract.problem(contract.ATTENTION) or args.use_quad_cross_attention or args.use_split_cross_attention:
-        return kitchen.substitutes()
-    found = [*kitchen.substitutes(), Substitute(vae_model, "slice_attention", _vae_attention)]
+        return []
+    found = [Substitute(vae_model, "slice_attention", _vae_attention)]
     # Models import the wrapper by name, so the place to step in is the function inside it.
     wrapper = attention.attention_sub_quad
     for cell in wrapper.__closure__ or ():

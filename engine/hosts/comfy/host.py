@@ -13,7 +13,7 @@ import torch
 
 from ...guard.plain import unwrapped
 from ...trace.host import Buffers, Cast, Host, RecordCast, Substitute, Weights
-from . import attention, contract, in_place, overlap, room, scopes, transfers, weights
+from . import attention, contract, in_place, kitchen, overlap, room, scopes, transfers, weights
 
 # comfy_kitchen's operators that are only elementwise arithmetic, which Inductor fuses with their neighbours.
 _OPENED = frozenset(
@@ -68,6 +68,7 @@ class ComfyHost(Host):
             Substitute(comfy.ops, "uncast_bias_weight", _nothing),
             Substitute(comfy.ops, "run_every_op", _nothing),
             *attention.substitutes(),
+            *kitchen.substitutes(),
             *transfers.substitutes(),
         ]
 

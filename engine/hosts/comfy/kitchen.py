@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import comfy.model_management
 import torch
 
 from ...guard.plain import unwrapped
@@ -45,7 +46,9 @@ def _int8_linear(own: Callable[..., Any]) -> Callable[..., Any]:
         codes = sys.modules[f"{_PACKAGE}.backends.eager.quantization"].DTYPE_TO_CODE
         given["output_dtype_code"] = codes[given.pop("out_dtype", None) or torch.bfloat16]
         # On a CPU the function is plain torch, which fuses.
-        if given["x"].is_cpu or not given.keys() <= {each.name for each in operator._schema.arguments}:
+        if comfy.model_management.is_device_cpu(given["x"].device) or not given.keys() <= {
+            each.name for each in operator._schema.arguments
+        }:
             return own(*args, **kwargs)
         return operator(**{"bias": None, **given})
 
