@@ -79,5 +79,7 @@ def step_seconds(
             by_blocks = eager if step.counts else by_blocks
         if eager is not None:
             pairs.append((step.seconds - step.timing, eager))
+    if not pairs:
+        return None
     with_kiln, without = (statistics.fmean(side) + _usual_gap(steps) for side in zip(*pairs, strict=True))
     return (with_kiln, without) if with_kiln > 0 and without > 0 else None

@@ -29,7 +29,7 @@ def prepare(entry: Entry, call: Call) -> AbstractContextManager[Sequence[Any]]:
     trace = entry.trace
     if trace.written:
         check_separate(trace, call.values)
-    if trace.casts and not trace.call_outs:
+    if trace.casts and (not trace.call_outs or entry.buffers is not None):
         return _with_weights(entry, call)
     return nullcontext(trace.pick_inputs([*call.values, *trace.rest] if trace.literals or trace.casts else call.values))
 
@@ -39,8 +39,11 @@ def _with_weights(entry: Entry, call: Call) -> Iterator[Sequence[Any]]:
     trace, host = entry.trace, call.step.run.host
     casts = trace.casts_for(call.values)
     with host.gather(casts) if entry.buffers is None else host.gather_in_place(casts, entry.buffers) as gathered:
-        if gathered is None or (weights := trace.cast_guard.match(gathered)) is None:
-            raise MismatchError
+        weights = []
+        for positions, guard, _ in trace.cast_groups:
+            if gathered is None or (matched := guard.match(gathered[positions.start : positions.stop])) is None:
+                raise MismatchError
+            weights += matched
         yield trace.pick_inputs([*call.values, *weights, *trace.literals])
 
 

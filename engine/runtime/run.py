@@ -66,6 +66,8 @@ class Step:
     call_outs: int = 0
     # Whether it has done work that later steps will not.
     is_one_off: bool = False
+    # Whether kernels from outside torch are left uncalled, because the results will only be compared.
+    has_stand_ins: bool = False
 
     @contextmanager
     def own_work(self) -> Iterator[bool]:
@@ -113,6 +115,9 @@ class Call:
 
     def outside_scopes(self) -> AbstractContextManager[bool]:
         return self.step.run.host.outside_scopes()
+
+    def without_evictions(self) -> AbstractContextManager[None]:
+        return self.step.run.host.without_evictions()
 
     def spare_memory(self, device: torch.device) -> float:
         return self.step.run.host.spare_memory(device)

@@ -67,6 +67,10 @@ class Host:
         """The bytes of a CUDA device that Kiln can take without pushing out anything of the host's."""
         return torch.cuda.mem_get_info(device)[0]
 
+    def without_evictions(self) -> AbstractContextManager[None]:
+        """Inside, an allocation neither makes the host move weights nor wait for the device."""
+        return nullcontext()
+
     def recover(self, module: torch.nn.Module) -> None:
         """The host's code has raised inside this module. Takes away what it left half done."""
 

@@ -90,7 +90,6 @@ class Trace(Signature):
     template: Template | None = None
 
     def __post_init__(self) -> None:
-        self.cast_guard = self.cast_groups[0].guard
         self.literal_slots = range(end := self.cast_groups[-1].slots.stop, end + len(self.literals))
         # What follows the guard's values where no weights have been gathered.
         self.rest = [*[None] * (end - len(self.guard.reads)), *self.literals]

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from .. import forks, leftovers
-from ..callouts.callees import Callee, Known
+from ..callouts.callees import Callee, CallOut, Known
 from ..callouts.candidates import package_of
 from ..callouts.redirect import redirected
 from ..errors import Code, GatherError, first_line, is_out_of_memory
@@ -81,12 +81,15 @@ def trace(
 
 
 def trace_whole(
-    host: Host, model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    host: Host, model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], call_outs: Iterable[CallOut] = ()
 ) -> tuple[Signature, list[InputType | None], list[int]]:
-    """A trace with no call-outs, the type of each of its values and each op's first result, or else a refusal."""
-    tracer = Tracer(host, model, args, kwargs, Known())
+    """A trace, the type of each of its values and each op's first result, or else a refusal.
+
+    `call_outs` are those of its blocks, in order. It may call no other function that cannot be traced.
+    """
+    tracer = Tracer(host, model, args, kwargs, _knowing(call_outs))
     try:
-        if (found := tracer.exact()).call_outs:
+        if (found := tracer.exact()).is_unfinished:
             raise Uncapturable("it calls foreign code", Code.FOREIGN_CODE)
         return (
             found,
@@ -116,9 +119,12 @@ def renamed(host: Host, module: torch.nn.Module, args: Any, kwargs: dict[str, An
 
 def known_from(exact: Trace) -> Known:
     """For tracing the same call again."""
-    made = [(callee, outcome) for _, callee, outcome, *_ in exact.call_outs if callee and outcome]
-    outcomes = [(callee.code, outcome) for callee, outcome in made]
-    return Known({id(callee.code): callee for callee, _ in made}, outcomes, widens=exact.is_newer)
+    return dataclasses.replace(_knowing(exact.call_outs), widens=exact.is_newer)
+
+
+def _knowing(call_outs: Iterable[CallOut]) -> Known:
+    made = [(callee, outcome) for _, callee, outcome, *_ in call_outs if callee and outcome]
+    return Known({id(callee.code): callee for callee, _ in made}, [(callee.code, outcome) for callee, outcome in made])
 
 
 def trace_generic(

@@ -46,6 +46,9 @@ class ComfyHost(Host):
     def spare_memory(self, device: torch.device) -> float:
         return super().spare_memory(device) - room.kept_free()
 
+    def without_evictions(self) -> AbstractContextManager[None]:
+        return in_place.without_evictions()
+
     def recover(self, module: torch.nn.Module) -> None:
         transfers.abandon(list(module.modules()))
 
