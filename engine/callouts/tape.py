@@ -47,6 +47,8 @@ class Record:
     # These make again its changes to what the guard reads, which were taken back for a new start.
     redo: list[Callable[[], None]] = field(default_factory=list)
     was_taken_back: bool = False
+    # Is called in the function's place, with its arguments and keywords.
+    stand_in: Callable[[Any], Any] | None = None
 
     def wait(self) -> None:
         if self.function is collectives.issue:
@@ -104,7 +106,7 @@ class Tape:
         start = self._position
         try:
             with self._answering(self.records[start:]):
-                record.result = record.function(*call[0], **call[1])
+                record.result = record.stand_in(call) if record.stand_in else record.function(*call[0], **call[1])
         except Exception as error:
             record.error = error
         self.records[start : self._position], self._position = [record], start + 1

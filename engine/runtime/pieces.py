@@ -11,7 +11,7 @@ import torch
 from ..backends.base import Backend
 from ..backends.executable import Executable, as_tensors
 from ..backends.graph import Graph, PieceKernels
-from ..callouts import calling, outcomes, side_effects
+from ..callouts import calling, outcomes, side_effects, stand_in
 from ..callouts.callees import CallOut
 from ..callouts.outcomes import Outcome
 from ..callouts.side_effects import Snapshot
@@ -98,7 +98,16 @@ class Pieces:
         if graph:
             if not isinstance(graph.kernel, PieceKernels) or graph.kernel.boundaries != pieces.boundaries(parts):
                 raise CompileError("its graph has other pieces than its trace")
+            # For a link: each piece with its executable, which checks no index and is not replayed.
+            self.plain = [
+                (piece, self._plain(piece, kernel, list(sizes)) if piece.program else None)
+                for piece, kernel in zip(parts, graph.kernel.kernels, strict=True)
+            ]
             self._compiled = self._executables(graph.kernel.kernels, list(sizes), replayed_as)
+
+    def _plain(self, piece: pieces.Piece, kernel: Any, sizes: list[int]) -> _Piece:
+        types = piece.types[: len(piece.program.outputs)]  # type: ignore[union-attr]
+        return _Piece(SimpleNamespace(kernel=kernel), sizes, types, self._trace.autocasts)
 
     def _executables(
         self, kernels: Sequence[Any], sizes: list[int], name: str | None = None
@@ -106,8 +115,7 @@ class Pieces:
         def executable(piece: pieces.Piece, kernel: Any) -> Executable | None:
             if not (program := piece.program):
                 return None
-            types = piece.types[: len(piece.types) - len(program.written)]
-            plain = _Piece(SimpleNamespace(kernel=kernel), sizes, types, self._trace.autocasts)
+            plain = self._plain(piece, kernel, sizes)
             plain.lent = frozenset(at for at, each in enumerate(piece.outputs) if each in self._schedule.passing)
             return with_index_check(self._backend.replayed(plain, program, name) if name else plain, program, set())
 
@@ -255,6 +263,8 @@ class _Execution:
         )
         owners = [self._tensors[operand] for operand in self._schedule.pieces[number].given if operand[0] == "val"]
         record.owners += owners
+        if self._block_call.step.has_stand_ins and call_out.outcome:
+            record.stand_in = functools.partial(stand_in.result, call_out.outcome)
         sees_all = self._is_thorough or known.writes_elsewhere
         exposed = [each for operand, each in self._exposed.items() if sees_all or operand in self._tensors]
         older, objects = [*self._inputs_at_risk(number, made), *exposed], [*containers, *self._containers, *exposed]

@@ -14,7 +14,10 @@ import torch
 from torch import nn
 
 from .. import ranks
+from ..backends.executable import Executable
 from ..backends.graph import Artifact, Graph
+from ..callouts import stand_in
+from ..callouts.callees import CallOut
 from ..errors import Code, WrongResultError, first_line, is_out_of_memory
 from ..private import len_torch_dispatch_stack
 from ..report.reasons import Reason
@@ -30,6 +33,7 @@ from .execution import MismatchError, deliver, execute, with_index_check
 from .forwards import RootForward
 from .linked import Linked
 from .run import Call, Run, Step
+from .segments import Segments
 
 # Tracing a whole model takes seconds, so a resolution gets only so many tries.
 _MAX_LINKS = 6
@@ -60,6 +64,8 @@ class WholeSteps:
     def begin_run(self) -> None:
         self._confirmed.clear()
         self._misses, self._is_promising = 0, False
+        # Those of the last step that went block by block.
+        self._call_outs: list[CallOut] = []
 
     @contextmanager
     def step(self, step: Step, root: nn.Module, serving: Serving) -> Iterator[None]:
@@ -107,7 +113,7 @@ class WholeSteps:
 
     def _has_room(self, step: Step, link: Link | None = None) -> bool:
         """A link pins all weights at once. Dynamic VRAM then finds none to evict, and gives up the whole model."""
-        need = link.plain.peak_bytes if link and isinstance(link.plain, Linked) else 0
+        need = link.plain.peak_bytes if link and isinstance(link.plain, Linked | Segments) else 0
         return self._run.host.spare_memory(step.backend.device) + _held(step) >= _ROOM_IN_STEPS * need
 
     def _call(self, call: Call, forward: Callable[[], Any]) -> Any:
@@ -144,7 +150,9 @@ class WholeSteps:
         if not (is_new or self._confirmed[link]):
             return execute(link, call)
         try:
-            outputs = Comparison(link, call, functools.partial(self._again, call.step)).run(tolerances=link.tolerances)
+            with _with_stand_ins(call.step):
+                comparison = Comparison(link, call, functools.partial(self._again, call.step))
+                outputs = comparison.run(tolerances=link.tolerances)
         except WrongResultError as mismatch:
             if is_new:
                 raise
@@ -157,16 +165,16 @@ class WholeSteps:
             call.step.is_one_off = True
             if self._run.options.autotune and self._faster_way(link, call) == _BY_BLOCKS:
                 link.reason = _UNLINKED
-        return execute(link, call) if outputs is None else outputs
+        return execute(link, call) if outputs is None or link.trace.call_outs else outputs
 
     def _again(self, step: Step, root: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """What a link is compared with: the model on its blocks' graphs, each of which is held against the host."""
-        served, eager_calls = len(step.served), step.eager_calls
+        served, counts = len(step.served), (step.eager_calls, step.call_outs)
         try:
             with self._serving(), self._dispatcher.observing(may_capture=False):
                 return call_block(root, args, kwargs)
         finally:
-            step.eager_calls = eager_calls
+            step.eager_calls, step.call_outs = counts
             del step.served[served:]
 
     def _faster_way(self, link: Link, call: Call) -> str:
@@ -177,7 +185,8 @@ class WholeSteps:
 
         def launch(executable: Any) -> None:
             link.executable = executable
-            execute(link, call)
+            with _with_stand_ins(call.step):
+                execute(link, call)
 
         try:
             # This one is captured.
@@ -196,9 +205,10 @@ class WholeSteps:
         before = _calls(step)
         with self._serving(), self._dispatcher.observing(may_capture=not is_linked) as observed:
             result = forward()
-        if len(observed) != _calls(step) - before or any(each.has_call_outs for each in observed):
+        if len(observed) != _calls(step) - before or not all(map(_can_be_linked, observed)):
             self._misses, self._is_promising = _MAX_MISSES, False
             return result, None
+        self._call_outs = [one for each in observed if each.entry for one in each.entry.trace.call_outs]
         self._is_promising = bool(observed) and self._are_in_place(step, observed)
         self._misses = 0 if self._is_promising and self._misses < _MAX_MISSES else self._misses + 1
         return result, observed
@@ -219,7 +229,7 @@ class WholeSteps:
         step.entries.links_made += 1
         run.engine.stats.count("traces")
         with step.own_work():
-            traced = self._attempt(None, lambda: tracer.trace_whole(run.host, *call.arguments))
+            traced = self._attempt(None, lambda: tracer.trace_whole(run.host, *call.arguments, self._call_outs))
         if traced is None:
             self._misses = _MAX_MISSES
             return self._by_blocks(step, forward)[0]
@@ -231,8 +241,12 @@ class WholeSteps:
 
         def attach() -> None:
             program, blocks = trace.program, list(filter(None, link.blocks))
-            plain = Linked(trace, types, starts, blocks)
-            replayed = with_index_check(step.backend.replayed(plain, program, run.name), program, trace.literal_inputs)
+            plain: Linked | Segments = (linked := Linked(trace, types, starts, blocks))
+            wrapped = functools.partial(step.backend.replayed, name=run.name)
+            if trace.call_outs:
+                replayed: Executable = functools.partial(plain := Segments(trace, linked, wrapped), is_replayed=True)
+            else:
+                replayed = with_index_check(wrapped(plain, program), program, trace.literal_inputs)
             # Its graph was never built, and is not stored.
             link.attach(Graph(program.key(), b"", Artifact("linked", None, None, []), list), [], plain, replayed)
 
@@ -273,6 +287,19 @@ class WholeSteps:
         if lacks_memory:
             run.engine.empty_pool()
         return None
+
+
+def _can_be_linked(block: Observed) -> bool:
+    return all(map(stand_in.exists_for, block.entry.trace.call_outs)) if block.entry else not block.has_call_outs
+
+
+@contextmanager
+def _with_stand_ins(step: Step) -> Iterator[None]:
+    step.has_stand_ins = True
+    try:
+        yield
+    finally:
+        step.has_stand_ins = False
 
 
 def _held(step: Step) -> int:

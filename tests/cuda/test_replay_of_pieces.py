@@ -45,8 +45,9 @@ def counters():
 
 
 @pytest.fixture
-def step(caplog):
+def step(caplog, monkeypatch):
     """Calls a model of three blocks, and gives what the card has counted."""
+    monkeypatch.setenv("KILN_DISABLE", "runs")
     Kernel.addresses, Kernel.kept, Kernel.keeps = [], [], False
     kiln.free_cache()
     model = seeded(Stack(Calling(), Calling(), Calling()))

@@ -10,6 +10,7 @@ import re
 import threading
 import weakref
 from collections.abc import Callable, Sequence, Set
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -43,6 +44,8 @@ _WAITS = re.compile(r"aten\.(linalg_(?!\w*norm|cross|vecdot|matmul)|p?inverse|ch
 
 class ReplayCaller(Caller, Protocol):
     def spare_memory(self, device: torch.device) -> float: ...
+
+    def without_evictions(self) -> AbstractContextManager[None]: ...
 
 
 @dataclass
@@ -209,7 +212,8 @@ class _DevicePool:
         if threading.get_ident() not in known.warmed_up:
             self.recorder.warm_up(launch)
             known.warmed_up.add(threading.get_ident())
-        capture.replay = self.recorder.capture(launch)
+        with call.without_evictions():
+            capture.replay = self.recorder.capture(launch)
         return True
 
     def _make_room(self, work: Replayed, staged: int, call: ReplayCaller) -> bool:
