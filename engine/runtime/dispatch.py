@@ -144,9 +144,10 @@ class Dispatcher:
             self._quick[call.path].note(entry, trace.guard, trace.flags, call.values)
         if is_served and not call.is_steady:
             self._run.model.used[entry.graph.name] = self._run.backend_for(trace.device)
-        if self._observed is not None:
+        # A step with a call in chunks then has too few, and is not linked.
+        if self._observed is not None and not call.chunks:
             casts = trace.casts_for(call.values)
-            self._observed.append(Observed(entry if is_served else None, casts, bool(trace.call_outs or call.chunks)))
+            self._observed.append(Observed(entry if is_served else None, casts, bool(trace.call_outs)))
 
     def _diagnose(self, call: Call, raised: Exception) -> Cause | None:
         """None for another try. What it gives has no traceback."""
