@@ -63,6 +63,7 @@ class OwnSampler:
         comfy.model_management.load_models_gpu([model])
         x = torch.randn(1, 4, 8, 8, generator=torch.Generator().manual_seed(seed))
         model.pre_run()
+        assert model.model.apply_model.__self__ is model.model
         for sigma in (2.0, 1.0):
             x = model.model.apply_model(x, torch.tensor([sigma]), None, positive[0][0])
         return ({"samples": x},)
@@ -86,7 +87,8 @@ class Residue:
 
         def is_kilns(value: Any) -> bool:
             function = getattr(value, "func", value) if type(value).__name__ == "partial" else value
-            is_function = type(function).__name__ in ("function", "method")
+            function = function.__func__ if type(function).__name__ == "method" else function
+            is_function = type(function).__name__ == "function"
             return ".engine." in str(function.__globals__.get("__name__") if is_function else type(function).__module__)
 
         owners = [*modules, *classes, *([model, model.model] if model else [])]

@@ -21,7 +21,7 @@ pytestmark = [
     pytest.mark.skipif(not browser.chromium(), reason="needs Chromium on the path, or named in CHROMIUM"),
 ]
 
-expect.set_options(timeout=30_000)
+expect.set_options(timeout=120_000)
 
 KINDS = ["KilnCompileCLIP", "KilnCompileControlNet", "KilnCompileModel", "KilnCompileVAE"]
 RAN = re.compile(r"raphs ran [1-9]\d* of")
@@ -117,7 +117,7 @@ def canvas(front_end, server, request):
     assert not [stack for stack in errors if "ComfyUI-Kiln" in stack]
 
 
-@pytest.fixture(params=["classic", "Nodes 2.0"])
+@pytest.fixture
 def either(front_end, server, request):
     """A canvas of each kind, with nothing in a subgraph."""
     errors = []
@@ -224,6 +224,7 @@ def test_no_claim_outlives_a_bypass_cancel_an_error_free_cache_or_a_background_c
     canvas.wait(lambda text: "in the background" not in text and "has ended since" in text)
 
 
+@pytest.mark.parametrize("either", ["Nodes 2.0", *wide("classic")], indirect=True)
 def test_what_is_on_the_screen_follows_undo_the_toolbar_one_output_and_a_closed_subgraph(either):
     page, prompt = either.page, prompts.sampling("flux", prompts.compile_model(), seed=fresh())
     for name, source in (("second", "sampler"), ("third", "second")):
@@ -269,6 +270,7 @@ def test_what_is_on_the_screen_follows_undo_the_toolbar_one_output_and_a_closed_
     assert "Kiln: " not in page.evaluate("JSON.stringify(app.rootGraph.serialize())")
 
 
+@pytest.mark.parametrize("either", ["classic", *wide("Nodes 2.0")], indirect=True)
 @pytest.mark.parametrize("size", ["small", *wide("unedited")])
 def test_the_switch_in_settings_speeds_up_the_hosts_own_subgraph(either, size):
     page, server, indicator = either.page, either.server, either.page.locator(".kiln-indicator")

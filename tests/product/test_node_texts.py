@@ -116,6 +116,16 @@ def test_free_cache_clears_earlier_prompts_and_marks_its_own(server):
     assert board["nodes"]["model_1"]["text"] == ""
 
 
+def test_a_workflow_that_frees_its_graphs_is_promised_no_saving_in_each_run(server):
+    for frees in (0, 0, 1, 1):
+        prompt = prompts.sampling("flux", prompts.compile_model(), seed=fresh(), steps=4)
+        text = texts(
+            server, prompt | {"free": prompts.node("KilnFreeCache", value=["sampler", 0])} if frees else prompt
+        )
+        assert not frees or "which saves" not in text["model_1"]
+    assert "loading freed graphs again" in text["model_1"] and server.status()["gains"][-1]["reload_seconds"] > 0
+
+
 def test_a_report_without_after_says_so_and_follows_the_sampling(server):
     prompt = prompts.sampling("flux", prompts.compile_model(), seed=fresh(), size=(80, 64))
     entry, events = server.watch(prompt | {"report": prompts.node("KilnReport")})

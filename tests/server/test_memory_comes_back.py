@@ -62,6 +62,20 @@ def test_another_workflow_empties_the_pool_when_it_starts_and_not_when_it_is_que
     assert back["disk_loads"] and not back["compiles"]
 
 
+def test_the_switch_has_a_nodes_life_cycle(lab):
+    lab.flux_graphs()
+    lab.post("/kiln/auto", {"on": True, "sizes": "per-resolution"})
+    try:
+        lab.run(prompts.sampling("flux", seed=fresh()))
+        rose = lab.sample(prompts.sampling("flux", seed=fresh())).rose
+        assert rose["graph_calls"] and pool(lab) and not rose["pool_frees"]
+        rose = lab.sample(prompts.sampling("flux", prompts.lora("flux"), seed=fresh())).rose
+        assert rose["graph_calls"] and pool(lab) and rose["pool_frees"] == 1
+    finally:
+        lab.post("/kiln/auto", {"on": False, "sizes": "auto"})
+    assert pool(lab) == 0 and lab.get("/faults/census?Graph") == {"Graph": 0}
+
+
 def test_the_hosts_free_empties_the_pool_and_kiln_keeps_no_model(lab):
     for request in ({"unload_models": True}, {"free_memory": True}):
         lab.sample(flux())

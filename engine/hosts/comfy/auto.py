@@ -32,7 +32,7 @@ class _Auto:
     def _applies(self, patcher: Any) -> bool:
         """A node wins, and training is left alone."""
         is_on = self._switch.choice.on and not self._switch.is_suspended and not torch.is_grad_enabled()
-        return is_on and can_patch(patcher) and hasattr(patcher.model, "apply_model") and not wrapper_of(patcher)
+        return is_on and can_patch(patcher) and hasattr(type(patcher.model), "apply_model") and not wrapper_of(patcher)
 
     def _names(self, patcher: Any) -> Iterator[str]:
         """The model's own and its file's. Where the loader has noted no file, any before the sampler may be it."""

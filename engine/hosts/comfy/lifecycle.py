@@ -66,9 +66,9 @@ def _let_go(spare_background: bool) -> None:
     from ...runtime.engine import DEFAULT
     from . import auto, methods, room, scopes
 
-    _is_auto = False
-    for wrappers in (auto, room, scopes, methods):
+    for wrappers in (*[auto] * _is_auto, room, scopes, methods):
         wrappers.unwatch()
+    _is_auto = False
     DEFAULT.free(spare_background=spare_background, retry=False)
 
 

@@ -85,7 +85,7 @@ class ModelWrapper:
     def pre_run(self, patcher: Any) -> None:
         """For a model whose wrappers the sampler does not call: a guider's second, or one that has no node."""
         model_calls.end(patcher.model)
-        if self._runs is None:
+        if self._runs is None and hasattr(type(patcher.model), "apply_model"):
             self._runs = Runners(self.setup, self.display)
             model_calls.begin(patcher, self.apply_model, self._finish)
 

@@ -3,7 +3,9 @@
 The host takes wrappers only from a guider's first patcher. So for that time `apply_model` is wrapped on the instance.
 """
 
+import functools
 import sys
+import types
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -23,18 +25,19 @@ class _ApplyModel:
         self.wrappers: list[Callable[..., Any]] | None = [wrapper] if wrapper else []
         # A pack may sample while it handles an error.
         self.earlier_error = id(sys.exc_info()[1])
-        self._apply_model = patcher.model.apply_model
+        functools.update_wrapper(self, type(patcher.model).apply_model, updated=())
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        apply_model = self.covered or functools.partial(type(model).apply_model, model)
         if self.wrappers is None:
-            return self._apply_model(*args, **kwargs)
+            return apply_model(*args, **kwargs)
         options = args[_PLACE] if len(args) > _PLACE else kwargs.setdefault("transformer_options", {})
         # In place, because the caller may read what the model writes there.
         kinds = options.get("wrappers", {})
         ours = kinds.get(WrappersMP.APPLY_MODEL, {}) | {KEY: self.wrappers}
         options["wrappers"] = kinds | {WrappersMP.APPLY_MODEL: ours}
         try:
-            return self._apply_model(*args, **kwargs)
+            return apply_model(*args, **kwargs)
         finally:
             options["wrappers"] = kinds
 
@@ -51,7 +54,7 @@ class _ApplyModel:
 
 
 def _on(model: Any) -> _ApplyModel | None:
-    found = getattr(model, "apply_model", None)
+    found = getattr(getattr(model, "apply_model", None), "__func__", None)
     return found if isinstance(found, _ApplyModel) else None
 
 
@@ -61,7 +64,9 @@ def has_begun(model: Any) -> bool:
 
 def begin(patcher: Any, wrapper: Callable[..., Any] | None, finish: Callable[[bool], None] = lambda _: None) -> None:
     """With no wrapper, the model is kept from that of the guider's first. `finish` is told whether no error came."""
-    vars(patcher.model)["apply_model"] = calls = _ApplyModel(patcher, wrapper, finish)
+    calls = _ApplyModel(patcher, wrapper, finish)
+    # Packs are handed this, and take the model from its `__self__`.
+    vars(patcher.model)["apply_model"] = types.MethodType(calls, patcher.model)
     reference = weakref.ref(calls)
 
     def end_at_last() -> None:
