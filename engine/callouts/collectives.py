@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from .. import ranks
 from ..ir import execute, operators
 from ..private import TorchDispatchMode, tree_leaves
 
@@ -56,5 +57,6 @@ class Answered(TorchDispatchMode):  # type: ignore[misc]
             # A distributed tensor turns the call into operators on its own part, which come back here.
             return NotImplemented
         kwargs = kwargs or {}
-        result = self._answer(as_call(func, args, kwargs)) if operators.is_collective(func) else self._unknown
+        is_cut = operators.is_collective(func) and (operators.is_torchs_collective(func) or ranks.has_others())
+        result = self._answer(as_call(func, args, kwargs)) if is_cut else self._unknown
         return func(*args, **kwargs) if result is self._unknown else result
