@@ -35,3 +35,17 @@ def test_a_lora_and_compile_model_give_eagers_image(start_server, args):
     if card.is_mock():
         counters = server.get("/card")
         assert counters["triton"] > 32 and counters["side_uploads"] and not counters["races"]
+
+
+@pytest.mark.wide
+def test_the_switch_runs_both_models_of_a_guider_under_dynamic_vram(start_server):
+    server = start_server(cpu=False, env={"PYTORCH_CUDA_ALLOC_CONF": None, "KILN_AUTO": "when=now,on_failure=stop"})
+    prompt = prompts.two_models([prompts.lora("flux")])
+    prompt["guider"]["inputs"]["cfg"] = 0.5
+    compiled, status = server.latent(server.run(prompt)), server.status()
+    assert status["counters"]["graph_calls"] == 40 and not status["counters"]["eager_calls"], status["fallbacks"]
+    assert "prepared for dynamic VRAM loading" in server.log() and len(status["auto"]["latest"]["gains"]) == 2
+    server.post("/kiln/auto", {"on": False})
+    assert relative_error(compiled, server.latent(server.run(prompt))) < BOUND
+    assert server.status()["counters"]["graph_calls"] == 40
+    assert not card.is_mock() or not server.get("/card")["races"]
