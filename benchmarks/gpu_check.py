@@ -36,7 +36,9 @@ _CONTESTS = {
     "without-kernels": ("Kiln", *(f"Kiln without {each}" for each in ("tuning", "quantised", "fusion"))),
     "without-overlap": ("eager", "Kiln", "Kiln without overlap"),
 }
-_PARTS = ("engine", "host", *(f"{model}:{contest}".rstrip(":") for contest in _CONTESTS for model in _MODELS))
+_RACES = tuple(f"{model}:{contest}".rstrip(":") for contest in _CONTESTS for model in _MODELS)
+_PARTS = ("engine", "host", "two-cards", *_RACES)
+_TWO_CARDS, _RANKS = "tests/cuda/test_two_cards.py", "tests/pipelines/test_ranks.py"
 _MINUTES = {"cuda": 9, "mock": 90, "cpu": 90}
 
 
@@ -79,13 +81,32 @@ def _has_host() -> bool:
     return importlib.util.find_spec("comfy_kitchen") is not None
 
 
+def _on_two_cards(device: str, seconds: float) -> dict[str, Any]:
+    import torch
+
+    if device != "cuda" or torch.cuda.device_count() < 2:
+        return {"skipped": {"summary": "it needs two real cards"}}
+    deadline, rows = time.monotonic() + seconds, {}
+    lacking = [name for name in ("diffusers", "accelerate") if importlib.util.find_spec(name) is None]
+    lacking += ["NCCL"] * (not (torch.distributed.is_available() and torch.distributed.is_nccl_available()))
+    for name, file, missing in (
+        ("one process", _TWO_CARDS, ["ComfyUI"] * (not _has_host())),
+        ("NCCL", _RANKS, lacking),
+    ):
+        skipped = {"summary": f"skipped, because it needs {' and '.join(missing)}"}
+        rows[name] = skipped if missing else _pytest(device, max(deadline - time.monotonic(), 1), file)
+    return rows
+
+
 def _check(part: str, device: str, seconds: float) -> dict[str, Any]:
     if part == "engine":
         return {"tests": _pytest(device, seconds, "tests/engine")}
+    if part == "two-cards":
+        return _on_two_cards(device, seconds)
     if not _has_host():
         return {"skipped": {"summary": "no ComfyUI here; make a pack with --pack, or set COMFYUI_DIR"}}
     if part == "host":
-        return {"tests": _pytest(device, seconds, "tests/cuda")}
+        return {"tests": _pytest(device, seconds, "tests/cuda", *[f"--ignore={_TWO_CARDS}"] * (device == "cuda"))}
     try:
         return _race(part, device)
     except Exception as error:

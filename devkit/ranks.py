@@ -1,14 +1,16 @@
 """Runs a function on several ranks, which are real processes, and splits diffusers' models among them."""
 
-import datetime
 import multiprocessing
 import os
 import pickle
 import pkgutil
+import sys
 import tempfile
+import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -16,7 +18,8 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from .paths import import_kiln
+from .card import is_mock
+from .paths import ROOT, import_kiln
 from .toys import DEVICE, noise, seeded
 
 _PATIENCE_S = 600
@@ -24,47 +27,85 @@ _NEEDED = (
     "diffusers:FluxTransformer2DModel diffusers:WanTransformer3DModel diffusers.hooks.tensor_parallel kiln:status "
     "torch.distributed.fsdp torch.distributed.tensor.parallel torch._dynamo torch._higher_order_ops.effects"
 )
+# The card is chosen first, because `toys.DEVICE` is the current one. Pytest's name for a test file cannot be imported.
+_START = """
+import importlib.util, pickle, sys, torch
+from pathlib import Path
+rank, name, path, work = sys.argv[1:]
+torch.cuda.set_device(int(rank))
+from devkit.paths import import_kiln
+import_kiln()
+from devkit import ranks
+spec = importlib.util.spec_from_file_location(name, path)
+spec.loader.exec_module(sys.modules.setdefault(name, importlib.util.module_from_spec(spec)))
+ranks._main(*pickle.loads(Path(work).read_bytes()))
+"""
+_LOST = "It hung or died."
+# A result, or what went wrong.
+Outcome = tuple[Any, str | None]
 KINDS = ("ulysses", "ulysses, uneven", "ring", "ring, uneven", "fsdp", "fsdp, nested", "tensor")
 
 
 def on_ranks(count: int, work: Callable[..., Any], *args: Any, timeout: float = _PATIENCE_S) -> list[Any]:
     """What each has returned. On a CPU they are forks, which spares importing torch. On cards each has its own."""
-    _import_all()
-    context: Any = multiprocessing.get_context("fork" if DEVICE.type == "cpu" else "spawn")
-    with tempfile.TemporaryDirectory() as folder:
-        processes = [
-            context.Process(target=_main, args=(rank, count, Path(folder), timeout, work, args))
-            for rank in range(count)
-        ]
+    with tempfile.TemporaryDirectory() as name:
+        folder, processes = Path(name), list[Any]()
+        if DEVICE.type == "cpu":
+            _import_all()
         try:
-            for each in processes:
-                each.start()
-            for each in processes:
-                each.join(_PATIENCE_S)
+            for rank in range(count):
+                arguments = rank, count, folder, timeout, work, args
+                start = _main if DEVICE.type == "cpu" else _start_afresh
+                processes.append(multiprocessing.get_context("fork").Process(target=start, args=arguments))
+                processes[-1].start()
+            results = _wait_for(processes, folder)
         finally:
             for each in processes:
                 each.kill()
-        files = [Path(folder, str(rank)) for rank in range(count)]
-        results = [pickle.loads(each.read_bytes()) if each.exists() else (None, "It hung or died.") for each in files]
-    if problems := [f"Rank {rank}: {problem}" for rank, (_, problem) in enumerate(results) if problem]:
+                each.join()
+    if problems := [f"Rank {rank}: {problem}" for rank, (_, problem) in sorted(results.items()) if problem]:
         raise AssertionError("\n".join(problems))
-    return [result for result, _ in results]
+    return [results[rank][0] for rank in range(count)]
+
+
+def _wait_for(processes: list[Any], folder: Path) -> dict[int, Outcome]:
+    """Until all have ended, or one has raised. Under NCCL the others would wait for that one until their timeout."""
+    deadline, results = time.monotonic() + _PATIENCE_S, dict[int, Outcome]()
+    while len(results) < len(processes) and not any(problem not in (None, _LOST) for _, problem in results.values()):
+        time.sleep(0.02)
+        for rank, process in enumerate(processes):
+            if (file := folder / str(rank)).exists():
+                results[rank] = pickle.loads(file.read_bytes())
+            elif not process.is_alive() or time.monotonic() > deadline:
+                results[rank] = None, _LOST
+    return results
+
+
+def _start_afresh(rank: int, count: int, folder: Path, timeout: float, work: Any, args: tuple[Any, ...]) -> None:
+    """CUDA does not survive a fork. The allocator is torch's default one, as under torchrun."""
+    (file := folder / f"work-{rank}").write_bytes(pickle.dumps((rank, count, folder, timeout, work, args)))
+    variables = {name: value for name, value in os.environ.items() if name != "PYTORCH_CUDA_ALLOC_CONF"}
+    os.chdir(ROOT)
+    arguments = str(rank), work.__module__, work.__code__.co_filename, str(file)
+    os.execve(sys.executable, [sys.executable, "-c", _START, *arguments], variables)
 
 
 def _main(rank: int, count: int, folder: Path, timeout: float, work: Callable[..., Any], args: tuple[Any, ...]) -> None:
     torch.set_num_threads(1)
     torch.set_grad_enabled(False)
-    if DEVICE.type == "cuda":
-        torch.cuda.set_device(rank)
-    backend, limit = "cpu:gloo" if DEVICE.type == "cpu" else "nccl", datetime.timedelta(seconds=timeout)
-    dist.init_process_group(backend, f"file://{folder / 'meeting'}", limit, count, rank)
+    backend = "cpu:gloo" if DEVICE.type == "cpu" else "gloo" if is_mock() else "nccl"
     try:
-        result: tuple[Any, str | None] = work(*args), None
-        dist.barrier()
+        dist.init_process_group(backend, f"file://{folder / 'meeting'}", timedelta(seconds=timeout), count, rank)
+        result = pickle.dumps((work(*args), None))
     except BaseException:
-        result = None, traceback.format_exc()
-    (folder / str(rank)).write_bytes(pickle.dumps(result))
+        result = pickle.dumps((None, traceback.format_exc()))
     import_kiln().free_cache()
+    (partial := folder / f"result-{rank}").write_bytes(result)
+    partial.rename(folder / str(rank))
+    # The others may still be receiving from this one. The parent ends all of them, and then removes the folder.
+    deadline = time.monotonic() + _PATIENCE_S
+    while folder.exists() and time.monotonic() < deadline:
+        time.sleep(0.2)
     os._exit(0)
 
 
@@ -80,7 +121,8 @@ def collectives() -> int:
 
 
 def device() -> torch.device:
-    return torch.device("cuda", torch.cuda.current_device()) if DEVICE.type == "cuda" else DEVICE
+    """This rank's."""
+    return DEVICE
 
 
 def transformer(name: str, uneven: bool = False) -> tuple[Any, dict[str, Any]]:
@@ -160,14 +202,20 @@ _libraries: list[Any] = []
 
 
 def _allow_flash_attention() -> None:
-    """Ring attention needs a kernel that also gives its log-sum-exp. diffusers knows only those of GPUs."""
+    """Ring attention needs a kernel that also gives its log-sum-exp. Those that diffusers knows take no float32."""
 
-    def attend(query: Any, key: Any, value: Any, *_: Any, scale: float | None = None) -> tuple[Any, ...]:
-        result, sums = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, scale=scale)
-        state = torch.empty(2, dtype=torch.uint64), torch.empty((), dtype=torch.uint64)
+    aten = torch.ops.aten
+
+    def attend(query: Any, key: Any, value: Any, *rest: Any, scale: float | None = None) -> tuple[Any, ...]:
+        if query.is_cpu:
+            result, sums = aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, scale=scale)
+        else:
+            result, sums, *_ = aten._scaled_dot_product_efficient_attention(query, key, value, None, True, scale=scale)
+        sums = sums[..., : query.size(2)]
+        state = query.new_empty(2, dtype=torch.uint64), query.new_empty((), dtype=torch.uint64)
         result = torch.empty_like(query).copy_(result)
         return result, sums.contiguous(), None, None, query.size(2), key.size(2), *state, query.new_empty(0)
 
-    if DEVICE.type == "cpu" and not _libraries:
+    if not _libraries:
         _libraries.append(torch.library.Library("aten", "IMPL"))
-        _libraries[0].impl("_scaled_dot_product_flash_attention", attend, "CPU")
+        _libraries[0].impl("_scaled_dot_product_flash_attention", attend, DEVICE.type.upper())

@@ -31,8 +31,8 @@ class CardError(RuntimeError):
     """The mock card cannot be built here. The message says why."""
 
 
-def environment(sm: int = 89) -> dict[str, str]:
-    """The variables to add. `sm` is the compute capability: 75, 86, 89, 90 or 120."""
+def environment(sm: int | str = 89) -> dict[str, str]:
+    """The variables to add. `sm` is the compute capability: 75, 86, 89, 90 or 120, or "89,86" for two cards."""
     folder = _folder()
     paths = dict.fromkeys(filter(None, [*os.environ.get("PYTHONPATH", "").split(os.pathsep), str(folder)]))
     return {

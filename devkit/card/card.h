@@ -14,7 +14,9 @@ enum Status {
   OK = 0,
   INVALID = 1,
   NO_MEMORY = 2,
+  NO_CARD = 101,
   NO_FILE = 301,
+  OTHER_CARD = 400,
   FAULT = 719,
   UNSUPPORTED = 801,
   IN_CAPTURE = 900,
@@ -22,6 +24,15 @@ enum Status {
 };
 
 using Handle = void*;
+
+// The low bits of a handle tell its card.
+const int MAX_CARDS = 16;
+inline int card_of(Handle handle) { return uintptr_t(handle) % MAX_CARDS; }
+// This thread's.
+int current_card();
+// The null stream is the default one of the current card.
+inline Handle resolved(Handle stream) { return stream ? stream : Handle(uintptr_t(MAX_CARDS + current_card())); }
+inline bool is_default(Handle stream) { return uintptr_t(stream) < 2 * MAX_CARDS; }
 
 struct Graph {
   // The one that it was captured on.
@@ -38,21 +49,23 @@ struct Graph {
 std::recursive_mutex& card_lock();
 int setting(const char* name, int usual);
 bool computes();
-Handle new_handle();
+Handle new_handle(int card = current_card());
 int fail(int status);
 inline int noted(int status) { return status ? fail(status) : OK; }
-int open_context();
+int open_context(int card = current_card());
 API long card_count(const char* name, long amount);
 
 size_t capacity();
 API bool card_owns(const void* address);
+// The card that has this address, or -1.
+API int card_owner(const void* address);
 // A graph gets its memory at its launch.
 int provide_for(Graph& graph);
 
 Graph* capture_of(Handle stream);
 // An error if the stream's capture has been invalidated.
 API int card_capture_status(Handle stream);
-int finish_all();
+int finish_all(int card = current_card());
 // An upload counts as overlapped if it does not wait for the last Triton kernel before it.
 void note_kernel(Handle stream);
 // The stream overwrites or frees this memory, which no other stream may still be using.

@@ -18,6 +18,7 @@ COUNTERS = (
 )  # fmt: skip
 # Without arithmetic, full-size models run at the speed of their launches, and all that is read back is zero.
 COMPUTES = not int(os.environ.get("KILN_CARD_COUNT_ONLY", "0"))
+CARDS = len(os.environ.get("KILN_CARD_SM", "").split(","))
 
 
 class Launch(NamedTuple):
@@ -38,6 +39,7 @@ def _function(name: str, result: Any, *parameters: Any) -> Any:
 
 count = _function("card_count", c_long, c_char_p, c_long)
 owns = _function("card_owns", c_bool, c_void_p)
+owner = _function("card_owner", c_int, c_void_p)
 use = _function("card_use", None, c_void_p, c_void_p, c_size_t)
 is_capturing = _function("card_is_capturing", c_bool, c_void_p)
 workspace = _function("card_workspace", c_long, c_void_p)

@@ -1,4 +1,4 @@
-// What the card says about itself, its context, its errors and its counters.
+// What the cards say about themselves, their contexts, their errors and their counters.
 #include <dlfcn.h>
 #include <driver_types.h>
 
@@ -6,6 +6,7 @@
 #include <cstdio>
 #include <cstring>
 #include <map>
+#include <sstream>
 #include <string>
 
 #include "card.h"
@@ -25,9 +26,9 @@ bool computes() {
   return value;
 }
 
-Handle new_handle() {
+Handle new_handle(int card) {
   static std::atomic<uintptr_t> last{0x1000};
-  return Handle(last += 16);
+  return Handle((last += MAX_CARDS) + card);
 }
 
 API long card_count(const char* name, long amount) {
@@ -48,6 +49,8 @@ API int cudaGetLastError() {
 API const char* cudaGetErrorString(int status) {
   switch (status) {
     case NO_MEMORY: return "out of memory";
+    case NO_CARD: return "invalid device ordinal";
+    case OTHER_CARD: return "invalid resource handle: it belongs to another card";
     case NO_FILE: return "file not found";
     case FAULT: return "a kernel failed on the mock card";
     case UNSUPPORTED: return "the mock card has no arithmetic for this kernel";
@@ -59,22 +62,41 @@ API const char* cudaGetErrorString(int status) {
 API const char* cudaGetErrorName(int status) { return cudaGetErrorString(status); }
 API int cuGetErrorString(int status, const char** text) { return *text = cudaGetErrorString(status), OK; }
 
-static bool has_context;
-// KILN_CARD_FULL stands for a card with no room for this process.
-int open_context() { return (has_context = has_context || !setting("KILN_CARD_FULL", 0)) ? OK : fail(NO_MEMORY); }
-API int cudaSetDevice(int) { return open_context(); }
-API int cuCtxGetCurrent(Handle* context) { return *context = Handle(has_context * 64L), OK; }
-API int cuDevicePrimaryCtxRetain(Handle* context, int) { return *context = Handle(64), open_context(); }
-API int cuDevicePrimaryCtxGetState(int, unsigned* flags, int* active) { return *flags = 0, *active = has_context, OK; }
+// KILN_CARD_SM has one for each card, with commas between them.
+static const std::vector<int>& capabilities() {
+  static const auto& values = *[] {
+    auto* found = new std::vector<int>;
+    std::stringstream text(getenv("KILN_CARD_SM") ?: "89");
+    for (std::string each; getline(text, each, ',');) found->push_back(stoi(each));
+    return found;
+  }();
+  return values;
+}
+static bool exists(int card) { return card >= 0 && card < capabilities().size(); }
 
-static int capability() {
-  static const int value = setting("KILN_CARD_SM", 89);
-  return value;
+static thread_local int current;
+int current_card() { return current; }
+
+static bool has_context[MAX_CARDS];
+static Handle context_of(int card) { return Handle(uintptr_t(4 * MAX_CARDS + card)); }
+// KILN_CARD_FULL stands for a card with no room for this process.
+int open_context(int card) {
+  return (has_context[card] = has_context[card] || !setting("KILN_CARD_FULL", 0)) ? OK : fail(NO_MEMORY);
+}
+API int cudaSetDevice(int card) { return exists(card) ? open_context(current = card) : fail(NO_CARD); }
+API int cudaGetDevice(int* card) { return *card = current, OK; }
+API int cuCtxGetDevice(int* card) { return *card = current, OK; }
+API int cuDeviceGet(int* card, int index) { return *card = index, exists(index) ? OK : NO_CARD; }
+API int cuCtxGetCurrent(Handle* context) { return *context = has_context[current] ? context_of(current) : nullptr, OK; }
+API int cuCtxSetCurrent(Handle context) { return current = card_of(context), OK; }
+API int cuDevicePrimaryCtxRetain(Handle* context, int card) { return *context = context_of(card), open_context(card); }
+API int cuDevicePrimaryCtxGetState(int card, unsigned* flags, int* active) {
+  return *flags = 0, *active = has_context[card], OK;
 }
 
 // As on a T4, an RTX 3090, an RTX 4090, an H100 and an RTX 5090.
-static int attribute(int which) {
-  int sm = capability();
+static int attribute(int which, int card) {
+  int sm = capabilities().at(card);
   switch (which) {
     case cudaDevAttrMaxThreadsPerBlock:
     case cudaDevAttrMaxBlockDimX:
@@ -102,15 +124,16 @@ static int attribute(int which) {
     default: return 0;
   }
 }
-API int cudaDeviceGetAttribute(int* value, int which, int) { return *value = attribute(which), OK; }
-API int cuDeviceGetAttribute(int* value, int which, int) { return *value = attribute(which), OK; }
-API int cuDeviceGetName(char* name, int size, int) {
-  return snprintf(name, size, "NVIDIA mock sm_%d", capability()), OK;
+API int cudaDeviceGetAttribute(int* value, int which, int card) { return *value = attribute(which, card), OK; }
+API int cuDeviceGetAttribute(int* value, int which, int card) { return *value = attribute(which, card), OK; }
+API int cuDeviceGetName(char* name, int size, int card) {
+  return snprintf(name, size, "NVIDIA mock sm_%d", capabilities().at(card)), OK;
 }
 
-API int cudaGetDeviceProperties(cudaDeviceProp* card, int) {
+API int cudaGetDeviceProperties(cudaDeviceProp* card, int index) {
+  auto attribute = [=](int which) { return ::attribute(which, index); };
   *card = {};
-  cuDeviceGetName(card->name, sizeof card->name, 0);
+  cuDeviceGetName(card->name, sizeof card->name, index);
   card->totalGlobalMem = capacity();
   card->major = attribute(cudaDevAttrComputeCapabilityMajor);
   card->minor = attribute(cudaDevAttrComputeCapabilityMinor);
@@ -135,7 +158,7 @@ API int cudaGetDeviceProperties(cudaDeviceProp* card, int) {
 API int cudaFuncGetAttributes(cudaFuncAttributes* kernel, Handle) {
   *kernel = {};
   kernel->maxThreadsPerBlock = 1024;
-  kernel->binaryVersion = kernel->ptxVersion = capability();
+  kernel->binaryVersion = kernel->ptxVersion = capabilities()[current];
   return OK;
 }
 
@@ -148,11 +171,9 @@ API int cudaDeviceGetStreamPriorityRange(int* low, int* high) { return *low = 0,
 
 #define ANSWERS(name, value) \
   API int name(int* answer) { return *answer = value, OK; }
-ANSWERS(cudaGetDeviceCount, 1)
-ANSWERS(cuDeviceGetCount, 1)
-ANSWERS(cudaGetDevice, 0)
-ANSWERS(cuDeviceGet, 0)
-ANSWERS(cuCtxGetDevice, 0)
+ANSWERS(cudaGetDeviceCount, capabilities().size())
+ANSWERS(cuDeviceGetCount, capabilities().size())
+ANSWERS(cudaDeviceCanAccessPeer, 0)
 ANSWERS(cudaDriverGetVersion, 13000)
 ANSWERS(cudaRuntimeGetVersion, 13000)
 ANSWERS(cuDriverGetVersion, 13000)
@@ -167,13 +188,14 @@ MAKES(cudaStreamCreateWithPriority)
 MAKES(cudaEventCreate)
 MAKES(cudaEventCreateWithFlags)
 MAKES(cuEventCreate)
-MAKES(cudaDeviceGetDefaultMemPool)
 MAKES(__cudaGetKernel)
 MAKES(cublasCreate_v2)
 MAKES(cublasLtCreate)
 MAKES(cublasLtMatmulDescCreate)
 MAKES(cublasLtMatrixLayoutCreate)
 MAKES(cublasLtMatmulPreferenceCreate)
+
+API int cudaDeviceGetDefaultMemPool(Handle* pool, int card) { return *pool = new_handle(card), OK; }
 
 API Handle* __cudaRegisterFatBinary(Handle) {
   static Handle binary;

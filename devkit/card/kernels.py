@@ -72,7 +72,7 @@ def _launch(source: bytes, dimensions: Any, threads: int, places: Any, stream: i
         # The cubin loads whole vectors where it was promised such a multiple.
         if parameter.multiple_of and value % parameter.multiple_of:
             raise ValueError(f"{kernel.name}: {parameter.name} is no multiple of {parameter.multiple_of}")
-        if parameter.is_pointer and value and not control.owns(value):
+        if parameter.is_pointer and value and control.owner(value) != torch.cuda.current_device():
             raise ValueError(f"{kernel.name}: {parameter.name} does not point into the card's memory")
 
     for watcher in _watchers:

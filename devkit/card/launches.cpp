@@ -17,36 +17,44 @@ API void card_connect(const Python* functions) { python = *functions; }
 static bool watched;
 API void card_watch(bool value) { watched = value; }
 
-API int cuModuleLoadData(std::string** module, const char* image) {
+// A kernel runs only on the card that has loaded it.
+struct Module {
+  std::string source;
+  int card;
+};
+
+API int cuModuleLoadData(Module** module, const char* image) {
   auto* header = (const Elf64_Ehdr*)image;
   if (memcmp(image, ELFMAG, SELFMAG)) return INVALID;
   card_count("loads", 1);
   // A cubin ends with one of its two tables.
   size_t sections = header->e_shoff + header->e_shnum * header->e_shentsize;
   size_t segments = header->e_phoff + header->e_phnum * header->e_phentsize;
-  *module = new std::string(image + std::max(sections, segments));
+  *module = new Module{image + std::max(sections, segments), current_card()};
   return open_context();
 }
 
-API int cuModuleLoad(std::string** module, const char* path) {
+API int cuModuleLoad(Module** module, const char* path) {
   std::ifstream file(path, std::ios::binary);
   std::stringstream image;
   return image << file.rdbuf() ? cuModuleLoadData(module, image.str().c_str()) : NO_FILE;
 }
 
-API int cuModuleUnload(std::string* module) { return delete module, OK; }
-API int cuModuleGetFunction(std::string** function, std::string* module) { return *function = module, OK; }
+API int cuModuleUnload(Module* module) { return delete module, OK; }
+API int cuModuleGetFunction(Module** function, Module* module) { return *function = module, OK; }
 
 static int count(const char* kind, Handle stream) {
   return card_count(capture_of(stream) ? "captured" : kind, 1), card_capture_status(stream);
 }
 
-API int cuLaunchKernel(std::string* function, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned, unsigned,
+API int cuLaunchKernel(Module* function, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned, unsigned,
                        unsigned, Handle stream, void** parameters) {
   const unsigned grid[] = {x, y, z};
+  if (function->card != current_card() || card_of(resolved(stream)) != current_card()) return OTHER_CARD;
   if (int status = count("triton", stream)) return status;
   note_kernel(stream);
-  return (computes() || watched) && python.launch(function->c_str(), grid, threads, parameters, stream) ? FAULT : OK;
+  if (!computes() && !watched) return OK;
+  return python.launch(function->source.c_str(), grid, threads, parameters, stream) ? FAULT : OK;
 }
 
 struct LaunchConfig {
@@ -54,7 +62,7 @@ struct LaunchConfig {
   Handle stream;
 };
 
-API int cuLaunchKernelEx(const LaunchConfig* how, std::string* function, void** parameters) {
+API int cuLaunchKernelEx(const LaunchConfig* how, Module* function, void** parameters) {
   auto [x, y, z] = how->grid;
   return cuLaunchKernel(function, x, y, z, how->block[0], 1, 1, how->shared, how->stream, parameters);
 }

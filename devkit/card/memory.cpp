@@ -1,4 +1,4 @@
-// The card's memory is the process's own. What is freed reads as NaN, and what is unmapped faults.
+// The cards' memory is the process's own. What is freed reads as NaN, and what is unmapped faults.
 #include <driver_types.h>
 #include <fcntl.h>
 #include <sys/mman.h>
@@ -21,20 +21,31 @@ struct Block {
   Graph* graph;
 };
 
+struct Card {
+  std::map<size_t, std::vector<char*>> freed;
+  size_t used = 0, pooled = 0, most_pooled = 0;
+  // What all graphs share. It stays until it is trimmed, and `outliving` is the part that their tensors still use.
+  size_t for_graphs = 0, outliving = 0;
+};
+
+struct Pages {
+  size_t size;
+  int card;
+};
+
 struct Memory {
   // Addresses are never given back, so that a stale one stays readable and is known to be the card's.
   char* start = (char*)mmap(nullptr, SPACE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   char* unused = start;
   std::map<char*, Block> live;
-  std::map<size_t, std::vector<char*>> freed;
   std::map<char*, size_t> pinned;
-  size_t used = 0, pooled = 0, most_pooled = 0;
-  // What all graphs share. It stays until it is trimmed, and `outliving` is the part that their tensors still use.
-  size_t for_graphs = 0, outliving = 0;
+  Card cards[MAX_CARDS];
+  // The card of the addresses from each of these to the next.
+  std::map<const void*, int> owners{{start, 0}};
   // Physical pages are parts of one file, because comfy_aimdo maps one at several addresses.
   int pages = memfd_create("mock-card", MFD_CLOEXEC);
   size_t pages_end = PAGE;
-  std::map<size_t, size_t> page_sizes;
+  std::map<size_t, Pages> made;
 };
 
 Memory& memory() {
@@ -42,27 +53,32 @@ Memory& memory() {
   return instance;
 }
 
+Card& card(int index) { return memory().cards[index]; }
+
 size_t rounded(size_t size, size_t unit) { return (size + unit - 1) / unit * unit; }
 
-char* reserve(size_t size, size_t alignment) {
+char* reserve(size_t size, size_t alignment, int owner) {
   char* address = (char*)rounded(size_t(memory().unused), alignment);
   memory().unused = address + rounded(size, PAGE);
+  memory().owners[address] = owner;
   return address;
 }
 
-int take(char** address, size_t size, bool pooled, Graph* graph) {
+int take(char** address, size_t size, bool pooled, Handle stream) {
   LOCKED;
-  auto& m = memory();
+  int owner = card_of(resolved(stream));
+  auto& m = card(owner);
+  Graph* graph = pooled ? capture_of(stream) : nullptr;
   size = rounded(std::max(size, ALIGNMENT), ALIGNMENT);
   if (graph && graph->is_invalid) return INVALIDATED;
-  if (open_context() || (!graph && m.used + size > capacity())) return NO_MEMORY;
+  if (open_context(owner) || (!graph && m.used + size > capacity())) return NO_MEMORY;
   if (auto& alike = m.freed[size]; alike.empty()) {
-    mprotect(*address = reserve(size, PAGE), size, PROT_READ | PROT_WRITE);
+    mprotect(*address = reserve(size, PAGE, owner), size, PROT_READ | PROT_WRITE);
   } else {
     *address = alike.back();
     alike.pop_back();
   }
-  m.live[*address] = {size, pooled, graph != nullptr, false, graph};
+  memory().live[*address] = {size, pooled, graph != nullptr, false, graph};
   if (graph) {
     graph->memory.push_back(*address);
     graph->peak = std::max(graph->peak, graph->unfreed += size);
@@ -75,8 +91,8 @@ int take(char** address, size_t size, bool pooled, Graph* graph) {
 }
 
 void give_back(char* address) {
-  auto& m = memory();
-  Block block = m.live.extract(address).mapped();
+  auto& m = card(card_owner(address));
+  Block block = memory().live.extract(address).mapped();
   // Large blocks read as zeros instead, or the process would keep their pages.
   if (block.size >= LARGE)
     madvise(address, block.size, MADV_DONTNEED);
@@ -95,7 +111,7 @@ int release(char* address, Handle stream) {
   if (int status = card_capture_status(stream)) return status;
   Block& block = found->second;
   block.freed = true;
-  memory().outliving -= block.captured * block.size;
+  card(card_owner(address)).outliving -= block.captured * block.size;
   if (block.graph) {
     block.graph->unfreed -= block.size;
   } else {
@@ -118,7 +134,7 @@ Graph::~Graph() {
 
 int provide_for(Graph& graph) {
   LOCKED;
-  auto& m = memory();
+  auto& m = card(card_of(graph.stream));
   size_t more = std::max(m.outliving - graph.unfreed + graph.peak, m.for_graphs) - m.for_graphs;
   if (m.used + more > capacity()) return NO_MEMORY;
   return m.used += more, m.for_graphs += more, OK;
@@ -131,15 +147,16 @@ size_t capacity() {
 
 API bool card_owns(const void* address) { return address >= memory().start && address < memory().start + SPACE; }
 
+API int card_owner(const void* address) {
+  LOCKED;
+  return card_owns(address) ? std::prev(memory().owners.upper_bound(address))->second : -1;
+}
+
 // comfy_aimdo patches these six in place, and sees all of torch's allocations through them.
 API int cuMemAlloc_v2(char** address, size_t size) { return take(address, size, false, nullptr); }
-API int cuMemAllocAsync(char** address, size_t size, Handle stream) {
-  return take(address, size, true, capture_of(stream));
-}
-API int cuMemAllocAsync_ptsz(char** address, size_t size, Handle stream) {
-  return take(address, size, true, capture_of(stream));
-}
-API int cuMemFree_v2(char* address) { return finish_all(), release(address, nullptr); }
+API int cuMemAllocAsync(char** address, size_t size, Handle stream) { return take(address, size, true, stream); }
+API int cuMemAllocAsync_ptsz(char** address, size_t size, Handle stream) { return take(address, size, true, stream); }
+API int cuMemFree_v2(char* address) { return finish_all(std::max(card_owner(address), 0)), release(address, nullptr); }
 API int cuMemFreeAsync(char* address, Handle stream) { return release(address, stream); }
 API int cuMemFreeAsync_ptsz(char* address, Handle stream) { return release(address, stream); }
 
@@ -151,59 +168,69 @@ API int cudaFree(char* address) { return address ? noted(cuMemFree_v2(address)) 
 API int cudaFreeAsync(char* address, Handle stream) { return noted(cuMemFreeAsync(address, stream)); }
 
 API int cuMemGetInfo(size_t* free, size_t* total) {
-  return *total = capacity(), *free = capacity() - memory().used, open_context();
+  return *total = capacity(), *free = capacity() - card(current_card()).used, open_context();
 }
 API int cudaMemGetInfo(size_t* free, size_t* total) { return cuMemGetInfo(free, total); }
 API int cuDeviceTotalMem(size_t* total, int) { return *total = capacity(), OK; }
 
-API int cuDeviceGetGraphMemAttribute(int, int which, uint64_t* value) {
-  auto& m = memory();
+API int cuDeviceGetGraphMemAttribute(int index, int which, uint64_t* value) {
+  auto& m = card(index);
   return *value = which >= cudaGraphMemAttrReservedMemCurrent ? m.for_graphs : std::min(m.outliving, m.for_graphs), OK;
 }
-API int cudaDeviceGetGraphMemAttribute(int, int which, uint64_t* value) {
-  return cuDeviceGetGraphMemAttribute(0, which, value);
+API int cudaDeviceGetGraphMemAttribute(int index, int which, uint64_t* value) {
+  return cuDeviceGetGraphMemAttribute(index, which, value);
 }
-API int cuDeviceGraphMemTrim(int) {
+API int cuDeviceGraphMemTrim(int index) {
   LOCKED;
-  auto& m = memory();
+  auto& m = card(index);
   size_t unused = m.for_graphs - std::min(m.outliving, m.for_graphs);
   return m.used -= unused, m.for_graphs -= unused, OK;
 }
 
-API int cudaMemPoolGetAttribute(Handle, int which, uint64_t* value) {
+API int cudaMemPoolGetAttribute(Handle pool, int which, uint64_t* value) {
+  auto& m = card(card_of(pool));
   bool is_high = which == cudaMemPoolAttrReservedMemHigh || which == cudaMemPoolAttrUsedMemHigh;
-  if (which >= cudaMemPoolAttrReleaseThreshold) *value = is_high ? memory().most_pooled : memory().pooled;
+  if (which >= cudaMemPoolAttrReleaseThreshold) *value = is_high ? m.most_pooled : m.pooled;
   return OK;
 }
-API int cudaMemPoolSetAttribute(Handle, int which) {
-  if (which == cudaMemPoolAttrUsedMemHigh) memory().most_pooled = memory().pooled;
+API int cudaMemPoolSetAttribute(Handle pool, int which) {
+  auto& m = card(card_of(pool));
+  if (which == cudaMemPoolAttrUsedMemHigh) m.most_pooled = m.pooled;
   return OK;
 }
 
 API int cuMemAddressReserve(char** address, size_t size) {
   LOCKED;
-  return *address = reserve(size, MAPPING_ALIGNMENT), OK;
+  return *address = reserve(size, MAPPING_ALIGNMENT, current_card()), OK;
 }
 
-API int cuMemCreate(size_t* offset, size_t size) {
+struct Wanted {
+  int type, handle_types, place, card;
+};
+
+API int cuMemCreate(size_t* offset, size_t size, const Wanted* wanted) {
   LOCKED;
   auto& m = memory();
-  if (m.used + size > capacity() || ftruncate(m.pages, m.pages_end + size)) return NO_MEMORY;
-  m.page_sizes[*offset = m.pages_end] = size;
+  if (card(wanted->card).used + size > capacity() || ftruncate(m.pages, m.pages_end + size)) return NO_MEMORY;
+  m.made[*offset = m.pages_end] = {size, wanted->card};
   m.pages_end += size;
-  m.used += size;
+  card(wanted->card).used += size;
   return OK;
 }
 
 API int cuMemRelease(size_t offset) {
   LOCKED;
   auto& m = memory();
-  size_t size = m.page_sizes.extract(offset).mapped();
-  m.used -= size;
+  auto [size, owner] = m.made.extract(offset).mapped();
+  card(owner).used -= size;
   return fallocate(m.pages, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset, size) ? INVALID : OK;
 }
 
 API int cuMemMap(char* address, size_t size, size_t, size_t offset) {
+  LOCKED;
+  auto& owners = memory().owners;
+  owners.erase(owners.lower_bound(address), owners.lower_bound(address + size));
+  owners[address] = memory().made.at(offset).card;
   return mmap(address, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, memory().pages, offset) == address
              ? OK
              : INVALID;
@@ -236,6 +263,7 @@ API int cudaPointerGetAttributes(cudaPointerAttributes* answer, char* address) {
   auto after = memory().pinned.upper_bound(address);
   bool is_pinned = after != memory().pinned.begin() && address < std::prev(after)->first + std::prev(after)->second;
   *answer = {};
+  answer->device = std::max(card_owner(address), 0);
   answer->type = card_owns(address) ? cudaMemoryTypeDevice
                  : is_pinned        ? cudaMemoryTypeHost
                                     : cudaMemoryTypeUnregistered;

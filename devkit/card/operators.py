@@ -30,13 +30,45 @@ def on_the_cpu() -> Iterator[None]:
 
 
 def _stream() -> int:
-    return int(torch._C._cuda_getCurrentRawStream(0))
+    return int(torch._C._cuda_getCurrentRawStream(torch._C._cuda_getDevice()))
 
 
 def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _mapped(function, item) for key, item in value.items()}
     return type(value)([_mapped(function, item) for item in value]) if type(value) in (list, tuple) else function(value)
+
+
+def _on_its_card(name: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """As torch's own operators do, it makes its tensors' card the current one, and takes none of another."""
+
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        found: list[Any] = []
+        _mapped(found.append, (args, kwargs))
+        devices = (each.device if isinstance(each, Tensor) else each for each in found)
+        cards = sorted({each.index for each in devices if _is_card(each)})
+        if cards[1:]:
+            raise RuntimeError(f"Expected all tensors to be on the same device, but {name} got the cards {cards}")
+        with torch.cuda.device(cards[0] if cards else -1):
+            return kernel(*args, **kwargs)
+
+    return guarded
+
+
+def _is_card(value: Any) -> bool:
+    return isinstance(value, torch.device) and value.type == "cuda" and value.index is not None
+
+
+def _copy_between_cards(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+    """On the source's stream, in step with the target's."""
+    if not (target.is_cuda and source.is_cuda) or target.device == source.device:
+        return _on_its_card("copy_", _copy)(target, source, non_blocking)  # type: ignore[no-any-return]
+    sending, receiving = map(torch.cuda.current_stream, (source.device, target.device))
+    with torch.cuda.device(source.device):
+        sending.wait_stream(receiving)
+        _copy(target, source)
+        receiving.wait_stream(sending)
+    return target
 
 
 class _Operands:
@@ -170,7 +202,7 @@ def _replacement(name: str, operator: Any) -> Callable[..., Any]:
 
     def check_device(value: Any) -> None:
         if isinstance(value, Tensor) and value.is_cpu and value.dim() and "index" not in packet:
-            raise RuntimeError(f"Expected all tensors to be on the same device, but {name} got cuda:0 and cpu")
+            raise RuntimeError(f"Expected all tensors to be on the same device, but {name} got cuda and cpu")
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         _mapped(check_device, (args, kwargs))
@@ -284,6 +316,9 @@ def install() -> None:
         kernels["_foreach_copy_"] = lambda targets, sources, *_: _launch("copy_", _fill, (targets, sources), {})
     else:
         kernels["equal"] = lambda *_: True
+    if control.CARDS > 1:
+        kernels = {name: _on_its_card(name, kernel) for name, kernel in kernels.items()}
+        kernels |= {"copy_": _copy_between_cards} if control.COMPUTES else {}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for name, kernel in kernels.items():

@@ -52,7 +52,7 @@ struct Queues {
   std::deque<Upload> uploads;
   std::deque<Use> uses;
   Progress finished;
-  Use last_kernel = {};
+  Use last_kernels[MAX_CARDS] = {};
   long tick = 0;
   double time = 0;
   bool is_timed = false;
@@ -63,9 +63,11 @@ Queues& queues() {
   return instance;
 }
 
+Stream& state_of(Handle stream) { return queues().streams[resolved(stream)]; }
+
 Progress progress_of(Handle stream) {
-  Progress progress = queues().streams[stream].waited;
-  progress[stream] = queues().tick;
+  Progress progress = state_of(stream).waited;
+  progress[resolved(stream)] = queues().tick;
   return progress;
 }
 
@@ -89,22 +91,25 @@ int invalidate(Graph& capture) { return capture.is_invalid = true, IN_CAPTURE; }
 // Whether the stream's next work is free to run at the same time as an earlier one.
 bool is_beside(Handle stream, const Use& use) {
   auto& q = queues();
-  return use.stream != stream && use.tick > std::max(q.streams[stream].waited[use.stream], q.finished[use.stream]);
+  return use.stream != resolved(stream) && use.tick > std::max(state_of(stream).waited[use.stream], q.finished[use.stream]);
 }
 
 int copy(char* to, const char* from, size_t size, Handle stream) {
   LOCKED;
   auto& q = queues();
-  bool is_upload = card_owns(to) && !card_owns(from);
+  stream = resolved(stream);
+  bool is_upload = card_owns(to) && !card_owns(from), is_side = !is_default(stream);
+  int card = card_of(stream);
+  if ((card_owns(to) || card_owns(from)) && card_owner(to) != card && card_owner(from) != card) return fail(OTHER_CARD);
   if (int status = card_capture_status(stream)) return fail(status);
   if (Graph* graph = capture_of(stream)) return graph->work.push_back([=] { return memmove(to, from, size), OK; }), OK;
-  card_count(!is_upload ? "copies" : stream ? "side_uploads" : "uploads", 1);
-  if (is_upload) card_count(is_beside(stream, q.last_kernel) ? "overlapped_bytes" : "serial_bytes", size);
+  card_count(!is_upload ? "copies" : is_side ? "side_uploads" : "uploads", 1);
+  if (is_upload) card_count(is_beside(stream, q.last_kernels[card]) ? "overlapped_bytes" : "serial_bytes", size);
   if (!computes()) {
     if (!card_owns(to)) memset(to, 0, size);
     return OK;
   }
-  if (is_upload && stream) {
+  if (is_upload && is_side) {
     claim(stream, to, size);
     q.uploads.push_back({{stream, ++q.tick, to, size}, {from, from + size}});
     return memset(to, 0xff, size), OK;
@@ -118,7 +123,7 @@ int copy(char* to, const char* from, size_t size, Handle stream) {
 
 Graph* capture_of(Handle stream) {
   LOCKED;
-  return queues().streams[stream].capture.get();
+  return state_of(stream).capture.get();
 }
 
 API int card_capture_status(Handle stream) {
@@ -126,17 +131,19 @@ API int card_capture_status(Handle stream) {
   return capture && capture->is_invalid ? INVALIDATED : OK;
 }
 
-int finish_all() {
+int finish_all(int card) {
   LOCKED;
   Progress all;
-  for (auto& [stream, _] : queues().streams) all[stream] = queues().tick;
-  queues().uses.clear();
+  for (auto& [stream, _] : queues().streams)
+    if (card_of(stream) == card) wait(all, progress_of(stream));
+  std::erase_if(queues().uses, [=](const Use& use) { return card_of(use.stream) == card; });
   return finish(all);
 }
 
 void note_kernel(Handle stream) {
   LOCKED;
-  queues().last_kernel = {stream, ++queues().tick};
+  stream = resolved(stream);
+  queues().last_kernels[card_of(stream)] = {stream, ++queues().tick};
 }
 
 void claim(Handle stream, char* start, size_t size) {
@@ -155,7 +162,8 @@ void claim(Handle stream, char* start, size_t size) {
 API void card_use(Handle stream, char* start, size_t size) {
   LOCKED;
   auto& q = queues();
-  if (!q.uploads.empty()) wait(q.streams[stream].waited, {{stream, q.tick}});
+  stream = resolved(stream);
+  if (!q.uploads.empty()) wait(state_of(stream).waited, {{stream, q.tick}});
   for (const Upload& upload : q.uploads)
     if (upload.overlaps(start, size)) card_count("races", 1);
   q.uses.push_back({stream, ++q.tick, start, size});
@@ -175,6 +183,9 @@ API void card_advance(double ms) { queues().time += ms; }
 API int cudaMemcpyAsync(char* to, const char* from, size_t size, int, Handle stream) {
   return copy(to, from, size, stream);
 }
+API int cudaMemcpyPeerAsync(char* to, int, const char* from, int, size_t size, Handle stream) {
+  return copy(to, from, size, stream);
+}
 API int cudaMemcpy(char* to, const char* from, size_t size) { return copy(to, from, size, nullptr); }
 API int cuMemcpyHtoDAsync(char* to, const char* from, size_t size, Handle stream) {
   return copy(to, from, size, stream);
@@ -192,7 +203,8 @@ API int cudaMemsetAsync(char* to, int value, size_t size, Handle stream) {
 
 API int cudaEventRecord(Handle event, Handle stream) {
   LOCKED;
-  return queues().events[event] = {progress_of(stream), queues().time, queues().streams[stream].capture}, OK;
+  if (card_of(event) != card_of(resolved(stream))) return fail(OTHER_CARD);
+  return queues().events[event] = {progress_of(stream), queues().time, state_of(stream).capture}, OK;
 }
 API int cudaEventRecordWithFlags(Handle event, Handle stream) { return cudaEventRecord(event, stream); }
 API int cuEventRecord(Handle event, Handle stream) { return cudaEventRecord(event, stream); }
@@ -208,8 +220,8 @@ API int cudaStreamWaitEvent(Handle stream, Handle event) {
   // A stream that waits for captured work joins the capture.
   if (auto graph = q.events[event].capture.lock())
     for (auto& [_, other] : q.streams)
-      if (other.capture == graph) q.streams[stream].capture = graph;
-  return wait(q.streams[stream].waited, q.events[event].after), OK;
+      if (other.capture == graph) state_of(stream).capture = graph;
+  return wait(state_of(stream).waited, q.events[event].after), OK;
 }
 
 API int cudaEventSynchronize(Handle event) {
@@ -226,6 +238,7 @@ API int cudaEventQuery(Handle event) {
 API int cudaEventElapsedTime(float* ms, Handle start, Handle end) {
   LOCKED;
   auto& q = queues();
+  if (card_of(start) != card_of(end)) return fail(OTHER_CARD);
   return *ms = q.is_timed ? q.events[end].time - q.events[start].time : TIE_MS, OK;
 }
 
@@ -239,23 +252,23 @@ API int cudaStreamSynchronize(Handle stream) {
 API int cuCtxSynchronize() {
   LOCKED;
   int status = OK;
-  for (auto& [_, stream] : queues().streams)
-    if (stream.capture) status = invalidate(*stream.capture);
+  for (auto& [stream, state] : queues().streams)
+    if (state.capture && card_of(stream) == current_card()) status = invalidate(*state.capture);
   return status ? status : finish_all();
 }
 API int cudaDeviceSynchronize() { return noted(cuCtxSynchronize()); }
 
 API int cudaStreamBeginCapture(Handle stream) {
   LOCKED;
-  auto& capture = queues().streams[stream].capture = std::make_shared<Graph>();
-  capture->stream = stream;
+  auto& capture = state_of(stream).capture = std::make_shared<Graph>();
+  capture->stream = resolved(stream);
   return capture->id = card_count("captures", 1), OK;
 }
 API int cuStreamBeginCapture_v2(Handle stream) { return cudaStreamBeginCapture(stream); }
 
 API int cuStreamEndCapture(Handle stream, Handle* made) {
   LOCKED;
-  auto graph = queues().streams[stream].capture;
+  auto graph = state_of(stream).capture;
   for (auto& [_, joined] : queues().streams)
     if (joined.capture == graph) joined.capture = nullptr;
   *made = nullptr;
@@ -299,7 +312,7 @@ API int cudaGraphExecDestroy(Handle graph) {
 
 API long card_workspace(Handle stream) {
   LOCKED;
-  return queues().streams[stream].workspace;
+  return state_of(stream).workspace;
 }
 
 API int cudaGraphLaunch(Handle handle, Handle stream) {
@@ -308,6 +321,7 @@ API int cudaGraphLaunch(Handle handle, Handle stream) {
     LOCKED;
     graph = queues().graphs.at(handle);
   }
+  if (card_of(graph->stream) != card_of(resolved(stream))) return fail(OTHER_CARD);
   if (int status = provide_for(*graph)) return fail(status);
   card_count("replays", 1);
   if (!computes()) return OK;

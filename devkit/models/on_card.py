@@ -28,7 +28,7 @@ def start_host() -> Path:
     control.set_log_warning()
     folder = import_host(args=["--cuda-malloc"] if torch.cuda.get_allocator_backend() != "native" else [])
     importlib.import_module("comfy.model_management")
-    assert control.init_devices([0]), "comfy_aimdo did not start"
+    assert control.init_devices(range(torch.cuda.device_count())), "comfy_aimdo did not start"
     return folder
 
 

@@ -1,8 +1,11 @@
 """Graphs by name: loaded ones, and the ones that failed."""
 
+import itertools
 import weakref
 from collections.abc import Mapping
 from typing import Any
+
+import torch
 
 from .. import forks
 from ..backends.base import Backend
@@ -30,10 +33,17 @@ def generic_name(backend: Backend, program: Program, autotune: bool) -> str:
     return generic_prefix(backend, program, autotune) + digest(program.key(), program.symbols)[:8]
 
 
+def is_generic(name: str) -> bool:
+    return "-" in name
+
+
 class GraphTable:
+    """Equal cards share a name, a payload and a failure. Each loads the graph for itself."""
+
     def __init__(self) -> None:
         self._lock = forks.new_lock()
-        self._loaded: weakref.WeakValueDictionary[str, Graph] = weakref.WeakValueDictionary()
+        self._loaded: weakref.WeakValueDictionary[tuple[str, torch.device], Graph] = weakref.WeakValueDictionary()
+        self._devices: frozenset[torch.device] = frozenset()
         self._failures: dict[str, tuple[CompileError, int]] = {}
         # The hashes of the stored copies that did not load.
         self._unloadable: dict[str, set[int]] = {}
@@ -47,21 +57,29 @@ class GraphTable:
 
     def load(self, backend: Backend, name: str, payload: bytes, artifact: Artifact | None = None) -> Graph:
         with self._lock:
-            graph = self._loaded.get(name)
+            graph = self._loaded.get(key := (name, backend.device))
             if graph is None:
+                self._devices |= {backend.device}
                 try:
-                    artifact = artifact or Artifact.unpack(payload)
-                    graph = self._loaded[name] = Graph(name, payload, artifact, migrations.load(backend, artifact))
+                    artifact = artifact or migrations.unpack(backend, payload)
+                    graph = Graph(name, payload, artifact, migrations.load(backend, artifact))
+                    # Code that has been moved to another card is verified there too.
+                    graph.checksum += f" on {backend.device}" if backend.device.index else ""
+                    self._loaded[key] = graph
                 except Exception as error:
                     if is_out_of_memory(error):
                         raise
                     raise CompileError(f"its graph could not be loaded ({first_line(error)})") from error
             return graph
 
+    def _copies(self, name: str) -> list[Graph]:
+        return [graph for device in self._devices if (graph := self._loaded.get((name, device)))]
+
     def payload(self, backend: Backend, name: str, saved: Mapping[str, bytes]) -> bytes | None:
-        if graph := self._loaded.get(name):
+        if graph := self._loaded.get((name, backend.device)):
             return graph.payload
-        copies = (read(name) for read in (saved.get, backend.cache.read))
+        stored = (read(name) for read in (saved.get, backend.cache.read))
+        copies = itertools.chain((graph.payload for graph in self._copies(name)), stored)
         return next((copy for copy in copies if copy and hash(copy) not in self._unloadable.get(name, ())), None)
 
     def find(
@@ -70,13 +88,13 @@ class GraphTable:
         """The graph of this name and its sizes, from memory, a saved file or the cache, if it serves `exact`."""
         if name in self._failures:
             return None
-        graph = self._loaded.get(name)
+        graph = self._loaded.get((name, backend.device))
         if graph:
             sizes = graph.artifact.sizes_for(exact)
             return None if sizes is None else (graph, sizes)
         while stored := self.payload(backend, name, saved):
             try:
-                artifact = Artifact.unpack(stored)
+                artifact = migrations.unpack(backend, stored)
                 sizes = artifact.sizes_for(exact)
                 return None if sizes is None else (self.load(backend, name, stored, artifact), sizes)
             except Exception as error:
@@ -88,17 +106,18 @@ class GraphTable:
 
     def serves(self, backend: Backend, name: str, exact: Program, saved: Mapping[str, bytes]) -> bool:
         stored = self.payload(backend, name, saved)
-        return stored is not None and Artifact.unpack(stored).sizes_for(exact) is not None
+        return stored is not None and migrations.unpack(backend, stored).sizes_for(exact) is not None
 
     def needs_rebuilding(self, name: str) -> bool:
-        return name in self._unloadable and name not in self._loaded and name not in self._failures
+        return name in self._unloadable and not self.is_loaded(name) and name not in self._failures
 
     def is_loaded(self, name: str) -> bool:
-        return name in self._loaded
+        """On any card."""
+        return bool(self._copies(name))
 
     def names(self, backend: Backend, prefix: str, saved: Mapping[str, bytes]) -> list[str]:
         with self._lock:
-            known = [*self._loaded, *saved, *self._failures]
+            known = [*(name for name, _ in self._loaded), *saved, *self._failures]
         return sorted({name for name in known if name.startswith(prefix)}.union(backend.cache.names(prefix)))
 
     def failure(self, name: str) -> CompileError | None:
@@ -120,9 +139,9 @@ class GraphTable:
     def drop(self, backend: Backend, graph: Graph, error: CompileError) -> None:
         """For a graph that gave a wrong result or raised."""
         self.record_failure(graph.name, error)
-        graph.failure, graph.kernel = self.failure(graph.name), _dropped
         with self._lock:
-            self._loaded.pop(graph.name, None)
+            for each in filter(None, [graph, *(self._loaded.pop((graph.name, card), None) for card in self._devices)]):
+                each.failure, each.kernel = self.failure(graph.name), _dropped
         backend.cache.remove(graph.name)
 
     def forget_failures(self) -> None:

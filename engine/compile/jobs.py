@@ -79,7 +79,7 @@ class Job:
             self.finish(self.backend.compile(self.program, self.autotune, settings.dump_dir()))
         except Exception as error:
             self.fail(
-                (PassingError if is_passing(error, self.program.device) else RejectedError)(
+                (PassingError if is_passing(error, self.backend.device) else RejectedError)(
                     f"the compiler failed ({first_line(error)})"
                 )
             )

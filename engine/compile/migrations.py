@@ -8,6 +8,8 @@ from typing import Any
 from .. import private, settings
 from ..backends.base import Backend
 from ..backends.graph import Artifact, Kernel
+from ..errors import CompileError
+from ..ir import cards
 from ..ir.program import Program, digest
 from ..trace.signature import Refusal, Trace
 
@@ -20,9 +22,19 @@ def check(error):
 """
 
 
+def unpack(backend: Backend, payload: bytes) -> Artifact:
+    """A shape-generic graph of bb7f03c has its program on the card that it was saved on."""
+    artifact = Artifact.unpack(payload)
+    if not (backend.device.index and artifact.program):
+        return artifact
+    return artifact._replace(program=tuple(backend.keyed(Program(*artifact.program))))
+
+
 def load(backend: Backend, artifact: Artifact) -> Kernel:
     code = artifact.code
     if artifact.kind == "torch":
+        if backend.device.index and f"_DeviceGuard({backend.device.index})".encode() not in code:
+            raise CompileError("it was saved for another card")
         return _load_torchs_artifact(code)
     if artifact.kind == "native" and "kiln_direct" in code["functions"]:
         code = code | {"wrapper": _DIRECT_CALLS.format(names=list(code["functions"])) + code["wrapper"]}
@@ -41,11 +53,20 @@ def as_saved(trace: Trace, is_saved: Callable[[Trace], bool], as_released: Calla
 
 
 def saved_with_fixed_tables(saved: Iterable[str], backend: Backend, exact: Program, autotune: bool) -> list[str]:
-    """Files of bb7f03c name a shape-generic graph by the lengths of its tables too."""
-    if not (saved and exact.tables()):
+    """Files of bb7f03c name a shape-generic graph by the lengths of its tables too, and any graph by its card."""
+    if not (saved and (exact.tables() or exact.device != backend.device)):
         return []
-    prefix = digest(exact.outline(any_tables=False), backend.facts, autotune) + "-"
-    return [name for name in saved if name.startswith(prefix)]
+    programs = {exact.device: exact, backend.device: cards.placed(exact, backend.device)}.values()
+    prefixes = tuple(digest(each.outline(any_tables=False), backend.facts, autotune) + "-" for each in programs)
+    return [name for name in saved if name.startswith(prefixes)] + saved_on_its_card(saved, backend, exact, autotune)
+
+
+def saved_on_its_card(saved: Iterable[str], backend: Backend, exact: Program, autotune: bool) -> list[str]:
+    """The name that bb7f03c gave to the exact graph, on any card but the first."""
+    if not saved or exact.device == backend.device:
+        return []
+    name = digest(cards.placed(exact, backend.device).key(), backend.facts, autotune)
+    return [name] if name in saved else []
 
 
 def _load_torchs_artifact(code: bytes) -> Kernel:

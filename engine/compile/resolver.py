@@ -17,7 +17,7 @@ from ..report.reasons import CHANGING, LeftToHost
 from ..report.stats import Stats
 from ..trace.host import Host
 from . import failures, migrations
-from .graphs import GraphTable, exact_name, generic_name, generic_prefix
+from .graphs import GraphTable, exact_name, generic_name, generic_prefix, is_generic
 from .jobs import Job, JobQueue, Urgency
 
 TraceGeneric = Callable[[], Program | None]
@@ -50,6 +50,8 @@ class Resolver:
     deadline: float = math.inf
     is_holding_up: Callable[[], bool] = bool
     _variants: dict[object, set[str]] = field(default_factory=dict)
+    # For each job, whom it is for here. An equal card may have asked for it first.
+    _backends: dict[str, Backend] = field(default_factory=dict)
     _reported: set[str] = field(default_factory=set)
     _lost_workers: int = 0
     # Stands for the run in its jobs, which must not hold it.
@@ -62,7 +64,8 @@ class Resolver:
         shapes = tuple(kind[0] for index, kind in enumerate(exact.inputs) if index not in exact.weights)
         varies = self._has_varied(block, exact, shapes)
         name, prefix = exact_name(backend, exact, autotune), generic_prefix(backend, exact, autotune)
-        if policy != "any-size" and (found := self._find(backend, [name], exact)):
+        names = [name, *migrations.saved_on_its_card(self.saved, backend, exact, autotune)]
+        if policy != "any-size" and (found := self._find(backend, names, exact)):
             return found
         generic_names = self._generic_names(backend, prefix, exact) if policy != "per-resolution" else []
         if policy != "per-resolution" and (
@@ -70,7 +73,7 @@ class Resolver:
         ):
             return generic_found
         if self.options.when == "never":
-            if found := self._find(backend, [name], exact):
+            if found := self._find(backend, names, exact):
                 return found
             raise NotBuiltError("no saved or cached graph serves it, and `when` is `never`.")
         self._limit_variants(block, exact, shapes)
@@ -87,7 +90,7 @@ class Resolver:
                 generic = backend.keyed(generic)
                 if (new := generic_name(backend, generic, autotune)) not in generic_names:
                     return self._submit(backend, new, generic)
-        return self._find(backend, [name], exact) or self._submit(backend, name, exact)
+        return self._find(backend, names, exact) or self._submit(backend, name, exact)
 
     def failure(self, backend: Backend, name: str) -> CompileError | None:
         return self.graphs.failure(name) or failures.recall(backend, name)
@@ -102,7 +105,7 @@ class Resolver:
 
     def _generic_names(self, backend: Backend, prefix: str, exact: Program) -> list[str]:
         earlier = migrations.saved_with_fixed_tables(self.saved, backend, exact, self.options.autotune)
-        return self.graphs.names(backend, prefix, self.saved) + earlier
+        return list(dict.fromkeys([*self.graphs.names(backend, prefix, self.saved), *filter(is_generic, earlier)]))
 
     def _has_varied(self, block: str, exact: Program, shapes: tuple[object, ...]) -> bool:
         """In its tensors' shapes, its tables' lengths or the bounds of its slices."""
@@ -156,6 +159,7 @@ class Resolver:
             urgency = Urgency.BACKGROUND if self.options.when == "background" else Urgency.WAITED_FOR
             job = Job(name, program, backend, self.stats, self.options.autotune, urgency)
             job.replaces = self.graphs.needs_rebuilding(name)
+            self._backends[name] = backend
             self.jobs[name] = self.queue.submit(job, self._token)
         return self.jobs[name]
 
@@ -165,7 +169,7 @@ class Resolver:
             return
         start = time.perf_counter()
         try:
-            self.found[job.name] = self.graphs.load(job.backend, job.name, job.wait(self._check))
+            self.found[job.name] = self.graphs.load(self._backends[job.name], job.name, job.wait(self._check))
         except CompileError as error:
             if job.name not in self._reported:
                 self._reported.add(job.name)
@@ -204,7 +208,8 @@ class Resolver:
     def settle(self) -> int:
         """Stops the jobs that nothing waits for, lets go of all graphs, and returns how many were built."""
         self.queue.release(self.jobs.values(), self._token)
-        built = sum(job.built for name, job in self.jobs.items() if name not in self._reported)
+        own = (job for name, job in self.jobs.items() if job.backend is self._backends[name])
+        built = sum(job.built for job in own if job.name not in self._reported)
         self.jobs = {name: job for name, job in self.jobs.items() if name in self._reported}
         self.found.clear()
         return built

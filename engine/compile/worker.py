@@ -122,7 +122,8 @@ class Worker:
         threading.Thread(target=watch, name="kiln-watch", daemon=True).start()
         try:
             folders = [folder and os.fsencode(folder) for folder in (settings.cache_dir(), settings.dump_dir())]
-            self._send((backend.kind, tuple(program), autotune, operators.modules_for(program), *folders))
+            modules = operators.modules_for(program)
+            self._send((backend.kind, backend.device, tuple(program), autotune, modules, *folders))
             outcome, result, details = pickle.load(self._process.stdout)
         except (OSError, EOFError, pickle.UnpicklingError):
             self.kill()

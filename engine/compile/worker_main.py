@@ -55,21 +55,21 @@ def main() -> None:
     # Not before torch is imported: on Windows a blocked read of the pipe would hold up the loading of its libraries.
     threading.Thread(target=_listen, args=(pipe, requests, os.environ["TORCHINDUCTOR_CACHE_DIR"]), daemon=True).start()
     while True:
-        kind, fields, autotune, operator_modules, cache_dir, dump_dir = requests.get()
+        kind, device, fields, autotune, operator_modules, cache_dir, dump_dir = requests.get()
         os.environ["KILN_CACHE_DIR"] = os.fsdecode(cache_dir)
         program = ir.Program(*fields)
         try:
             flags.adopt(program.flags)
             for module in operator_modules:
                 importlib.import_module(module)
-            backend = choose.create(kind, program.device)
+            backend = choose.create(kind, device)
             reply = ("built", backend.compile(program, autotune, dump_dir and Path(os.fsdecode(dump_dir))), "")
         except Exception as error:
             outcome = (
                 "no memory"
                 if errors.is_out_of_memory(error)
                 else "failed"
-                if errors.is_passing(error, program.device)
+                if errors.is_passing(error, device)
                 else "rejected"
             )
             reply = (outcome, errors.first_line(error), traceback.format_exc())

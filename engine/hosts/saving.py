@@ -94,7 +94,7 @@ def wait_until_built(engine: Engine, states: Sequence[ModelState], timeout: floa
 def load(engine: Engine, path: Path, root: nn.Module, device: torch.device | None) -> dict[str, bytes]:
     """The file's graphs for this model. Raises GraphFileError, with the cause, if it has none that can run here.
 
-    With no device given, the part's own kind of device is assumed.
+    With no device given, the part's own kind of device is assumed. Any card will do: a model may use several.
     """
     parts = list(graph_file.read_parts(path).values())
     wanted = architecture(root)
@@ -106,7 +106,9 @@ def load(engine: Engine, path: Path, root: nn.Module, device: torch.device | Non
         )
     payloads: dict[str, bytes] = {}
     for part in matching:
-        backend = engine.backend(device or _device_for(part))
+        devices = _devices_for(part)
+        backends = list(map(engine.backend, devices if device is None or device in devices else [device]))
+        backend = next((each for each in backends if each.facts.items() <= part.machine.items()), backends[0])
         for fact, value in backend.facts.items():
             if part.machine.get(fact) != value:
                 raise GraphFileError(f"it was made for {fact} {part.machine.get(fact)}, and this is {fact} {value}.")
@@ -118,7 +120,9 @@ def load(engine: Engine, path: Path, root: nn.Module, device: torch.device | Non
     return payloads
 
 
-def _device_for(part: Part) -> torch.device:
+def _devices_for(part: Part) -> list[torch.device]:
+    """The current one comes first."""
     kind = part.machine.get("device", "").partition(" ")[0]
-    usable = kind in ("cuda", "xpu") and getattr(torch, kind).is_available()
-    return torch.device(kind, getattr(torch, kind).current_device()) if usable else torch.device("cpu")
+    if kind not in ("cuda", "xpu") or not (module := getattr(torch, kind)).is_available():
+        return [torch.device("cpu")]
+    return [torch.device(kind, index) for index in (module.current_device(), *range(module.device_count()))]

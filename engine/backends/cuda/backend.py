@@ -1,14 +1,17 @@
 """The GPUs' back end: Inductor's Triton kernels. It also serves ROCm and, without replay, Intel's XPU."""
 
 import functools
+import pickle
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from ... import settings
+from ...ir import cards
 from ...ir.program import Program
 from ...ir.sizes import Expr
 from ...passes import int8
@@ -20,7 +23,8 @@ from ...report import prerequisites
 from ..base import Backend, Flags
 from ..executable import Executable
 from ..graph import Artifact, Kernel
-from . import int8_attention, kitchen, write_back
+from . import int8_attention, kitchen, moving, write_back
+from .choices import Choices
 from .epilogues import GeluEpilogue
 from .joined_linears import JoinedLinears
 from .kitchen import KitchenElementwise, QuantisedLayers
@@ -72,6 +76,9 @@ class CudaBackend(Backend):
     def device_name(self) -> str:
         return str(self._torch.get_device_name(self.device))
 
+    def keyed(self, program: Program) -> Program:
+        return cards.as_first(program)
+
     def has_slow_precision(self, program: Program) -> bool:
         return all(kind[2] == torch.float32 for kind in program.inputs if kind[2].is_floating_point)
 
@@ -97,16 +104,26 @@ class CudaBackend(Backend):
             passes += [JoinedLast(), SeparateLinears(), JoinedLinears(), *[GeluEpilogue()] * is_nvidia]
         return [*passes, MergedHeads()]
 
+    def compile(self, program: Program, autotune: bool, dump_dir: Path | None = None) -> bytes:
+        """On its own card, since the first may be of another kind, or another process's."""
+        with self._torch.device(self.device):
+            built = Artifact.unpack(super().compile(cards.placed(program, self.device), autotune, dump_dir))
+        return pickle.dumps(tuple(built._replace(program=built.program and tuple(program))))
+
     def build(self, program: Program, autotune: bool) -> tuple[str, Any, list[Expr]]:
         from .build import build
 
         program, updates = (program, None) if "fusion" in settings.disabled() else write_back.deferred(program)
         code, assumptions = build(program, autotune)
-        return "triton", code | {"updates": updates}, assumptions
+        built_on = {moving.BUILT_ON: self.device.index} if self.device.index else {}
+        return "triton", code | {"updates": updates} | built_on, assumptions
 
     def load(self, artifact: Artifact) -> Kernel:
-        with torch.inference_mode(False):
-            return TritonGraph(artifact.code, self.cache, self.identity, self.tuner)
+        source = artifact.code.get(moving.BUILT_ON, 0)
+        move = functools.partial(moving.move_kernel, source=source, target=self.device.index)
+        with torch.inference_mode(False), self._torch.device(self.device):
+            code = moving.moved_code(artifact.code, self.device)
+            return TritonGraph(code, self.cache, self.identity, Choices(self.tuner, self.device), move)
 
     def replayed(self, inner: Executable, program: Program, name: str) -> Executable:
         return (

@@ -50,8 +50,9 @@ def leaves_attention_open(program: Program) -> bool:
 class Choices:
     """Of one graph. A layout keeps its first choice for as long as the graph is loaded."""
 
-    def __init__(self, tuner: Tuner) -> None:
-        self._tuner = tuner
+    def __init__(self, tuner: Tuner, card: torch.device) -> None:
+        # A graph may span cards, but the tuner's clock runs on one.
+        self._tuner, self._card = tuner, card
         self._chosen: dict[Any, Callable[..., Tensor]] = {}
 
     def attention(self, own: str, q: Tensor, k: Tensor, v: Tensor, *rest: Any, **named: Any) -> tuple[Tensor, ...]:
@@ -76,7 +77,7 @@ class Choices:
         name = None
         if len(candidates) > 1 and "tuning" not in settings.disabled():
             name = self._tuner.recall(kind)
-            if name not in candidates and self._tuner.is_allowed:
+            if name not in candidates and self._tuner.is_allowed and tensors[0].device == self._card:
                 calls = {name: functools.partial(each, *tensors) for name, each in candidates.items()}
                 name = self._tuner.choose(kind, calls, _agrees)
         if len(self._chosen) >= _MAX_LAYOUTS:

@@ -4,6 +4,7 @@ import hashlib
 import json
 import pickle
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +15,6 @@ from ...ir.program import digest
 from ...ir.sizes import span
 from ...store.cache import Cache
 from ..cpu import native
-from ..tuner import Tuner
 from . import allocations, write_back
 from .choices import Choices
 from .int8_attention import int8_attention
@@ -22,6 +22,9 @@ from .products import joined_linear
 
 # Inductor promises its kernels that every input starts at such a multiple.
 _ALIGNMENT = 16
+
+# Gets each of Inductor's kernels before it is loaded, to name the card.
+Move = Callable[[Any], None]
 
 
 class StoredKernel(NamedTuple):
@@ -37,16 +40,16 @@ class StoredKernel(NamedTuple):
 class TritonGraph:
     """Inductor times a kernel's launch settings at its first launch. The winners are kept for this kind of card."""
 
-    def __init__(self, code: dict[str, Any], cache: Cache, identity: str, tuner: Tuner) -> None:
+    def __init__(self, code: dict[str, Any], cache: Cache, identity: str, choices: Choices, move: Move) -> None:
         stored = {name: StoredKernel(*fields) for name, fields in code["kernels"].items()}
         content = hashlib.sha256(b"".join(kernel.pickled for kernel in stored.values())).hexdigest()
         self._cache, self._mark = cache, digest("launch settings", content, identity)
         winners = json.loads(self._cache.read(self._mark) or "{}")
         with settings.scratch_folder() as folder:
-            kernels = {name: _loaded(kernel, winners.get(name), Path(folder)) for name, kernel in stored.items()}
+            kernels = {name: _loaded(each, winners.get(name), Path(folder), move) for name, each in stored.items()}
         self._untuned = {name: kernel for name, kernel in kernels.items() if len(kernel.launchers) > 1}
         self._tuning = threading.Lock()
-        own = {"choices": Choices(tuner), "joined_linear": joined_linear, "int8_attention": int8_attention}
+        own = {"choices": choices, "joined_linear": joined_linear, "int8_attention": int8_attention}
         self._call, self._sizes = native.load(code, kernels | own), code["sizes"]
         self._recipe: write_back.Recipe | None = code.get("updates")
 
@@ -72,7 +75,7 @@ class TritonGraph:
             return outputs
 
 
-def _loaded(stored: StoredKernel, winner: str | None, folder: Path) -> Any:
+def _loaded(stored: StoredKernel, winner: str | None, folder: Path, move: Move) -> Any:
     def from_source() -> Any:
         from ...private import PyCodeCache
 
@@ -89,6 +92,7 @@ def _loaded(stored: StoredKernel, winner: str | None, folder: Path) -> Any:
             path.write_bytes(binary)
             result.kernel.cubin_path = str(path)
     kernel.compile_results = [result for result, _ in variants]
+    move(kernel)
     kernel._make_launchers()
     return kernel
 

@@ -6,11 +6,14 @@ before the last.
 """
 
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import comfy.model_management as management
 import torch
 
 from ... import settings
+from ...shared import SharedChange
 
 
 class _StepState(threading.local):
@@ -44,3 +47,19 @@ def hold_back_if_off(device: torch.device) -> None:
     if not _step.is_on:
         for stream in management.STREAMS.get(device, ()):
             stream.wait_stream(management.current_stream(device))
+
+
+@contextmanager
+def _withholding_streams() -> Iterator[None]:
+    """Only from the threads that ask. The host's own switch, `NUM_STREAMS`, holds for all cards."""
+    own = management.get_offload_stream
+    management.get_offload_stream = lambda *args, **named: (
+        None if without_streams.is_this_threads() else own(*args, **named)
+    )
+    try:
+        yield
+    finally:
+        management.get_offload_stream = own
+
+
+without_streams = SharedChange(_withholding_streams)

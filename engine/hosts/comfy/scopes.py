@@ -4,7 +4,6 @@ The host's pause is a plain switch. A pause inside another ends both, so Kiln fo
 """
 
 import functools
-import gc
 import sys
 import threading
 import weakref
@@ -12,6 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from ...shared import without_collector
 from . import contract
 
 
@@ -37,9 +37,7 @@ def outside() -> Iterator[bool]:
         return
     with ExitStack() as stack:
         # Freeing a scope's memory during a pause ends the process, and the collector might.
-        if gc.isenabled():
-            stack.callback(gc.enable)
-            gc.disable()
+        stack.enter_context(without_collector())
         if not (_thread.paused and _thread.paused()):
             stack.enter_context(pause())
         _thread.is_outside = True

@@ -9,8 +9,8 @@ import importlib
 import math
 import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Container, Iterable, Sequence
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import comfy.model_management as management
@@ -28,10 +28,18 @@ def _prefetching() -> Any:
     return contract.find("comfy.model_prefetch")
 
 
-def _prefetched() -> list[Any]:
-    """The state of each block that the host has brought ahead of its call: a stream, the block and its layers."""
-    queues = getattr(_prefetching(), "PREFETCH_QUEUES", ())
-    return [queue[0] for queue in queues if queue and isinstance(queue[0], tuple)]
+def _prefetched(cards: Container[int | None]) -> list[Any]:
+    """The layers that the host has brought to these cards ahead of their call. Other cards have other threads."""
+    heads = [head for queue in getattr(_prefetching(), "PREFETCH_QUEUES", ()) for head in queue[:1]]
+    try:
+        layers = [layer for head in heads if isinstance(head, tuple) for layer in head[1][1]]
+    except (TypeError, IndexError):
+        raise RuntimeError("its record of a prefetch has changed") from None
+    return [layer for layer in layers if "_v" in vars(layer) and _card(layer) in cards]
+
+
+def _card(layer: Any) -> int:
+    return int(layer._v[0].device)
 
 
 def substitutes() -> list[Substitute]:
@@ -82,7 +90,8 @@ class Transfer:
         if self._layers:
             non_blocking = management.device_supports_non_blocking(self._device)
             overlap.hold_back_if_off(self._device)
-            with _sparing_prefetched():
+            # While a stream's buffer holds a block that the host has prefetched, transfer without the streams.
+            with overlap.without_streams.entered() if _prefetched({_card(self._layers[0])}) else nullcontext():
                 self._stream = comfy.ops.cast_modules_with_vbar(self._layers, None, self._device, None, non_blocking)
             management.sync_stream(self._device, self._stream)
             if not all({"signature", "resident"} <= layer._prefetch.keys() for layer in self._layers):
@@ -104,30 +113,21 @@ def _takes_block(clean_up: Any) -> bool:
     return not contract.fits(clean_up, contract.CLEAN_UP_LAYERS)
 
 
-@contextmanager
-def _sparing_prefetched() -> Iterator[None]:
-    """While a stream's buffer holds a block that the host has prefetched, transfer without the streams."""
-    if not _prefetched():
-        yield
-        return
-    streams, management.NUM_STREAMS = management.NUM_STREAMS, 0
-    try:
-        yield
-    finally:
-        management.NUM_STREAMS = streams
-
-
 def abandon(layers: list[Any]) -> None:
     """Called while a failure is handled, makes the host transfer these layers anew. It does without the host's casts.
 
     What the host has prefetched goes too, since the casts that follow reuse its buffers.
     """
-    if layers and torch.cuda.is_initialized():
+    if not (layers and torch.cuda.is_initialized()):
+        cards = set[int]()
+    else:
+        cards = {_card(layer) for layer in layers if "_v" in vars(layer)} or {torch.cuda.current_device()}
+    for card in cards:
         # In place of the waits between streams that have not been made.
         with suppress(RuntimeError):
-            torch.cuda.synchronize()
-    with suppress(TypeError, ValueError):
-        layers = layers + [layer for _, (_, prefetched) in _prefetched() for layer in prefetched]
+            torch.cuda.synchronize(card)
+    with suppress(RuntimeError):
+        layers = layers + _prefetched(cards)
     layers = [layer for layer in dict.fromkeys(layers) if "_v" in vars(layer)]
     # The host looks for a Cancel only between layers. Any other failure may have come in mid-transfer.
     if not isinstance(sys.exc_info()[1], management.InterruptProcessingException):
