@@ -12,14 +12,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..ir import execute
 from ..ir.program import Program
 from ..ir.values import Values, operands_of
-from ..private import int_mm
+from ..private import disable_current_modes, int_mm
 from .base import Pass
 from .joins import LINEAR
 from .rewrite import replace_operators
 
 FLAG = "int8 products"
+# Cards that have fp8 arithmetic multiply integers at least as fast.
+_IN_FP8 = "aten._scaled_mm_v2.default"
 # On trained weights larger groups are no more exact, and take much longer to compile.
 GROUP = 16
 # With fewer rows or channels, quantising takes longer than the product saves on any card.
@@ -64,7 +67,29 @@ class Int8Products(Pass):
             result = result if bias is None else result + bias.float()
             return result.to(x.dtype).reshape(*x.shape[:-1], weight.size(0))
 
-        return replace_operators(program, {LINEAR: linear})
+        def in_fp8(left: Tensor, right: Tensor, *rest: Any, **named: Any) -> Tensor | None:
+            if not (found := _fp8_layer(left, right, *rest, **named)):
+                return None
+            (x, weight, bias), (left_scale, right_scale) = found
+            result = linear(
+                left.float() * left_scale, right.t().float() * right_scale, bias if bias is None else bias.float()
+            )
+            return None if result is None else result.to(x.dtype)
+
+        return replace_operators(program, {LINEAR: linear, _IN_FP8: in_fp8})
+
+
+def _fp8_layer(left: Tensor, right: Tensor, *rest: Any, **named: Any) -> tuple[list[Any], list[Tensor]] | None:
+    """For a product with one scale a side: blank operands of the same linear layer, and those scales."""
+    given = (
+        dict(zip((each.name for each in execute.operator(_IN_FP8)._schema.arguments[2:]), rest, strict=False)) | named
+    )
+    scales, dtype, bias = [*given["scale_a"], *given["scale_b"]], given["out_dtype"], given["bias"]
+    if [each.numel() for each in scales] != [1, 1] or given.get("contraction_dim") or dtype not in _FLOATS:
+        return None
+    with disable_current_modes():
+        x, weight = (torch.empty(shape, dtype=dtype, device="meta") for shape in (left.shape, right.shape[::-1]))
+    return ([x, weight, bias], scales) if takes(x, weight, bias) else None
 
 
 def takes(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
@@ -92,7 +117,12 @@ def bare_products(sizes: list[int], dtype: torch.dtype, device: torch.device) ->
 def products_in(program: Program) -> list[list[Any]]:
     """The fake operands of each layer that the pass would take."""
     values = Values(program)
-    layers = ([values.fakes[each] for each in operands_of(op)] for op in program.ops if op[0] == LINEAR)
+    layers = [[values.fakes[each] for each in operands_of(op)] for op in program.ops if op[0] == LINEAR]
+    fakes = [{number: each for (of, number), each in values.fakes.items() if of == kind} for kind in ("in", "val")]
+    for _, args, kwargs in (op for op in program.ops if op[0] == _IN_FP8):
+        given = execute.resolve(("list", *args, ("list", *(value for _, value in kwargs))), {}, *fakes)  # type: ignore[arg-type]
+        if found := _fp8_layer(*given[:-1], **dict(zip(dict(kwargs), given[-1], strict=True))):
+            layers.append(found[0])
     return [operands for operands in layers if takes(*operands)]
 
 

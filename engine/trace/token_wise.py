@@ -24,7 +24,7 @@ _WIDER = 2
 _VIEWS = frozenset("view reshape _unsafe_view flatten unflatten squeeze unsqueeze view_as".split())
 _ELEMENTWISE = frozenset("to _to_copy type_as contiguous clone detach alias dropout quantize_fp8".split())
 # Which argument has the rows. The others are weights.
-_PRODUCTS = {"linear": 0, "mm": 0, "matmul": 0, "addmm": 1, "_scaled_mm": 0, "_int_mm": 0, "int8_linear": 0}
+_PRODUCTS = dict.fromkeys("linear mm matmul _scaled_mm _scaled_mm_v2 _int_mm int8_linear".split(), 0) | {"addmm": 1}
 # Where the argument that names their dimension stands.
 _ALONG = {"chunk": 2, "split": 2, "split_with_sizes": 2, "slice": 1, "narrow": 1, "cat": 1, "glu": 1}
 

@@ -204,7 +204,7 @@ def check_with_loras(case, **settings):
 
 @pytest.mark.slow
 @pytest.mark.interpreted
-@pytest.mark.parametrize(("family", "dynamic"), [("flux", True), ("flux_fp8", False)])
+@pytest.mark.parametrize(("family", "dynamic"), [("flux", True), ("flux_fp8", False), ("flux_fp8_scaled", True)])
 def test_offloaded_weights_and_loras_take_effect(family, dynamic):
     with on_card.loaded(family, None if "fp8" in family else torch.bfloat16, dynamic=dynamic, share=0.5) as case:
         check_with_loras(case, size=192, steps=1)

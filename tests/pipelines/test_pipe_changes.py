@@ -201,3 +201,13 @@ def test_a_text_encoder_still_gives_the_outputs_that_it_records_with_hooks(twins
         actual, expected, rose = encode(**{f"output_{kind}": True})
         assert relative_error(torch.stack(actual[kind]), torch.stack(expected[kind])) < TOLERANCE
         assert rose["graph_calls"] and not rose["eager_calls"] and bool(rose["call_outs"]) == (kind == "attentions")
+
+
+def test_further_embeddings_compile_nothing(twins):
+    compiles = []
+    for number in range(3):
+        vector = noise(twins[0].text_encoder.config.hidden_size, seed=number)
+        for pipe in twins:
+            pipe.load_textual_inversion({f"<{number}>": vector})
+        compiles.append(assert_same(*twins, prompt=f"<{number}>")["compiles"])
+    assert not any(compiles[1:]), compiles
