@@ -46,7 +46,7 @@ class Run:
         if reason is None or block in self.summary.fallbacks.get(reason, ()):
             return
         self.summary.fallbacks.setdefault(reason, set()).add(block)
-        _record_fallback(self.setup, self.host, block, reason, cause)
+        _record_fallback(self.setup, self.host, block, reason, cause, self.model)
 
 
 @dataclass(eq=False)
@@ -123,8 +123,10 @@ class Call:
         return self.step.run.host.spare_memory(device)
 
 
-def _record_fallback(setup: Setup, host: Host, block: str, reason: Reason, cause: Exception) -> None:
-    boundary.harmlessly(setup.engine.stats.record_fallback, block, reason, host.name)
+def _record_fallback(
+    setup: Setup, host: Host, block: str, reason: Reason, cause: Exception, model: object = None
+) -> None:
+    boundary.harmlessly(setup.engine.stats.record_fallback, block, reason, host.name, model)
     if isinstance(cause, CompileError) and setup.options.on_failure == "stop":
         what = "stopped at" if cause.code is Code.AUDIT else "could not compile"
         raise KilnError(

@@ -1,5 +1,6 @@
 """Compile Report and Benchmark, on a real server."""
 
+import gc
 import re
 
 import pytest
@@ -29,6 +30,7 @@ def test_report_before_any_sampling_says_what_to_connect(server):
     assert "Connect `after`" in text_of(server, {"report": prompts.node("KilnReport")}, "report")
 
 
+@pytest.mark.interpreted
 def test_report_names_a_fallback_and_its_remedy():
     import torch
 
@@ -42,6 +44,12 @@ def test_report_names_a_fallback_and_its_remedy():
     with torch.no_grad():
         kiln.compile_module(model)(torch.zeros(2, 4))
     assert re.search(r"halve, which cannot be traced, .* That code works, .* As a last resort", kiln.report())
+    # The next model is not blamed for it.
+    del model
+    gc.collect()
+    with torch.no_grad():
+        kiln.compile_module(torch.nn.Sequential(torch.nn.Linear(4, 4)))(torch.zeros(2, 4))
+    assert "halve" not in kiln.report()
 
 
 @pytest.mark.parametrize("chain", [[], [prompts.compile_model()]], ids=["plain", "compiled"])
