@@ -88,6 +88,8 @@ class Resolver:
                 generic = trace_generic()
             if generic:
                 generic = backend.keyed(generic)
+                # An earlier graph may have failed to serve because the compiler took its batch to be above one.
+                generic = generic.with_ones_of(exact) if generic_names else generic
                 if (new := generic_name(backend, generic, autotune)) not in generic_names:
                     return self._submit(backend, new, generic)
         return self._find(backend, names, exact) or self._submit(backend, name, exact)

@@ -11,7 +11,7 @@ import hashlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from .sizes import evaluate, symbols_in
+from .sizes import evaluate, symbols_in, with_ones
 
 Operand = Any
 Op = tuple[str, tuple[Operand, ...], tuple[tuple[str, Operand], ...]]
@@ -87,6 +87,21 @@ class Program(NamedTuple):
                 inputs[index] = ((("sym", name), *rest), *layout)  # type: ignore[assignment]
         return self._replace(inputs=tuple(inputs), symbols=tuple(symbols))
 
+    def with_ones_of(self, exact: "Program") -> "Program":
+        """With a number in place of each symbol that is one there."""
+        ones = {name for name, size in (self.sizes_for(exact) or {}).items() if size == 1}
+
+        def fixed(operand: Any) -> Any:
+            if type(operand) is not tuple:
+                return operand
+            if operand[:1] != ("sym",):
+                return tuple(map(fixed, operand))
+            expr = with_ones(operand[1], ones)
+            return ("sym", expr) if symbols_in(expr) else evaluate(expr, {})
+
+        symbols = tuple(each for each in self.symbols if each[0] not in ones)
+        return self._replace(inputs=fixed(self.inputs), ops=fixed(self.ops), symbols=symbols) if symbols else self
+
     def bounds(self) -> tuple[Operand, ...]:
         """The numbers at which it cuts tensors."""
         cuts = (args[2:4] if _CUTS[name] else args[1:2] for name, args, _ in self.ops if name in _CUTS)
@@ -101,7 +116,11 @@ class Program(NamedTuple):
         if self.outline() != exact.outline():
             return None
         pairs = list(zip(self._numbers(), exact._numbers(), strict=True))
-        idle = [(mine, theirs.stride) for mine, theirs in pairs if type(theirs) is _Idle]
+        idle = [
+            (mine.stride if type(mine) is _Idle else mine, theirs.stride)
+            for mine, theirs in pairs
+            if type(theirs) is _Idle
+        ]
         pairs = [pair for pair in pairs if type(pair[1]) is not _Idle]
         sizes = {mine[1]: theirs for mine, theirs in (*idle, *pairs) if _is_sym(mine) and isinstance(mine[1], str)}
         if len(sizes) < len(self.symbols):

@@ -91,6 +91,12 @@ def symbols_in(expr: Expr) -> set[str]:
     return {expr} if isinstance(expr, str) else set()
 
 
+def with_ones(expr: Expr, names: set[str]) -> Expr:
+    if isinstance(expr, tuple):
+        return (expr[0], *(with_ones(operand, names) for operand in expr[1:]))
+    return 1 if expr in names else expr
+
+
 def span(shape: Sequence[int], strides: Sequence[int]) -> int:
     """How many elements of memory lie from a tensor's first to its last."""
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))

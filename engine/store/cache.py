@@ -20,7 +20,6 @@ _OWN_FILE = re.compile(
     rf"(f-)?[0-9a-f]{{24}}(-[0-9a-f]{{8}})?-[0-9a-f]{{10}}\.kiln|\.kiln-[0-9a-f]{{12}}{re.escape(PARTIAL_SUFFIX)}"
 )
 _ABANDONED_AFTER_S = 3600
-_SMALL_BYTES = 64
 _warned: set[Path] = set()
 # What this process knows of each folder's size, which spares a scan for each small entry.
 _sizes: dict[Path, int] = {}
@@ -88,7 +87,7 @@ class Cache:
             return
         limit = settings.cache_bytes()
         _sizes[path.parent] = _sizes.get(path.parent, limit) + signing.SIGNATURE_BYTES + len(payload)
-        if len(payload) > _SMALL_BYTES or _sizes[path.parent] > limit:
+        if payload or _sizes[path.parent] > limit:
             _evict(limit)
 
     def names(self, prefix: str) -> list[str]:

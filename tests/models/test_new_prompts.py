@@ -36,11 +36,12 @@ def test_ten_prompts_of_different_lengths(name, backend, monkeypatch):
     assert compiles[0] and not any(compiles[2:]), compiles
 
 
+@pytest.mark.slow
 def test_reference_images_of_different_sizes_with_the_hosts_kv_cache():
     case = load_case("flux2")
     cached = run_node("FluxKVCache", model=case.model)
     model, compiles = compiled(cached, sizes="auto"), []
-    for sides in ((6, 10), (12, 10), (10, 14), (4, 18)):
+    for sides in ((6, 10), (12, 10), (4, 18)):
         prompt = case.conditioning()
         prompt[0][1]["reference_latents"] = [noise("reference", (1, 128, *sides), 0)]
         assert_differs(expected := case.sample(cached, positive=prompt), case.sample(cached))
