@@ -53,6 +53,9 @@ class Job:
     wanted_by: set[object] = field(default_factory=set)
     # Its build is being stopped, to start again later.
     is_put_off: bool = False
+    # Whether the host will make room on the device if its worker gets none, and whether it is waiting for that.
+    may_get_room: bool = False
+    needs_room: bool = False
     payload: bytes | None = None
     error: CompileError | None = None
     # False if another process had built the graph by the time its turn came.
@@ -115,6 +118,8 @@ class _BuildThread(threading.Thread):
                     self._build(job)
                 except CompileError as error:
                     job.fail(error)
+                    if isinstance(error, WorkerMemoryError):
+                        self._queue.wait_for_room(job)
                 except Exception as error:
                     job.fail(PassingError(f"the compiler did not start ({first_line(error)})"))
                 finally:
@@ -216,6 +221,23 @@ class JobQueue:
             with suppress(CompileError):
                 job.wait(check_cancel)
 
+    def wait_for_room(self, failed: Job) -> None:
+        """A job in the background gets one more try, after `resume`. The others for its device would fail alike."""
+        with self._lock:
+            if failed.may_get_room and failed.urgency is Urgency.BACKGROUND:
+                failed.is_put_off, failed.may_get_room, failed.needs_room = True, False, True
+                for job in self._waiting:
+                    job.needs_room |= job.may_get_room and job.backend is failed.backend
+
+    def resume(self, make_room: Callable[[Backend], None]) -> None:
+        jobs = [job for job in self.unfinished() if job.needs_room]
+        for backend in {job.backend for job in jobs}:
+            make_room(backend)
+        with self._lock:
+            for job in jobs:
+                job.needs_room = False
+            self._changed.notify_all()
+
     def take(self, thread: _BuildThread) -> Job | None:
         with self._lock:
             deadline = time.monotonic() + settings.worker_idle_time()
@@ -236,7 +258,8 @@ class JobQueue:
 
     def _next(self) -> Job | None:
         """Building ahead is for when all workers are idle."""
-        job = min(self._waiting, key=lambda job: job.urgency, default=None)
+        able = (job for job in self._waiting if not job.needs_room or job.urgency is Urgency.WAITED_FOR)
+        job = min(able, key=lambda job: job.urgency, default=None)
         is_early = job and job.is_ahead and (any(thread.job for thread in self._threads) or job.must_wait())
         return None if is_early else job
 

@@ -160,6 +160,7 @@ class Resolver:
                 raise WorkerLostError("the compiler's process keeps ending, so the rest waits for the next run.")
             urgency = Urgency.BACKGROUND if self.options.when == "background" else Urgency.WAITED_FOR
             job = Job(name, program, backend, self.stats, self.options.autotune, urgency)
+            job.may_get_room = backend.worker_uses_device and self.host.makes_room_for_workers()
             job.replaces = self.graphs.needs_rebuilding(name)
             self._backends[name] = backend
             self.jobs[name] = self.queue.submit(job, self._token)

@@ -81,6 +81,10 @@ class Host:
         """Whether it has a job in hand that may need the device's memory. Any thread may ask."""
         return False
 
+    def makes_room_for_workers(self) -> bool:
+        """Whether, when it is next idle, it frees memory for the builds that have found none."""
+        return False
+
     def is_cancelling(self) -> bool:
         """Whether `check_cancel` would raise. Any thread may ask, and nothing changes."""
         return False

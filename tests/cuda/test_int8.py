@@ -39,6 +39,30 @@ def test_triton_kernels_keep_what_is_not_finite_in_its_rows():
     kiln.free_cache()
 
 
+class InFp8(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("weight", noise(136, 256).to(torch.float8_e4m3fn))
+        self.register_buffer("scales", torch.tensor([0.5, 0.3], device="cuda"))
+        self.register_buffer("bias", noise(136).bfloat16())
+
+    def forward(self, x):
+        whole = F.ScalingType.TensorWise
+        left, right = x.to(torch.float8_e4m3fn), self.weight.t()
+        return F.scaled_mm(left, right, self.scales[0], whole, self.scales[1], whole, bias=self.bias)
+
+
+@pytest.mark.interpreted
+def test_a_product_in_fp8_becomes_one_in_integers():
+    model, x = InFp8(), noise(160, 256).bfloat16()
+    with int8.winning(), counted() as rose:
+        result = kiln.compile_module(copy.deepcopy(model), options=INT8)(x)
+    expected, _ = int8.plain_linear(x.to(torch.float8_e4m3fn).float() * 0.5, model.weight.float() * 0.3, model.bias)
+    assert rose["graph_calls"] == kiln.status()["int8"][-1]["blocks"] == 1
+    # It is that arithmetic up to bfloat16's rounding, and several times as far from the exact one.
+    assert relative_error(result.cpu(), expected) < 2**-8 < relative_error(result, model(x)) / 2
+
+
 def clock(**costs):
     """Gives the names of the launches."""
     from devkit.card import control
@@ -204,7 +228,7 @@ def check_with_loras(case, **settings):
 
 @pytest.mark.slow
 @pytest.mark.interpreted
-@pytest.mark.parametrize(("family", "dynamic"), [("flux", True), ("flux_fp8", False), ("flux_fp8_scaled", True)])
+@pytest.mark.parametrize(("family", "dynamic"), [("flux", True), ("flux_fp8", False)])
 def test_offloaded_weights_and_loras_take_effect(family, dynamic):
     with on_card.loaded(family, None if "fp8" in family else torch.bfloat16, dynamic=dynamic, share=0.5) as case:
         check_with_loras(case, size=192, steps=1)

@@ -1,6 +1,7 @@
 """What a GPU's graph needs when it comes from the disk, and what building it leaves behind."""
 
 import pickle
+import time
 from pathlib import Path
 
 import pytest
@@ -140,6 +141,50 @@ def test_on_a_full_card_the_server_builds_and_leaves_no_files(empty_cache, tmp_p
     monkeypatch.setenv("KILN_CARD_FULL", "1")
     assert run_columns()["compiles"] == 1
     assert control.counters()["ptxas"] > before and not files_in(temporary)
+
+
+@pytest.mark.interpreted
+@pytest.mark.usefixtures("nothing_cached")
+def test_a_background_build_on_a_full_card_goes_on_once_the_host_has_made_room(monkeypatch):
+    on_card.start_host()
+    from kiln.engine.compile.worker import WorkerMemoryError
+    from kiln.engine.hosts.comfy import room
+    from kiln.engine.hosts.comfy.host import HOST
+    from kiln.engine.options import Options
+    from kiln.engine.runtime.engine import DEFAULT, Setup
+    from kiln.engine.runtime.runner import Runner
+
+    freed = []
+
+    class NeedsRoom:
+        alive, low_priority = True, False
+        close = kill = wait = set_priority = lambda *_, **__: None
+
+        def build(self, backend, program, autotune, poll):
+            if not freed:
+                raise WorkerMemoryError("no context")
+            return backend.compile(program, autotune)
+
+    monkeypatch.setattr("kiln.engine.backends.interpreter.Interpreter.builds_in_worker", True)
+    monkeypatch.setattr("kiln.engine.backends.interpreter.Interpreter.worker_uses_device", True)
+    monkeypatch.setattr("kiln.engine.compile.jobs.Worker", NeedsRoom)
+    monkeypatch.setattr("comfy.model_management.free_memory", lambda *request: freed.append(request))
+    monkeypatch.setattr(HOST, "makes_room_for_workers", lambda: True)
+    model, x = seeded(Stack(Residual(), Residual())), noise(4, 64)
+
+    def sample():
+        runner = Runner(HOST, model, Setup(Options(when="background", sizes="per-resolution")))
+        with torch.no_grad(), runner.step("4", x.device):
+            model(x)
+        return runner.finish()
+
+    (ended,) = sample().background
+    while not (ended.done() or any(job.needs_room for job in DEFAULT.jobs.unfinished())):
+        time.sleep(0.05)
+    assert not ended.done()
+    room.make_for_workers()
+    ended.result(120)
+    assert freed == [(2**30, x.device)] and sample().graph_calls == 2
 
 
 def test_an_input_at_an_odd_address_is_served():

@@ -59,6 +59,10 @@ class ComfyHost(Host):
         server = getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
         return bool(server and server.prompt_queue.get_tasks_remaining())
 
+    def makes_room_for_workers(self) -> bool:
+        # At the end of a prompt.
+        return self.is_busy() and not contract.problem(contract.PROMPTS, contract.ROOM)
+
     def is_cancelling(self) -> bool:
         return bool(comfy.model_management.processing_interrupted())
 

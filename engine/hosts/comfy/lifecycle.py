@@ -1,6 +1,7 @@
 """Follows the host's prompts, and frees memory when one starts that is another workflow than the last."""
 
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -129,6 +130,11 @@ def _notify(item: Any, is_off: Callable[[], Any]) -> None:
 def _prompt_ends() -> None:
     global _is_in_prompt
     boards.end()
+    # The next prompt would take the room again.
+    if f"{__package__}.room" in sys.modules and server().prompt_queue.get_tasks_remaining() <= 1:
+        from . import room
+
+        room.make_for_workers()
     with _lock:
         _is_in_prompt = False
         _follow_switch()

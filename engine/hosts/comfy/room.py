@@ -15,6 +15,8 @@ from . import contract
 
 # What dynamic VRAM keeps free by default, and adds to that for an allocation by torch's own allocator.
 _HEADROOM, _MARGIN = 256 * 2**20, 128 * 2**20
+# A process's context on a card, and its samples.
+_WORKER_BYTES = 2**30
 
 _wrapper: Any = None
 
@@ -49,6 +51,11 @@ def _make_room(memory_required: float, device: Any) -> None:
         DEFAULT.empty_pool(device if memory_required < 1e29 else None)
         if not management.is_device_cpu(device):
             DEFAULT.jobs.make_way()
+
+
+def make_for_workers() -> None:
+    """A model that fills the card leaves a worker none, and would so never get its graphs in the background."""
+    DEFAULT.jobs.resume(lambda backend: boundary.harmlessly(management.free_memory, _WORKER_BYTES, backend.device))
 
 
 def unwatch() -> None:
