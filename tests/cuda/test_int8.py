@@ -42,7 +42,7 @@ def test_triton_kernels_keep_what_is_not_finite_in_its_rows():
 class InFp8(nn.Module):
     def __init__(self):
         super().__init__()
-        self.register_buffer("weight", noise(136, 256).to(torch.float8_e4m3fn))
+        self.register_buffer("weight", noise(136, 256, seed=1).to(torch.float8_e4m3fn))
         self.register_buffer("scales", torch.tensor([0.5, 0.3], device="cuda"))
         self.register_buffer("bias", noise(136).bfloat16())
 
