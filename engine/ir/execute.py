@@ -9,7 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..private import tree_leaves
 from . import fakes, numbers, ones, sizes
-from .program import ATTENTION_BACKENDS, CALL_OUT, Operand, Program
+from .program import ATTENTION_BACKENDS, CALL_OUT, Operand, Program, tensor_operands
 from .sizes import span
 
 # Takes an op's position, name, arguments and keywords.
@@ -66,12 +66,18 @@ def as_values(result: Any) -> list[Any]:
 
 
 def walk(program: Program, symbols: Mapping[str, Any], inputs: list[Any], apply: Apply) -> list[Any]:
-    """Returns the program's outputs."""
+    """Returns the program's outputs. It holds no other value past its last use."""
     values: list[Any] = []
+    given = [("list", *args, *(value for _, value in kwargs)) for _, args, kwargs in program.ops]
+    uses = [list(tensor_operands(each)) for each in (*given, ("list", *program.outputs))]
+    last_use = {operand: position for position, operands in enumerate(uses) for operand in operands}
     for position, (name, args, kwargs) in enumerate(program.ops):
         operands = [resolve(operand, symbols, inputs, values) for operand in args]
         keywords = {key: resolve(operand, symbols, inputs, values) for key, operand in kwargs}
         values += as_values(apply(position, name, operands, keywords))
+        for kind, number in uses[position]:
+            if kind == "val" and last_use[kind, number] == position:
+                values[number] = None
     return [resolve(operand, symbols, inputs, values) for operand in program.outputs]
 
 

@@ -5,6 +5,7 @@ import random
 import shutil
 import subprocess
 import sys
+import weakref
 
 import pytest
 import torch
@@ -17,8 +18,10 @@ from devkit.paths import ROOT
 from devkit.toys import DEVICE, Residual, counted, noise, seeded
 from kiln.engine import settings
 from kiln.engine.backends.interpreter import Interpreter
+from kiln.engine.ir import execute
 from kiln.engine.runtime.engine import Engine, Setup
 from kiln.engine.runtime.runner import Runner
+from kiln.engine.trace import tracer
 from kiln.engine.trace.host import Host
 
 
@@ -148,3 +151,18 @@ def test_features_are_switched_off_by_name(monkeypatch):
     monkeypatch.setenv("KILN_DISABLE", "tuning,cudagraphs")
     with pytest.raises(kiln.KilnError, match=r"KILN_DISABLE names 'cudagraphs'.*layers, runs"):
         kiln.compile_module(Residual())
+
+
+def test_the_interpreter_lets_go_of_a_value_after_its_last_use():
+    """It is the reference for a variant, and makes a call-out's first arguments, also at the size of a video."""
+    x, made, alive = noise(4, 64), [], []
+    with torch.no_grad():
+        program = tracer.trace(Host(), torch.nn.Sequential(*[torch.nn.Tanh()] * 6), (x,), {}).program
+
+    def apply(position, name, args, kwargs):
+        alive.append(sum(each() is not None for each in made))
+        made.append(weakref.ref(result := execute.call(name, args, kwargs)))
+        return result
+
+    execute.walk(program, {}, [x], apply)
+    assert alive == [0, 1, 1, 1, 1, 1]

@@ -105,7 +105,11 @@ def test_a_steady_block_call_enters_few_functions():
     def note(frame, event, _):
         file = Path(frame.f_code.co_filename)
         # The interpreter stands for the graph.
-        if event == "call" and file.is_relative_to(ENGINE) and file.name not in ("execute.py", "numbers.py"):
+        if (
+            event == "call"
+            and file.is_relative_to(ENGINE)
+            and file.name not in ("execute.py", "numbers.py", "program.py")
+        ):
             entered.add((file, frame.f_code))
 
     for step in range(8):
