@@ -1,1 +1,1 @@
-"""Timings and memory measurements. See docs/performance.md."""
+"""Timings and memory measurements. See docs/internals/benchmarks.md."""

@@ -16,7 +16,7 @@ Suite = Callable[[int], dict[str, Any]]
 def suites(peers: bool, only: Sequence[str] = ()) -> dict[str, Suite]:
     import torch
 
-    from benchmarks import card, overhead, pipelines, soak, steps, tokens, waiting
+    from benchmarks import card, overhead, pipelines, ranks, soak, steps, tokens, waiting
     from benchmarks.in_process import isolated
     from benchmarks.race import Decode, Work, checkpoint_change, lora_change, peak_memory, race
 
@@ -32,6 +32,7 @@ def suites(peers: bool, only: Sequence[str] = ()) -> dict[str, Suite]:
         "vae": partial(race, scaled(Decode, "kl_full", ("stock eager", "eager", "Kiln"))),
         **{f"step-{name}": partial(isolated, steps.sampling, row, peers) for name, row in steps.ROWS.items()},
         "step-vae": partial(isolated, steps.decoding, peers),
+        "ranks": ranks.race,
         "waiting": waiting.measure,
         "narrow": partial(isolated, overhead.narrow_models),
         "audit": partial(isolated, overhead.audit_cost),
@@ -49,6 +50,7 @@ def suites(peers: bool, only: Sequence[str] = ()) -> dict[str, Suite]:
 
 def main() -> None:
     import_kiln()
+    from benchmarks import table
     from benchmarks.card import CONTENDERS
     from benchmarks.results import Results
 
@@ -60,18 +62,25 @@ def main() -> None:
     parser.add_argument("--peers", action="store_true", help="add both kinds of torch.compile to the step-* suites")
     parser.add_argument("--only", nargs="+", default=(), choices=CONTENDERS, help="the rows of the card-* suites")
     parser.add_argument("--small", action="store_true", help="small models, whose figures only show that a suite runs")
+    parser.add_argument("--store", action="store_true", help="keep the rows, and write docs/results.md from all kept")
     args = parser.parse_args()
+    if args.store and args.small:
+        parser.error("the figures of --small mean nothing, so they cannot be stored")
     if args.small:
         os.environ[scale.VARIABLE] = "1"
     known = suites(args.peers, args.only)
-    names = list(known) if args.suites == ["all"] else args.suites or ["sd15", "flux"]
+    names = list(known) if args.suites == ["all"] else args.suites or ["sd15", "flux"] * (not args.store)
     on_the_card = [name for name in known if name.startswith("card-")]
     names = [each for name in names for each in (on_the_card if name == "card" else [name])]
     if unknown := [name for name in names if name not in known]:
         parser.error(f"there is no suite {unknown[0]!r}. Choose from: {', '.join(known)}")
     results = Results(args.json)
     for name in names:
-        results.add(name, known[name](args.rounds))
+        results.add(name, rows := known[name](args.rounds))
+        if args.store:
+            table.store(name, rows, args.rounds)
+    if args.store:
+        table.update()
 
 
 if __name__ == "__main__":

@@ -166,7 +166,7 @@ def split(model: Any, kind: str) -> None:
         for block in blocks:
             parallelize_module(block, mesh, {"ffn.net.0.proj": ColwiseParallel(), "ffn.net.2": RowwiseParallel()})
     elif kind == "tensor":
-        with _on_any_device():
+        with on_any_device():
             model.enable_parallelism(config=diffusers.TensorParallelConfig(tp_degree=size))
     else:
         way = kind.partition(",")[0]
@@ -175,13 +175,13 @@ def split(model: Any, kind: str) -> None:
             model.set_attention_backend("_native_flash")
         if uneven and DEVICE.type == "cpu":
             mock.patch("diffusers.hooks.context_parallel._all_gather_anything", _gather_unequal).start()
-        with _on_any_device():
+        with on_any_device():
             config = diffusers.ContextParallelConfig(**{f"{way}_degree": size, f"{way}_anything": uneven})
             model.enable_parallelism(config=config)
 
 
 @contextmanager
-def _on_any_device() -> Iterator[None]:
+def on_any_device() -> Iterator[None]:
     """diffusers asks for an accelerator while it sets this up."""
     with ExitStack() as stack:
         if DEVICE.type == "cpu":

@@ -29,7 +29,7 @@ def sample(pipe: Any) -> torch.Tensor:
 
 def picture(side: int) -> torch.Tensor:
     """Four of this model's images from the manual, between -1 and 1."""
-    image = Image.open(ROOT / "docs" / "images" / "trained.png").convert("RGB").crop((0, 28, 256, 284))
+    image = Image.open(ROOT / "docs" / "internals" / "trained.png").convert("RGB").crop((0, 28, 256, 284))
     pixels = torch.frombuffer(bytearray(image.resize((side, side)).tobytes()), dtype=torch.uint8)
     return pixels.view(1, side, side, 3).movedim(-1, 1) / 127.5 - 1
 
@@ -54,7 +54,7 @@ def main() -> None:
     eager = sample(pipe)
     with counting() as rose:
         compiled = sample(import_kiln().compile_pipe(pipe))
-    _side_by_side({"Without Kiln": eager, "With Kiln": compiled}).save(ROOT / "docs" / "images" / "trained.png")
+    _side_by_side({"Without Kiln": eager, "With Kiln": compiled}).save(ROOT / "docs" / "internals" / "trained.png")
     changed = int((levels(compiled) != levels(eager)).sum())
     print(f"Relative L2 {relative_error(compiled, eager):.1e}; {changed} of {eager.numel()} 8-bit values differ")
     print(f"Graphs ran {rose['graph_calls']} of {rose['graph_calls'] + rose['eager_calls']} block calls")

@@ -92,7 +92,7 @@ def state_in(tree):
 
 
 def test_all_process_wide_state_is_listed_in_the_manual():
-    manual = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
+    manual = (ROOT / "docs" / "internals" / "architecture.md").read_text(encoding="utf-8")
     listed = set(re.findall(r"`([\w/]+\.py)`", manual.partition("## Process-wide state")[2].partition("\n## ")[0]))
     assert {name for name, tree in FILES.items() if any(state_in(tree))} <= listed <= set(FILES)
 

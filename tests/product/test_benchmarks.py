@@ -30,6 +30,7 @@ SMOKED = {
     "soak": "handles drift",
     "diffusers": "warm start s",
     "diffusers-memory": "peak MiB",
+    "ranks": "speed-up",
 }
 USUAL = ("step-flux", "audit")
 COMPILED = {"waiting": "restart adds s", "card-flux-fp8": "launches"}

@@ -99,6 +99,7 @@ def test_pip_install_compiles_a_pipeline(source, repository, wheel, tmp_path):
 def test_git_clone_under_any_name_compiles(repository, start_server, tmp_path):
     clone = tmp_path / "custom_nodes" / ODD_NAME
     run("git", "clone", "--quiet", repository, clone, cwd=tmp_path)
+    run(sys.executable, "-m", "pip", "install", *OFFLINE, "--dry-run", "-r", clone / "requirements.txt", cwd=tmp_path)
     assert "has all that it needs" in run(sys.executable, clone, "doctor", cwd=tmp_path)
 
     # Its own cache, in the default place, so that the worker too has to start from this folder.
