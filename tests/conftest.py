@@ -84,6 +84,8 @@ def pytest_runtest_protocol(item: pytest.Item) -> Iterator[None]:
 def nothing_cached(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Iterator[None]:
     monkeypatch.setenv("KILN_CACHE_DIR", str(tmp_path))
     import_kiln().free_cache()
+    # Sizes that earlier tests have met would make the first graph one for any size.
+    monkeypatch.setattr("kiln.engine.runtime.engine.DEFAULT.graphs._first_shapes", {})
     yield
     import_kiln().free_cache()
 

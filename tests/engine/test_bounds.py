@@ -17,11 +17,6 @@ from kiln.engine.trace.host import Host
 pytestmark = [pytest.mark.interpreted, pytest.mark.usefixtures("nothing_cached")]
 
 
-@pytest.fixture(autouse=True)
-def no_size_seen(monkeypatch):
-    monkeypatch.setattr(DEFAULT.graphs, "_first_shapes", {})
-
-
 class Cutting(nn.Module):
     def __init__(self, cut):
         super().__init__()

@@ -10,17 +10,11 @@ from devkit.models import load_case
 from devkit.models.checks import assert_differs, assert_matches, compiled, run_node
 from devkit.models.weights import noise
 from devkit.survey import catalogue, recipe
-from kiln.engine.runtime.engine import DEFAULT
 
 pytestmark = [pytest.mark.interpreted, pytest.mark.usefixtures("host", "nothing_cached")]
 LENGTHS = (11, 37, 5, 16, 23, 32, 64, 77, 2, 129)
 EVERY = list(product(("MiniMaxH3", "QwenImage", "LTXAV", "ZImage"), ("interpreter", "inductor")))
 IN_CI = [(name, "interpreter") for name in ("MiniMaxH3", "QwenImage", "ZImage")]
-
-
-@pytest.fixture(autouse=True)
-def no_size_seen(monkeypatch):
-    monkeypatch.setattr(DEFAULT.graphs, "_first_shapes", {})
 
 
 @pytest.mark.slow

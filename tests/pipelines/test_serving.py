@@ -74,7 +74,6 @@ def test_warm_calls_and_the_status_go_on_while_another_size_compiles(compiler):
 
 def test_one_call_waits_for_the_graphs_that_are_built_ahead(compiler, monkeypatch):
     monkeypatch.setenv("KILN_PREBUILD", "1")
-    monkeypatch.setattr(DEFAULT.graphs, "_first_shapes", {})
     model = kiln.compile_module(seeded(Stack(Residual(), Residual())))
     with monkeypatch.context() as not_yet, torch.no_grad():
         not_yet.setattr(DEFAULT.prebuilds, "start", lambda: None)
@@ -130,7 +129,6 @@ def test_the_folder_of_one_image_serves_other_requests_with_no_compiler_and_no_c
 ):
     monkeypatch.setenv("KILN_BACKEND", backend)
     monkeypatch.setenv("KILN_PREBUILD", "1")
-    monkeypatch.setattr(DEFAULT.graphs, "_first_shapes", {})
     pipelines.generate(pipe := kiln.compile_pipe(pipelines.build(name)))
     kiln.save_pipe(pipe, tmp_path / "graphs")
     (tmp_path / "file").touch()
