@@ -1,4 +1,4 @@
-"""A mock NVIDIA card, on which torch's CUDA path runs without a GPU. docs/testing.md says what it shows.
+"""A mock NVIDIA card, on which torch's CUDA path runs without a GPU. docs/internals/testing.md says what it shows.
 
 A process gets it through `build.environment()`, and so do the processes that it starts. Torch then calls `install`.
 """
