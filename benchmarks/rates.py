@@ -1,9 +1,11 @@
 """A step's time on some cards, calculated from the mock card's counts and the makers' published peak rates."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from devkit.card.traffic import Product
+if TYPE_CHECKING:
+    # It can be imported only on the card.
+    from devkit.card.traffic import Product
 
 
 class Card(NamedTuple):
@@ -24,7 +26,7 @@ CARDS = {
 }
 
 
-def calculated_ms(products: Iterable[Product], other_bytes: int) -> dict[str, float]:
+def calculated_ms(products: Iterable["Product"], other_bytes: int) -> dict[str, float]:
     """Each product takes its arithmetic or its bytes, whichever is slower, and all else its bytes."""
     products = list(products)
 
@@ -37,7 +39,7 @@ def calculated_ms(products: Iterable[Product], other_bytes: int) -> dict[str, fl
     return {f"{name} ms (calculated)": round(seconds(card) * 1e3, 1) for name, card in CARDS.items()}
 
 
-def int8_share(products: Iterable[Product]) -> float:
+def int8_share(products: Iterable["Product"]) -> float:
     """Of the linear layers' arithmetic."""
     linear = [each for each in products if each.is_linear]
     return sum(each.operations for each in linear if each.kind == "int8") / max(

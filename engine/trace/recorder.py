@@ -57,7 +57,7 @@ _BOOKKEEPING = frozenset({
 _VALUE_REASON = "it branches on a tensor's values"
 # From 3.12 on, Python rewrites all running code whenever the last hook goes or the first comes. That is slow.
 # So a hook stays that does nothing, and this one is native.
-_IDLE = (0).__init__ if sys.version_info >= (3, 12) else None
+_IDLE = (0).__init__ if sys.version_info >= (3, 12) else None  # type: ignore[misc]
 
 
 class Input(NamedTuple):
