@@ -19,12 +19,14 @@ from devkit import card, ranks, releases
 from devkit.cuda_tests import in_new_process
 from devkit.matrix import wide
 from devkit.meter import TOLERANCE, entries, relative_error
-from devkit.models import on_card
+from devkit.models import controlnet_file, on_card
 from devkit.models.checks import assert_matches, compiled
 from devkit.models.encoders import load_text_encoder, load_vae, vae_file
 from devkit.paths import ROOT
 from devkit.toys import Residual, Stack, counted, noise, seeded
 from kiln.engine.backends.cuda import moving
+from kiln.engine.hosts.comfy import split_runs
+from kiln.engine.report.gain import Gain
 from kiln.engine.runtime import execution
 from kiln.engine.runtime.engine import DEFAULT
 
@@ -203,13 +205,20 @@ with torch.no_grad():
 kiln.save_pipe(pipe, folder)
 print(json.dumps(kiln.status()["counters"]))
 """
+_AS_TORCH_THEN_WROTE_KERNELS = """
+from torch._inductor.codegen.wrapper import PythonWrapperCodegen
+PythonWrapperCodegen.defines_triton_kernels_as_code = lambda _: False
+"""
 
 
 @pytest.mark.wide
 def test_a_file_that_the_last_release_saved_on_the_second_card_serves_it(tmp_path):
+    release = releases.unpack("bb7f03c", tmp_path)
+    with (release / "engine" / "backends" / "wrapper.py").open("a") as source:
+        source.write(_AS_TORCH_THEN_WROTE_KERNELS)
     counts = [
         releases.run(root, _SAVE_OR_LOAD, action, tmp_path / "graphs", KILN_CACHE_DIR=tmp_path / action)
-        for root, action in ((releases.unpack("bb7f03c", tmp_path), "save"), (ROOT, "load"))
+        for root, action in ((release, "save"), (ROOT, "load"))
     ]
     assert [(each["compiles"], each["disk_loads"], each["graph_calls"]) for each in counts] == [(2, 0, 3), (0, 2, 3)]
 
@@ -253,6 +262,22 @@ def cards_of(root):
     return {backend.device for backend in DEFAULT.state_of(root).used.values()}
 
 
+@contextlib.contextmanager
+def switched_on():
+    from kiln.engine.hosts.comfy import auto, switch
+
+    (setting := switch.Switch()).change({"on": True, "when": "now", "sizes": "per-resolution"})
+    auto.watch(setting, dict)
+    yield
+    auto.unwatch()
+
+
+def assert_summed_up(done):
+    text, calls = DEFAULT.stats.runs[-1], done.graph_calls
+    assert f"raphs ran {calls} of {calls} block calls" in text, text
+    assert f"for 2 cards: {calls // 2} on cuda:0, {calls // 2} on cuda:1" in text, text
+
+
 def split_guidance(family, share, mode):
     with on_card.loaded(family, torch.float32, share=share, lora=True) as case, torch.inference_mode():
         sample, fast = functools.partial(case.sample, cfg=2.0, size=32), functools.partial(compiled, mode=mode)
@@ -262,6 +287,9 @@ def split_guidance(family, share, mode):
             with in_step() if mode == "default" else contextlib.nullcontext() as met:
                 done = assert_matches(functools.partial(sample, model), expected)
             assert met is None or met.count(0) == met.count(1) == done.graph_calls / 2
+            assert_summed_up(done)
+        with switched_on(), torch.no_grad():
+            assert_summed_up(assert_matches(functools.partial(sample, split(case.model)), expected))
         moved = on_second_card("Model", fast(case.model))
         assert_matches(lambda: sample(moved), expected)
         assert cards_of(moved.model.diffusion_model) == {SECOND}
@@ -284,6 +312,8 @@ def encode_and_decode():
     with on_card.dynamic_vram(), torch.inference_mode():
         import comfy.sd
 
+        from kiln.engine.hosts.comfy import marks
+
         latent = noise(1, 4, 4, 4).cpu()
         vae, clip = load_vae(), load_text_encoder("clip_l")
         vae.patcher.cached_patcher_init = comfy.sd.load_vae_patcher, (str(vae_file()),)
@@ -292,13 +322,44 @@ def encode_and_decode():
             expected = use(part)
             for fast in (compiled(on_second_card(kind, part)), on_second_card(kind, compiled(part))):
                 assert_matches(functools.partial(use, fast), expected, tolerance=1e-2)
-                assert cards_of(fast.patcher.model) == {SECOND}, kind
+                assert cards_of(marks.root_of(fast)) == {SECOND}, kind
     assert not races()
 
 
 @pytest.mark.wide
 def test_a_text_encoder_and_a_vae_run_in_graphs_on_the_second_card():
     in_new_process(encode_and_decode, KILN_BACKEND="interpreter")
+
+
+def with_a_control_net():
+    """Without dynamic VRAM, under which the host itself cannot copy a ControlNet that has run."""
+    with on_card.loaded("sd15", torch.float32, dynamic=False) as case, torch.inference_mode():
+        import comfy.controlnet
+
+        plain = comfy.controlnet.load_controlnet(str(controlnet_file()), model_options={"dtype": torch.float32})
+
+        def sample(model, net):
+            control = {"control": net.copy().set_cond_hint(noise(1, 3, 64, 64).cpu())}
+            positive, negative = ([[text, more | control]] for seed in (0, 1) for text, more in case.conditioning(seed))
+            return case.sample(model, cfg=2.0, positive=positive, negative=negative)
+
+        expected, both, fast = sample(case.model, plain), split(case.model), compiled(plain)
+        assert_matches(lambda: sample(both, fast), expected)
+        assert {entry.trace.device for entry in entries()} == set(CARDS)
+
+
+@pytest.mark.wide
+def test_a_control_net_runs_in_graphs_on_both():
+    in_new_process(with_a_control_net, KILN_BACKEND="interpreter")
+
+
+def test_a_split_step_gains_what_its_slowest_card_does():
+    def gain(seconds, saved):
+        return Gain("Flux", "64x64", "faster", 2, 9.0, (seconds + saved) / seconds, seconds, saved)
+
+    whole = split_runs._together([gain(2, 4), gain(4, 1)], 9.0)
+    assert (whole.seconds, whole.saved_seconds, whole.speedup) == (4, 2, 1.5)
+    assert split_runs._together([gain(2, 4), Gain("Flux", "64x64", "measuring", 2)], 9.0).state == "measuring"
 
 
 def overlapping(enter, look):

@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from comfy.patcher_extension import CallbacksMP, WrappersMP
@@ -18,6 +19,7 @@ from . import advice, block_room, model_calls, room, scopes
 from .display import Display
 from .host import HOST
 from .model_calls import KEY
+from .split_runs import SplitRun
 
 # A call's resolution and device.
 Place = tuple[str, torch.device]
@@ -30,6 +32,7 @@ class Runners:
     def __init__(self, setup: Setup, display: Display) -> None:
         self._setup, self._display = setup, display
         self._runs: dict[torch.nn.Module, Runner] = {}
+        self._devices: dict[torch.nn.Module, torch.device] = {}
         self._failures: dict[str, None] = {}
 
     def __bool__(self) -> bool:
@@ -40,7 +43,9 @@ class Runners:
 
         def through_graphs(call: Callable[[], Any]) -> Any:
             run = self._runs.get(root) or self._runs.setdefault(root, self._start(root))
-            with run.step(*place(run)):
+            resolution, device = place(run)
+            self._devices[root] = device
+            with run.step(resolution, device):
                 return call()
 
         def report(failure: CompileError) -> None:
@@ -58,11 +63,24 @@ class Runners:
 
     def finish(self, is_finished: bool = True, name: str = "") -> None:
         display = dataclasses.replace(self._display, notes=(*self._display.notes, *self._failures))
-        for root, run in self._runs.items():
+        for root, *copies in self._models():
+            run = self._runs[root]
+            if copies:
+                run = cast(Runner, SplitRun({self._devices[each]: self._runs[each] for each in (root, *copies)}))
+                # Save Graph is given one copy, and the others' cards may be of another kind.
+                states = list(map(self._setup.engine.state_of, (root, *copies)))
+                for state, other in itertools.permutations(states, 2):
+                    state.used = other.used | state.used
             display.finish(name or type(root).__name__, run, is_finished, id(root))
         if self._failures and not self._runs:
             log.warning("Kiln: %s", text := " ".join(self._failures))
             display.show(text)
+
+    def _models(self) -> list[list[torch.nn.Module]]:
+        """Each with its copies on other cards."""
+        roots = list(self._runs)
+        is_split = len(set(map(type, roots))) == 1 and len(set(self._devices.values())) == len(roots)
+        return [sorted(roots, key=lambda root: str(self._devices[root]))] if is_split else [[root] for root in roots]
 
 
 class ModelWrapper:
@@ -87,7 +105,16 @@ class ModelWrapper:
         model_calls.end(patcher.model)
         if self._runs is None and hasattr(type(patcher.model), "apply_model"):
             self._runs = Runners(self.setup, self.display)
-            model_calls.begin(patcher, self.apply_model, self._finish)
+            copies = getattr(patcher, "additional_models", {}).get("multigpu", ())
+
+            def finish(is_finished: bool) -> None:
+                for copy in copies:
+                    model_calls.end(copy.model)
+                self._finish(is_finished)
+
+            model_calls.begin(patcher, self.apply_model, finish)
+            for copy in copies:
+                model_calls.begin(copy, self.apply_model)
 
     def _finish(self, is_finished: bool) -> None:
         runs, self._runs = self._runs, None
