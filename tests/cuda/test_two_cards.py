@@ -385,3 +385,15 @@ def test_one_cards_thread_neither_takes_anothers_streams_nor_ends_its_pause(monk
     assert has_stream == [True, False, True] and management.get_offload_stream is own
     monkeypatch.setattr(scopes, "_pause", lambda: contextlib.nullcontext)
     assert overlapping(scopes.outside, gc.isenabled) == [False, False, True]
+
+
+def test_a_failure_on_one_card_leaves_what_the_host_has_prefetched_to_the_other(monkeypatch):
+    on_card.start_host()
+    from kiln.engine.hosts.comfy import transfers
+
+    failed, *prefetched = layers = [torch.nn.Identity() for _ in range(3)]
+    for layer, index in zip(layers, (0, 0, 1), strict=True):
+        layer._v, layer._prefetch = (mock.Mock(device=index),), {"signature": None}
+    monkeypatch.setattr("comfy.model_prefetch.PREFETCH_QUEUES", [[(None, (None, [each]))] for each in prefetched])
+    transfers.abandon([failed])
+    assert [hasattr(layer, "_prefetch") for layer in layers] == [False, False, True]
