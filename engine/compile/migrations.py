@@ -52,7 +52,7 @@ def as_saved(trace: Trace, is_saved: Callable[[Trace], bool], as_released: Calla
     return earlier if isinstance(earlier, Trace) and (earlier.is_unfinished or is_saved(earlier)) else trace
 
 
-def saved_with_fixed_tables(saved: Iterable[str], backend: Backend, exact: Program, autotune: bool) -> list[str]:
+def earlier_names(saved: Iterable[str], backend: Backend, exact: Program, autotune: bool) -> list[str]:
     """Files of bb7f03c name a shape-generic graph by the lengths of its tables too, and any graph by its card."""
     if not (saved and (exact.tables() or exact.device != backend.device)):
         return []

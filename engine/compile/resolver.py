@@ -106,7 +106,7 @@ class Resolver:
         )
 
     def _generic_names(self, backend: Backend, prefix: str, exact: Program) -> list[str]:
-        earlier = migrations.saved_with_fixed_tables(self.saved, backend, exact, self.options.autotune)
+        earlier = migrations.earlier_names(self.saved, backend, exact, self.options.autotune)
         return list(dict.fromkeys([*self.graphs.names(backend, prefix, self.saved), *filter(is_generic, earlier)]))
 
     def _has_varied(self, block: str, exact: Program, shapes: tuple[object, ...]) -> bool:

@@ -16,7 +16,7 @@ from .ahead import Planner, Prebuilds
 from .graphs import exact_name, generic_prefix
 from .jobs import Job
 from .look_ahead import LookAhead
-from .migrations import saved_with_fixed_tables
+from .migrations import earlier_names
 from .resolver import OutOfTimeError, Resolver, TraceGeneric
 
 _SHARE_OF_TIMEOUT = 0.5
@@ -48,7 +48,7 @@ class Supplier:
         """Whether a graph file may have a graph for it."""
         backend = self._resolver.backend_for(trace.device)
         named = backend, backend.keyed(trace.program), self._resolver.options.autotune
-        starts = exact_name(*named), generic_prefix(*named), *saved_with_fixed_tables(self._saved, *named)
+        starts = exact_name(*named), generic_prefix(*named), *earlier_names(self._saved, *named)
         return any(name.startswith(starts) for name in self._saved)
 
     def graph_for(self, path: str, trace: Trace, generic: TraceGeneric) -> tuple[Graph, list[int]] | Job:

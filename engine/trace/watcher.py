@@ -5,7 +5,6 @@ guarded before the line runs, and code that no guarded way leads to is refused.
 """
 
 import abc
-import gc
 import hashlib
 import importlib.util
 import logging
@@ -32,6 +31,7 @@ from ..guard.plain import is_plain, unwrapped
 from ..guard.reads import MISSING, REDIRECTED, Reads
 from ..guard.stand_ins import StandIns
 from ..private import DisableTorchFunction
+from ..shared import without_collector
 from . import reflection
 from .bytecode import Line, fingerprint, scan
 from .proxies import TrackedDict
@@ -108,21 +108,15 @@ class Watcher:
     @contextmanager
     def watching(self) -> Iterator[None]:
         profile: Any = sys.getprofile()
-        tracer, collects = sys.gettrace(), gc.isenabled()
+        tracer = sys.gettrace()
         # A pack's own method on tensors hides a native one, so the number of the class's members tells of it.
         for kind in (torch.Tensor, torch.nn.Parameter):
             self.namespaces.outside.guard(self._reads.read(self._reads.fixed(vars(kind)), "len"))
         self.namespaces.hold(torch.Tensor)
 
-        def put_back() -> None:
-            self._stand_ins.remove()
-            if collects:
-                gc.enable()
-
-        with leftovers.undoing(put_back):
+        # The collector would run anyone's finalisers in the middle of the block.
+        with without_collector(), leftovers.undoing(lambda: self._stand_ins.remove()):
             try:
-                # The collector would run anyone's finalisers in the middle of the block.
-                gc.disable()
                 sys.setprofile(self)
                 sys.settrace(self._on_call)
                 yield

@@ -122,7 +122,7 @@ def test_a_graph_file_that_names_a_graph_by_its_tables_length_is_still_searched(
     backend = DEFAULT.backend(program.device)
     earlier = digest(program.outline(any_tables=False), backend.facts, False) + "-0"
     assert not earlier.startswith(generic_prefix(backend, program, False))
-    assert migrations.saved_with_fixed_tables([earlier, "other"], backend, program, False) == [earlier]
+    assert migrations.earlier_names([earlier, "other"], backend, program, False) == [earlier]
 
 
 @pytest.mark.parametrize("sizes", ["auto", "per-resolution"])

@@ -1,12 +1,12 @@
 """Makes CUDA graphs that share their memory, and gives that memory back."""
 
-import gc
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
 import torch
 
+from ...shared import without_collector
 from . import driver
 
 
@@ -34,11 +34,8 @@ class CudaRecorder:
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         """After a failure the recorder is fit only to be closed."""
         self.graphs.append(graph := torch.cuda.CUDAGraph())
-        with self._on_own_stream(), ExitStack() as stack:
-            # What the collector frees may wait for the device, as a model under dynamic VRAM does.
-            if gc.isenabled():
-                stack.callback(gc.enable)
-                gc.disable()
+        # What the collector frees may wait for the device, as a model under dynamic VRAM does.
+        with self._on_own_stream(), without_collector():
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
                 reserved = self._reserved()
