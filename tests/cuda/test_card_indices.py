@@ -32,7 +32,9 @@ def test_a_negative_index_is_asserted_on_the_card_and_nothing_waits(mode, monkey
         result = model(x, good, bad)
         assert control.counters()["syncs"] == before
         assert relative_error(result, eager(x, good, bad)) < 1e-5
-        monkeypatch.setattr(torch, "_assert_async", lambda verdict, text: verdicts.append(verdict))
+        monkeypatch.setattr(
+            "kiln.engine.backends.index_check.assert_async", lambda verdict, text: verdicts.append(verdict)
+        )
         model(x, bad.clone(), bad)
     assert (rose["graph_calls"], rose["eager_calls"]) == (7, 0)
     assert [(verdict.is_cuda, bool(verdict)) for verdict in verdicts] == [(True, False)] * 2
