@@ -1,6 +1,7 @@
 """What Kiln knows of the other processes of torch.distributed. It starts none, and sends them nothing."""
 
 import math
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -32,6 +33,24 @@ def timeout() -> float:
     backends = (group._get_backend(device) for group in world.pg_map for device in group._device_types)
     limits = (each.options._timeout for each in backends if hasattr(getattr(each, "options", None), "_timeout"))
     return float(min((each.total_seconds() for each in limits), default=math.inf))
+
+
+def patience() -> float:
+    """The seconds that this rank may spend on Kiln's work between two collectives."""
+    return timeout() / 2
+
+
+def collectives() -> int | None:
+    """How many this rank has issued, in the groups that count them. None without other ranks."""
+    if not has_others():
+        return None
+    from .private import world
+
+    count = 0
+    for group in list(world.pg_map):
+        with suppress(RuntimeError, AttributeError):
+            count += group._get_sequence_number_for_group()
+    return count
 
 
 def is_group(value: Any) -> bool:

@@ -136,6 +136,9 @@ class _BuildThread(threading.Thread):
             job.payload = None if job.replaces else job.backend.cache.read(job.name)
             if job.payload is not None or job.is_put_off:
                 return
+            if rejection := failures.recall(job.backend, job.name):
+                # From a process that had the lock first.
+                raise rejection
             is_urgent = job.urgency is Urgency.WAITED_FOR
             if self.worker and (not self.worker.alive or (self.worker.low_priority and is_urgent)):
                 self._close_worker()
@@ -144,9 +147,12 @@ class _BuildThread(threading.Thread):
             if self.worker and not job.cancelled:
                 if not is_urgent:
                     self.worker.set_priority(low=True)
-                job.finish(
-                    self.worker.build(job.backend, job.program, job.autotune, functools.partial(self._poll, job))
-                )
+                poll = functools.partial(self._poll, job)
+                try:
+                    job.finish(self.worker.build(job.backend, job.program, job.autotune, poll))
+                except RejectedError as error:
+                    # Before the next process gets the lock.
+                    job.fail(error)
 
     def _poll(self, job: Job) -> None:
         if job.is_ahead and job.is_unwanted():
@@ -248,7 +254,7 @@ class JobQueue:
                     break
                 if left <= 0 and thread.worker:
                     thread.worker.kill()
-                self._changed.wait(_CANCEL_S if self._waiting else left)
+                self._changed.wait(_CANCEL_S if self._waiting else min(left, threading.TIMEOUT_MAX))
             if not thread.retired and job:
                 thread.job = job
                 self._waiting.remove(job)

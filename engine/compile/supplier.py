@@ -19,7 +19,6 @@ from .look_ahead import LookAhead
 from .migrations import earlier_names
 from .resolver import OutOfTimeError, Resolver, TraceGeneric
 
-_SHARE_OF_TIMEOUT = 0.5
 _OUT_OF_TIME = (
     "Rank {rank} is still compiling, and the other ranks wait at most {seconds:g} s for it. So it goes on without the "
     "missing graphs, which are built in the background."
@@ -60,7 +59,7 @@ class Supplier:
                 break
             if resolver.deadline == math.inf:
                 # The other ranks may be waiting for this one in their next collective.
-                resolver.deadline = time.monotonic() + _SHARE_OF_TIMEOUT * ranks.timeout()
+                resolver.deadline = time.monotonic() + ranks.patience() - resolver.stats.seconds_since_collective()
             try:
                 self._wait_for(found, trace, generic)
             except OutOfTimeError:

@@ -72,16 +72,15 @@ class Attachment:
             return own()
         before, sample = Checkpoint(), max(tensors, key=torch.Tensor.dim)
         place = type(root).__name__, "x".join(map(str, sample.shape[1:] or sample.shape))
+        kind = sample.dtype, sample.device, *(each.shape for each in tensors)
         try:
-            with self._engine.step(self._state, self._engine.entries.has_served(*place)) as is_first:
+            with self._engine.steps.entered(self._state, self._engine.entries.has_served(*place), kind) as is_first:
                 if not is_first:
                     self._console.say(f"Kiln runs the calls that helper threads of {type(root).__name__} make eagerly.")
                     return own()
                 for observer in list(self.observers):
                     observer.before_call(self)
-                result, builds = self._step(
-                    root, place, (sample.dtype, sample.device, *(t.shape for t in tensors)), own
-                )
+                result, builds = self._step(root, place, kind, own)
             while not all(build.done() for build in builds):
                 with self._engine.stats.spending("waiting"):
                     wait(builds, _POLL_S)

@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from .. import ranks
 from ..compile import failures
 from ..compile.jobs import Urgency
 from ..errors import CompileError, GraphFileError
@@ -19,10 +20,15 @@ from ..ir.program import digest
 from ..report.stats import log
 from ..runtime.engine import Engine
 from ..runtime.models import ModelState
-from ..store import cache, graph_file
+from ..store import graph_file, locks
 from ..store.graph_file import Part
 
 _POLL_S = 0.1
+_LOCK = ".kiln-lock"
+_HOLDING_UP = (
+    "Kiln: rank %d is still waiting for its graphs, and another rank that waits for it gives up after %g s. "
+    "Call save_pipe or wait_until_built on every rank, or raise the process group's timeout."
+)
 _ADDED_LATER = re.compile(r"lora_|_scale$|_ip\.|encoder_hid_proj|\.to_(added_)?q?kv\.")
 
 
@@ -59,7 +65,10 @@ def save(engine: Engine, path: Path, models: Mapping[str, nn.Module]) -> int:
 
 def add_to(engine: Engine, path: Path, role: str, root: nn.Module) -> int:
     """As `save`, for one of several ranks. Their shapes may differ, so each keeps the graphs that the file has."""
-    with cache.building(digest(path.name), lambda: True):
+    if not engine.state_of(root).used:
+        return 0
+    # Beside the file, since ranks on several machines may share nothing else.
+    with locks.locked(path.with_name(_LOCK), lambda: True):
         with suppress(GraphFileError):
             load(engine, path, root, None)
         return save(engine, path, {role: root})
@@ -79,9 +88,13 @@ def wait_until_built(engine: Engine, states: Sequence[ModelState], timeout: floa
     jobs = [*map(engine.jobs.submit, can_build), *(job for state in states for job in list(state.awaited.values()))]
     if jobs:
         engine.jobs.make_way()
+    warns_at = time.monotonic() + ranks.patience() - engine.stats.seconds_since_collective()
     while wait([job.ended for job in jobs], _POLL_S).not_done:
         if time.monotonic() > deadline:
             return False
+        if time.monotonic() > warns_at:
+            warns_at = math.inf
+            log.warning(_HOLDING_UP, ranks.fields()["rank"], ranks.timeout())
     for job in jobs:
         try:
             job.wait(lambda: None)

@@ -34,6 +34,8 @@ class Stats:
         self.load_failures: deque[str] = deque(maxlen=64)
         # What calls of a model have spent on Kiln's own work.
         self.seconds = {"tracing": 0.0, "waiting": 0.0}
+        # The collectives that this rank had issued, and those seconds by then.
+        self._last_collective: tuple[int | None, float] = None, 0.0
         self._lock = forks.new_lock()
         self._counters = dict.fromkeys(_COUNTERS.split(), 0)
         # Each with what gives its model, for as long as that lives.
@@ -54,6 +56,15 @@ class Stats:
             yield
         finally:
             self.spend(name, time.perf_counter() - start)
+
+    def seconds_since_collective(self) -> float:
+        """Other ranks may have been waiting through all of them, whichever models they were spent on."""
+        issued = ranks.collectives()
+        with self._lock:
+            spent = sum(self.seconds.values())
+            if issued != self._last_collective[0]:
+                self._last_collective = issued, spent
+            return spent - self._last_collective[1]
 
     def alerts(self) -> dict[str, Any]:
         """For the status."""

@@ -4,16 +4,15 @@ import os
 import re
 import secrets
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
-
-import filelock
 
 from .. import settings
 from ..report.stats import log
 from . import signing
 from .files import PARTIAL_SUFFIX, write_atomically
+from .locks import locked
 
 # The folder may be one that the user keeps other things in, so only files named like this are ever deleted.
 _OWN_FILE = re.compile(
@@ -142,17 +141,7 @@ def clear() -> int:
     return _evict(-1)
 
 
-@contextmanager
-def building(name: str, keep_waiting: Callable[[], bool]) -> Iterator[None]:
-    """Holds back other processes that want to build the same entry. The system frees a dead holder's lock."""
+def building(name: str, keep_waiting: Callable[[], bool]) -> AbstractContextManager[None]:
+    """Holds back other processes that want to build the same entry."""
     # A fixed set of lock files, because deleting one safely takes another lock.
-    lock = filelock.FileLock(settings.cache_dir() / "locks" / name[:3])
-    try:
-        with suppress(OSError, NotImplementedError):
-            Path(lock.lock_file).parent.mkdir(parents=True, exist_ok=True)
-            while not lock.is_locked and keep_waiting():
-                with suppress(filelock.Timeout):
-                    lock.acquire(timeout=0.2)
-        yield
-    finally:
-        lock.release()
+    return locked(settings.cache_dir() / "locks" / name[:3], keep_waiting)

@@ -2,11 +2,14 @@
 
 import os
 import secrets
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 PARTIAL_SUFFIX = ".part"
+# Windows replaces no file that is open, as one is while another process or a virus scanner reads it.
+_RETRIES_S = (0.02, 0.1, 0.3, 0.6) if os.name == "nt" else ()
 
 
 @contextmanager
@@ -29,4 +32,8 @@ def staged(path: Path, data: bytes, mode: int = 0o666, durable: bool = True) -> 
 def write_atomically(path: Path, data: bytes, durable: bool = True) -> None:
     """Waiting for the disk can take seconds, so what is signed and can be made again need not be `durable`."""
     with staged(path, data, durable=durable) as partial:
-        os.replace(partial, path)
+        for pause in _RETRIES_S:
+            with suppress(PermissionError):
+                return os.replace(partial, path)
+            time.sleep(pause)
+        return os.replace(partial, path)

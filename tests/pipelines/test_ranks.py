@@ -1,6 +1,7 @@
 """Models that are split among processes give one eager process's result, and every rank issues eager's collectives."""
 
 import datetime
+import functools
 import logging
 import os
 import signal
@@ -26,6 +27,8 @@ from kiln.engine.backends.interpreter import Interpreter
 from kiln.engine.compile.worker import Worker
 from kiln.engine.ir.program import CALL_OUT
 from kiln.engine.runtime import execution
+from kiln.engine.runtime.engine import DEFAULT
+from kiln.engine.store import locks
 from kiln.engine.trace import tracer
 from kiln.engine.trace.host import Host
 
@@ -61,7 +64,8 @@ def checks_unequally_often(call, expected, count):
     return rose
 
 
-def split_model(name, kind):
+def split_model(name, kind, builds_ahead=False):
+    os.environ["KILN_PREBUILD"] = str(int(builds_ahead and dist.get_rank() > 0))
     model, given = ranks.transformer(name, "uneven" in kind)
     expected = model(**given)[0]
     ranks.split(model, kind)
@@ -91,6 +95,12 @@ EVERY = [(name, kind, count) for name in ("flux", "wan") for kind in ranks.KINDS
 @pytest.mark.parametrize(("name", "kind", "count"), [*IN_CI, *wide(*(each for each in EVERY if each not in IN_CI))])
 def test_a_split_model_matches_one_eager_process(name, kind, count):
     on_ranks(count, split_model, name, kind)
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize(("name", "kind"), [("flux", "ulysses, uneven"), ("flux", "tensor"), ("wan", "fsdp")])
+def test_it_does_so_while_one_rank_alone_builds_ahead(name, kind):
+    on_ranks(2, split_model, name, kind, True)
 
 
 @pytest.mark.wide
@@ -253,16 +263,24 @@ def slow_compiler_on_one_rank():
             patches.enter_context(mock.patch.object(Interpreter, "builds_in_worker", True))
             patches.enter_context(mock.patch("kiln.engine.compile.jobs.Worker", Slow))
         assert relative_error(kiln.compile_module(model)(x), expected) < TOLERANCE
+        # Until the next collective, all its models together get no more time than one.
+        waited = DEFAULT.stats.seconds_since_collective()
+        DEFAULT.stats.spend("waiting", 1000)
+        assert (waited, DEFAULT.stats.seconds_since_collective()) == (0, pytest.approx(1000))
+        assert kiln.wait_until_built(0.3) != bool(dist.get_rank())
+        with mock.patch("kiln.engine.ranks.patience", lambda: 999), counted() as rose:
+            kiln.compile_module(seeded(Stack(Residual(), Residual())).to(x.device))(x)
+        assert rose["eager_calls"] == 2 * dist.get_rank()
         may_end.set()
         kiln.wait_until_built()
         with counted() as rose:
             assert relative_error(model(x), expected) < TOLERANCE
     assert (rose["graph_calls"], rose["eager_calls"]) == (2, 0)
-    return any("Rank 1 is still compiling" in each for each in said)
+    return [any(words in each for each in said) for words in ("Rank 1 is still compiling", "rank 1 is still waiting")]
 
 
 def test_a_rank_stops_waiting_for_its_compiler_before_the_others_time_out_and_says_why(tmp_path):
-    assert on_ranks(2, with_own_cache, tmp_path, slow_compiler_on_one_rank) == [False, True]
+    assert on_ranks(2, with_own_cache, tmp_path, slow_compiler_on_one_rank) == [[False] * 2, [True] * 2]
 
 
 def compile_together():
@@ -317,7 +335,10 @@ def save_and_load(folder):
     ignores = ("vae", "text_encoder", "text_encoder_2")
     pipe = kiln.compile_pipe(pipelines.build("flux").to(ranks.device()), options=options, ignores=ignores)
     expected = pipelines.generate(pipe, size, size)
-    kiln.save_pipe(pipe, folder / "graphs")
+    with mock.patch.object(locks, "locked", wraps=locks.locked) as locked:
+        kiln.save_pipe(pipe, folder / "graphs")
+    # The ranks share no cache, as on two machines.
+    assert {call.args[0].parent for call in locked.mock_calls if call.args} == {folder / "graphs"}
     dist.barrier()
     kiln.free_cache(disk=True)
     pipe = kiln.compile_pipe(pipelines.build("flux").to(ranks.device()), options={"when": "never"}, ignores=ignores)
@@ -329,4 +350,4 @@ def save_and_load(folder):
 
 def test_every_rank_saves_to_one_folder_and_finds_its_graphs_there(tmp_path):
     pipelines.build("flux")
-    on_ranks(2, save_and_load, tmp_path)
+    on_ranks(2, with_own_cache, tmp_path, functools.partial(save_and_load, tmp_path))

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -17,7 +18,10 @@ from devkit.meter import relative_error, warnings_in
 from devkit.paths import ROOT
 from devkit.toys import Residual, Stack, counted, noise, seeded
 from kiln.engine.backends.interpreter import Interpreter
+from kiln.engine.compile import failures
+from kiln.engine.errors import RejectedError
 from kiln.engine.runtime.engine import DEFAULT
+from kiln.engine.store import cache
 
 pytestmark = [pytest.mark.interpreted, pytest.mark.usefixtures("nothing_cached")]
 PATIENCE_S = 120
@@ -51,10 +55,13 @@ def hold(compiler):
     compiler.is_open.clear()
 
 
-def test_warm_calls_and_the_status_go_on_while_another_size_compiles(compiler):
+@pytest.mark.parametrize("is_on_disk", [False, True])
+def test_warm_calls_and_the_status_go_on_while_another_size_compiles(compiler, is_on_disk):
     model = kiln.compile_module(seeded(Stack(Residual(), Residual())))
     warm, cold, call = noise(2, 8, 64), noise(2, 12, 64), torch.no_grad()(model)
     call(warm)
+    if is_on_disk:
+        kiln.free_cache()
     hold(compiler)
     before = kiln.status()["seconds"]["waiting"]
     with ThreadPoolExecutor(2) as pool:
@@ -106,6 +113,41 @@ def test_never_compiles_nothing_and_says_what_is_missing(caplog):
     kiln.compile_module(model, options={"when": "never", "on_failure": "stop"})
     with pytest.raises(kiln.KilnError, match="never"), torch.no_grad():
         model(noise(2, 9, 64))
+
+
+def test_a_folder_that_is_loaded_late_serves_the_sizes_that_had_no_graphs(tmp_path):
+    class Pipe:
+        def __init__(self):
+            self.unet = seeded(Stack(Residual(), Residual()))
+
+    x, call = noise(2, 8, 64), torch.no_grad()(lambda pipe: pipe.unet(x))
+    call(pipe := kiln.compile_pipe(Pipe()))
+    kiln.save_pipe(pipe, tmp_path / "graphs")
+    kiln.free_cache(disk=True)
+    expected = call(pipe := kiln.compile_pipe(Pipe(), options={"when": "never"}))
+    with counted() as rose:
+        assert relative_error(call(kiln.load_pipe(pipe, tmp_path / "graphs")), expected) < 1e-5
+    assert (rose["graph_calls"], rose["eager_calls"]) == (2, 0)
+
+
+def test_what_another_process_was_refused_meanwhile_is_not_compiled_again(compiler, monkeypatch):
+    @contextmanager
+    def after_another(name, keep_waiting):
+        failures.remember(DEFAULT.backend(noise(1).device), name, RejectedError("the compiler failed (over there)"))
+        yield
+
+    monkeypatch.setattr(cache, "building", after_another)
+    torch.no_grad()(kiln.compile_module(seeded(Stack(Residual(), Residual()))))(noise(2, 8, 64))
+    assert not compiler.has_begun.is_set() and "over there" in kiln.status()["fallbacks"][-1]["reason"]
+
+
+def test_a_build_of_torch_without_distributed_will_do(monkeypatch):
+    monkeypatch.setattr(torch.distributed, "is_available", lambda: False)
+    for name in ("is_initialized", "get_rank", "get_world_size", "Work"):
+        monkeypatch.delattr(torch.distributed, name)
+    with counted() as rose:
+        kiln.compile_module(seeded(Stack(Residual(), Residual())))(noise(2, 8, 64))
+    assert rose["graph_calls"] == 2 and kiln.wait_until_built() and "This is rank" not in kiln.report()
 
 
 _DEPLOYED = """

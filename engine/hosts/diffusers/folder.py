@@ -9,7 +9,7 @@ from ... import ranks
 from ...errors import GraphFileError
 from ...report.stats import log
 from ...runtime.engine import DEFAULT
-from .. import saving
+from .. import attach, saving
 from . import arguments, parts
 from .pipeline import PipeT, compile_pipe, setup_of
 
@@ -64,6 +64,9 @@ def load_pipe(pipe: PipeT, dir: str | os.PathLike[str] = "cached_pipe", *, ignor
             setup.saved[name] = setup.saved.get(name, {}) | saving.load(DEFAULT, path, wanted[name], None)
         except GraphFileError as error:
             problems.append(f"Kiln cannot use {path}: {error}")
+        if attachment := attach.attachment_of(wanted[name]):
+            # They remember which graphs were missing.
+            attachment.end_runs()
     DEFAULT.stats.load_failures.extend(problems)
     if problems and setup.options and setup.options.on_failure == "stop":
         raise GraphFileError(" ".join(problems))
