@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 from .errors import KilnError
+from .options import CHOICES
 
 BACKENDS = ("inductor", "interpreter")
 # What KILN_DISABLE can switch off.
@@ -27,8 +28,9 @@ def _user_folder(windows: str, mac: str, xdg: str, unix: str) -> Path:
 
 
 def _text(variable: str) -> str:
-    # Windows' `set NAME="value"` keeps the quotes.
-    return os.environ.get(variable, "").strip().strip('"')
+    # Windows' `set NAME="value"` and Docker's files of variables keep the quotes.
+    text = os.environ.get(variable, "").strip().strip('"')
+    return (text[1:-1] if text[:1] == text[-1:] == "'" else text).strip()
 
 
 def _path(variable: str) -> Path | None:
@@ -118,25 +120,31 @@ def builds_ahead() -> bool:
 def disabled() -> frozenset[str]:
     text = _text("KILN_DISABLE")
     chosen = frozenset(re.findall(r"[^\s,;]+", text.lower().replace("_", "-").replace("quantized", "quantised")))
-    if unknown := chosen - set(FEATURES):
+    if unknown := chosen - {*FEATURES, "none"}:
         raise KilnError(f"KILN_DISABLE names {min(unknown)!r}. Leave it out, or list any of: {', '.join(FEATURES)}.")
-    return chosen
+    return chosen - {"none"}
+
+
+def _letters(text: str) -> str:
+    return re.sub(r"[\s\"'_-]", "", text.lower())
 
 
 def auto() -> dict[str, object]:
     """What the variables say of the switch that compiles every diffusion model."""
     text, skip = _text("KILN_AUTO"), _text("KILN_AUTO_SKIP")
-    fields: dict[str, object] = {"on": text.lower() not in _OFF} if text else {}
-    for part in filter(str.strip, re.split("[,;]", "" if text.lower() in (*_OFF, *_ON) else text.lower())):
-        name, is_pair, value = (each.strip() for each in part.partition("="))
-        if not is_pair:
-            raise KilnError(f"KILN_AUTO is {text!r}. Set it to 1, to 0, or to options such as when=now,precision=int8.")
-        fields[name] = value
+    known: dict[str, dict[str, object]] = {word: {"on": word in _ON} for word in (*_ON, *_OFF)}
+    known |= {_letters(f"{name}={each}"): {name: each} for name, choices in CHOICES.items() for each in choices}
+    fields: dict[str, object] = {"on": True} if text else {}
+    for part in filter(_letters, re.split("[,;]", text)):
+        if (found := known.get(_letters(part).replace(":", "="))) is None:
+            options = ", ".join(f"{name}={'|'.join(choices)}" for name, choices in CHOICES.items())
+            raise KilnError(f"it has {part.strip()!r}. Set it to 1, to 0, or to any of these, with commas: {options}.")
+        fields |= found
     return fields | ({"skip": skip} if skip else {})
 
 
 def dump_dir() -> Path | None:
-    return _path("KILN_DUMP")
+    return None if _text("KILN_DUMP").lower() in _OFF else _path("KILN_DUMP")
 
 
 def check() -> None:

@@ -10,6 +10,7 @@ from ..engine.errors import GraphFileError
 from ..engine.hosts.comfy import contract, graph_folder, lifecycle
 from ..engine.hosts.comfy import resolutions as resolution_list
 from ..engine.options import Options
+from ..engine.report.summary import Summary
 from .common import CATEGORY, option_inputs, validated
 from .idle import needs
 
@@ -137,13 +138,16 @@ class WarmUp(io.ComfyNode):
         display = Display.of(cls.hidden.unique_id)
         sizes = resolution_list.parse(resolutions)
         wrapper = wrapper_of(model)
+        options = wrapper.setup.options if wrapper else Options()
         # A model that is set to any-size would never use graphs for one resolution.
-        policy = "any-size" if wrapper and wrapper.setup.options.sizes == "any-size" else "per-resolution"
-        exact = sampling.with_options(
-            model, dataclasses.replace(display, collect=lambda _: None), sizes=policy, when="now"
-        )
+        policy = "any-size" if options.sizes == "any-size" else "per-resolution"
+        changes = {} if options.when == "never" else {"sizes": policy, "when": "now"}
+        runs: list[Summary] = []
+        exact = sampling.with_options(model, dataclasses.replace(display, collect=runs.append), None, **changes)
         for size in sizes:
             display.busy("Warming up {}x{}".format(*size))
             sampling.sample(exact, positive, negative, sampling.empty_latent(model, latent, size), steps=1)
-        display.show("Warmed up " + ", ".join(f"{width}x{height}" for width, height in sizes))
+        listed = ", ".join(f"{width}x{height}" for width, height in sizes)
+        short = next((run for run in runs if run.fallbacks), None)
+        display.show(f"Sampled {listed}, and not all of it in graphs. {short}" if short else f"Warmed up {listed}")
         return io.NodeOutput(model if wrapper else sampling.with_options(model, display))

@@ -25,7 +25,8 @@ _changing = ThreadPoolExecutor(1, "kiln-routes")
 def _status() -> dict[str, Any]:
     from .. import status
 
-    return status() | {"auto": lifecycle.switch.choice.fields() | boards.of_switch()}
+    switch = lifecycle.switch
+    return status() | {"auto": switch.choice.fields() | {"problem": switch.problem} | boards.of_switch()}
 
 
 def _report(prompt_id: str) -> str:

@@ -92,7 +92,7 @@ class Benchmark(io.ComfyNode):
             category=CATEGORY,
             description="Times this model without Kiln, exact and in int8 on your own device, and compares the images.",
             inputs=[
-                io.Model.Input("model", tooltip="The model, from Compile Model or else with its default options."),
+                io.Model.Input("model", tooltip="The model, with the options of Compile Model or of the switch."),
                 io.Conditioning.Input("positive", tooltip="The prompt to sample with."),
                 io.Latent.Input("latent", tooltip="Gives the size, the batch size and the number of frames."),
                 io.Conditioning.Input("negative", optional=True, tooltip="Connect it if you sample with CFG above 1."),

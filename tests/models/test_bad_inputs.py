@@ -115,6 +115,14 @@ def test_inputs_that_do_not_fit_the_model_are_named(nodes, objects, node_id):
         run(nodes[node_id], objects, model=objects["CLIP"].patcher, **sizes)
 
 
+def test_warm_up_compiles_nothing_under_never_and_says_so(nodes, objects, nothing_cached, monkeypatch):
+    said = []
+    monkeypatch.setattr("kiln.engine.hosts.comfy.display.Display.show", lambda _, text: said.append(text))
+    (model,) = run(nodes["KilnCompileModel"], objects, when="never").result
+    run(nodes["KilnWarmUp"], objects, model=model, resolutions="64x64")
+    assert "raphs ran 0 of" in said[-1] and "`never`" in said[-1] and "Warmed up" not in said[-1]
+
+
 def test_unusual_values_that_can_work_do(nodes, objects, case):
     class Forwarding:
         def __getattr__(self, name):

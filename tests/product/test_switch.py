@@ -80,9 +80,12 @@ def test_a_node_wins_and_benchmarks_eager_side_stays_eager(on):
     assert RAN.search(shown["model_1"]["text"]) and shown["kiln:auto"]["text"] == ""
     prompt = prompts.sampling("flux")
     del prompt["sampler"]
+    on.post("/kiln/auto", {"mode": "reduce-overhead"})
+    notes = on.log().count("reduce-overhead needs CUDA")
     links = {"model": ["loader", 0], "positive": ["positive", 0], "latent": ["latent", 0]}
     (text,) = on.run(prompt | {"save": prompts.node("KilnBenchmark", steps=1, **links)})["outputs"]["save"]["text"]
     assert float(re.search(r"Difference in the latent: (\S+)", text)[1]) > 0 and latest(on)["text"] == ""
+    assert on.log().count("reduce-overhead needs CUDA") > notes
 
 
 def test_two_models_of_one_guider_and_exempting_one(on):
@@ -101,6 +104,8 @@ def test_two_models_of_one_guider_and_exempting_one(on):
     eager, calls = counted(on, prompt)
     assert not calls and latest(on)["brief"] == "a model is exempt"
     assert 0 < relative_error(on.latent(entry), on.latent(eager)) < 1e-4
+    on.post("/kiln/auto", {"skip": ""})
+    assert counted(on, prompt)[1] == both and "exempt" not in latest(on)["brief"]
 
 
 def test_a_packs_sampler_that_never_cleans_up_and_one_that_fails(on):
@@ -119,7 +124,8 @@ def test_a_packs_sampler_that_never_cleans_up_and_one_that_fails(on):
 
 @pytest.mark.parametrize(
     "body",
-    [b"{", b"[]", b'{"on": 1}', b'{"on": true, "when": "x"}', b'{"on": true, "skip": []}', b'{"x": 1}', b" " * 9999],
+    [b"{", b"[]", b'{"on": 1}', b'{"on": true, "when": "x"}', b'{"on": true, "skip": []}', b'{"x": 1}', b" " * 9999]
+    + [b'{"skip": "*.gguf"}'],
 )
 def test_the_route_refuses_what_it_does_not_understand(server, body):
     with pytest.raises(HttpError) as refused:
@@ -146,6 +152,8 @@ def test_another_sites_page_cannot_set_it(server, headers):
         ("0", {}),
         ("when=now, on_failure=fall back;precision=INT8", {"on": True, "when": "now", "precision": "int8"}),
         ("", {"on": True, "mode": "max-autotune"}),
+        ("'1, when: now, on-failure=fall_back'", {"on": True, "when": "now"}),
+        ("0,mode=Reduce_Overhead", {"mode": "reduce-overhead"}),
         ("turbo", None),
         ("when=soon", None),
     ],
@@ -156,4 +164,19 @@ def test_the_variable_decides_in_place_of_what_was_kept(value, changes, tmp_path
     monkeypatch.setenv("KILN_AUTO", value)
     (switch := Switch()).load()
     assert switch.choice.fields() == Choice().fields() | (changes or {})
-    assert ("KILN_AUTO is wrong" in caplog.text) == (changes is None)
+    assert ("KILN_AUTO is wrong" in caplog.text) == bool(switch.problem) == (changes is None)
+
+
+@pytest.mark.parametrize(
+    ("typed", "exempt"),
+    [
+        ("a.safetensors Café, v2.gguf", [0, 1]),
+        ('"C:\\my models\\a.safetensors" "D:\\Cafe\u0301, v2.gguf"', [0, 1]),
+        ("a\uff0c\xa0“FLUX”", [0, 2]),
+        ("['a', 'café, v2']", [0, 1]),
+        ("flux dev, aa, v2, café,", []),
+    ],
+)
+def test_exempt_models_as_people_list_them(typed, exempt):
+    names, choice = ["sub\\a.safetensors", "Café, v2.gguf", "Flux"], Choice().changed({"skip": typed})
+    assert [at for at, name in enumerate(names) if choice.skipped([name])] == exempt

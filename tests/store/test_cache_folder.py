@@ -35,6 +35,26 @@ def test_a_damaged_entry_is_a_miss_and_is_replaced(folder, damage):
     assert CACHE.read(A) == b"graph"
 
 
+def test_a_write_outlasts_a_reader_that_keeps_windows_from_replacing_the_file(monkeypatch):
+    replace, refusals = os.replace, [PermissionError()]
+
+    def as_on_windows(*paths):
+        if refusals:
+            raise refusals.pop()
+        replace(*paths)
+
+    monkeypatch.setattr("kiln.engine.store.files._RETRIES_S", (0,))
+    monkeypatch.setattr(os, "replace", as_on_windows)
+    CACHE.write(A, b"graph")
+    assert CACHE.read(A) == b"graph"
+
+
+def test_quotes_and_words_for_nothing_are_no_part_of_a_variable(tmp_path, monkeypatch):
+    for name, value in {"KILN_CACHE_DIR": f"'{tmp_path}'", "KILN_DUMP": "0", "KILN_DISABLE": "None"}.items():
+        monkeypatch.setenv(name, value)
+    assert (settings.cache_dir(), settings.dump_dir(), settings.disabled()) == (tmp_path, None, set())
+
+
 def test_an_entry_does_not_pass_for_another(folder):
     CACHE.write(A, b"one")
     CACHE.write(B, b"two")

@@ -62,6 +62,8 @@ class _Auto:
     def _begin(self, patcher: Any) -> None:
         if not self._applies(patcher) or model_calls.has_begun(patcher.model):
             return
+        # Also if it is exempt: a result from the host's cache would still be said to be so when it no longer is.
+        self._switch.has_served = True
         display, model = Display(SWITCH, source=executing_node()), id(patcher.model.diffusion_model)
         if name := self._skipped(patcher):
             model_calls.begin(patcher, None)
@@ -73,7 +75,6 @@ class _Auto:
             log.warning("Kiln: %s", error)
             display.show(str(error), model=model, label="a variable is wrong")
             return
-        self._switch.has_served = True
         ModelWrapper(setup, display).pre_run(patcher)
 
 

@@ -30,9 +30,10 @@ def run(
     sampling.check(patcher)
     summaries: dict[str, list[Summary]] = {_EXACT: [], _INT8: []}
     models = {_EAGER: kiln_model.unpatch(patcher.clone())}
+    of_switch = lifecycle.switch.choice.options if lifecycle.switch.choice.on else None
     for name, precision in ((_EXACT, "exact"), (_INT8, "int8")):
         collecting = dataclasses.replace(display, collect=summaries[name].append)
-        models[name] = sampling.with_options(patcher, collecting, when="now", precision=precision)
+        models[name] = sampling.with_options(patcher, collecting, of_switch, when="now", precision=precision)
     empty = sampling.empty_latent(patcher, latent)
     seconds: dict[str, list[float]] = {name: [] for name in models}
     peaks: dict[str, int] = {}

@@ -9,6 +9,7 @@ from typing import Any
 
 import folder_paths
 
+from ...errors import KilnError
 from ...report.stats import log
 from . import contract, workflow
 from .board import SWITCH, Message
@@ -79,8 +80,11 @@ def switch_problem(is_off: Callable[[], Any]) -> str | None:
 
 
 def set_switch(fields: Any, is_off: Callable[[], Any]) -> None:
-    """Raises KilnError. A prompt that is running keeps what it has until it ends."""
+    """Raises KilnError. A sampler that is running keeps what it has until it ends."""
     before = switch.choice
+    if before.changed(fields).on and (problem := contract.problem(contract.PROMPTS)):
+        # No prompt would be heard of, so nothing could say later that it has no effect.
+        raise KilnError(problem)
     if (after := switch.change(fields)).on:
         # So that the first image does not wait for the imports.
         switch_problem(is_off)
@@ -148,6 +152,7 @@ async def install(server: Any, is_off: Callable[[], Any]) -> None:
         is_off()
     if problem := contract.problem(contract.PROMPTS):
         log.warning("Kiln: %s", problem)
+        switch.choice, switch.problem = switch.choice.changed({"on": False}), problem
         return
     from comfy_api.latest import ComfyAPI
     from comfy_api.latest._caching import CacheProvider

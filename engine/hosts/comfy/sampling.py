@@ -9,6 +9,7 @@ import comfy.sample
 import torch
 
 from ...errors import KilnError, first_line, is_out_of_memory
+from ...options import Options
 from ...runtime.engine import Setup
 from . import model as kiln_model
 from .display import Display
@@ -37,10 +38,10 @@ def _naming(inputs: str) -> Iterator[None]:
         ) from error
 
 
-def with_options(patcher: Any, display: Display, **changes: str) -> Any:
+def with_options(patcher: Any, display: Display, otherwise: Options | None = None, **changes: str) -> Any:
     """A compiled clone, with the options of the Compile Model before it if there is one."""
     wrapper = kiln_model.wrapper_of(patcher)
-    setup = wrapper.setup if wrapper else Setup()
+    setup = wrapper.setup if wrapper else Setup(otherwise or Options())
     setup = dataclasses.replace(setup, options=dataclasses.replace(setup.options, **changes))
     return kiln_model.patch(patcher.clone(), setup, display)
 

@@ -3,6 +3,7 @@
 import json
 import re
 import reprlib
+import unicodedata
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
@@ -13,13 +14,18 @@ from ... import settings
 from ...errors import KilnError
 from ...options import CHOICES, Options
 from ...report.stats import log
+from ...store.files import write_atomically
 
 EXAMPLE = f'Send an object such as {{"on": true}}, with any of: on, {", ".join(CHOICES)}, skip.'
+# Explorer copies each path in quotes.
+_BETWEEN_NAMES = re.compile(r'[,;、\n\t"“”]|(?<=\.safetensors) |(?<=\.gguf) ')
 
 
-def _plain(name: str) -> str:
-    """A workflow from Windows names a subfolder with a backslash, and Explorer copies a path in quotes."""
-    return re.split(r"[/\\]", name.strip().strip("\"'"))[-1].casefold()
+def _plain(text: str) -> str:
+    """The names in it, without their folders, each between commas. One name may hold a comma too."""
+    parts = _BETWEEN_NAMES.split(unicodedata.normalize("NFKC", text).casefold())
+    names = (re.split(r"[/\\]", part)[-1].strip().strip("'[]") for part in parts)
+    return f",{','.join(filter(None, names))},"
 
 
 @dataclass(frozen=True)
@@ -42,12 +48,15 @@ class Choice:
             raise KilnError(f"`on` is {reprlib.repr(on)}. Give true or false.")
         if not isinstance(skip, str):
             raise KilnError(f"`skip` is {reprlib.repr(skip)}. Give names of model files in one text, with commas.")
+        if "*" in skip:
+            raise KilnError(f"Kiln takes no * for models to exempt, as in {reprlib.repr(skip)}. Give whole names.")
         return Choice(on, replace(self.options, **{name: fields[name] for name in fields.keys() & CHOICES}), skip)
 
     def skipped(self, names: Iterable[str]) -> str | None:
         """The first of these that the user has listed, with or without a file's folder and ending."""
-        listed = set(map(_plain, re.split(r"[,;\n]", self.skip))) - {""}
-        return next((name for name in names if listed & {_plain(name), _plain(name).rpartition(".")[0]}), None)
+        listed = _plain(self.skip)
+        forms = ((name, _plain(form)) for name in names for form in (name, name.rpartition(".")[0]))
+        return next((name for name, form in forms if form.strip(",") and form in listed), None)
 
 
 class Switch:
@@ -56,24 +65,29 @@ class Switch:
         self.is_suspended = False
         # Whether the host's cache may hold a result that it has had a part in.
         self.has_served = False
+        # Why it did not start as it was set.
+        self.problem: str | None = None
         self._file: Path | None = None
 
     def load(self) -> None:
         """With KILN_AUTO set, the variables decide at each start, and nothing is read or kept."""
+        source = "KILN_AUTO"
         try:
             variables = settings.auto()
             self._file = settings.home / "auto.json" if settings.home and "on" not in variables else None
-            kept = json.loads(self._file.read_bytes()) if self._file and self._file.exists() else {}
-            self.choice = Choice().changed(kept).changed(variables)
+            source = str(self._file)
+            kept = Choice().changed(json.loads(self._file.read_bytes()) if self._file and self._file.exists() else {})
+            source = "KILN_AUTO_SKIP"
+            self.choice = kept.changed(variables)
         except (KilnError, OSError, ValueError) as error:
-            log.warning("Kiln's switch is off, because %s is wrong: %s", self._file or "KILN_AUTO", error)
+            self.problem = f"Kiln's switch is off, because {source} is wrong: {error}"
+            log.warning("%s", self.problem)
 
     def change(self, fields: Any) -> Choice:
-        self.choice = self.choice.changed(fields)
+        self.choice, self.problem = self.choice.changed(fields), None
         try:
             if self._file:
-                self._file.parent.mkdir(parents=True, exist_ok=True)
-                self._file.write_text(json.dumps(self.choice.fields()), encoding="utf-8")
+                write_atomically(self._file, json.dumps(self.choice.fields()).encode())
         except OSError as error:
             log.warning("Kiln's switch keeps this setting only until a restart: %s", error)
         return self.choice
