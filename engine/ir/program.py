@@ -123,13 +123,16 @@ class Program(NamedTuple):
         ]
         pairs = [pair for pair in pairs if type(pair[1]) is not _Idle]
         sizes = {mine[1]: theirs for mine, theirs in (*idle, *pairs) if _is_sym(mine) and isinstance(mine[1], str)}
-        if len(sizes) < len(self.symbols):
-            _solve(sizes, dict(self.symbols), pairs)
+        if len(sizes) < len(traced := dict(self.symbols)):
+            _solve(sizes, traced, pairs)
         if any(type(sizes.get(name)) is not int for name, _ in self.symbols):
             return None
         for mine, theirs in pairs:
             try:
                 value = evaluate(mine[1], sizes) if _is_sym(mine) else mine
+                # `x[:1 - n]` counts from the end unless n is one, which the compiler's conditions do not tell apart.
+                if value == 0 and _is_sym(mine) and evaluate(mine[1], traced) < 0:
+                    return None
             except ArithmeticError:
                 return None
             if repr(value) != repr(theirs):
@@ -152,14 +155,23 @@ def _solve(sizes: dict[str, Any], traced: dict[str, int], pairs: list[tuple[Oper
     equations = [(mine[1], theirs) for mine, theirs in pairs if _is_sym(mine) and type(theirs) is int]
     while open_ones := [(names, *each) for each in equations if (names := symbols_in(each[0]) - sizes.keys())]:
         names, expr, wanted = min(open_ones, key=lambda each: len(each[0]))
-        # Of several that are only added up, one can stand for all.
-        name, *others = sorted(names)
-        sizes |= dict.fromkeys(others, 2)
-        try:
-            here, further = (evaluate(expr, sizes | {name: traced[name] + step}) for step in (0, 1))
-            sizes[name] = traced[name] + (wanted - here) // (further - here)
-        except ArithmeticError:
-            sizes[name] = traced[name]
+        # Of several that come only together, as in `end - start` or `rows * columns`, one can stand for all.
+        guesses = (
+            _solved_for(name, expr, wanted, sizes | dict.fromkeys(names, others) | {name: traced[name]})
+            for others in (2, 1)
+            for name in sorted(names)
+        )
+        sizes |= next(filter(None, guesses), {name: traced[name] for name in names})
+
+
+def _solved_for(name: str, expr: Any, wanted: int, sizes: dict[str, Any]) -> dict[str, Any] | None:
+    try:
+        here, further = (evaluate(expr, sizes | {name: sizes[name] + step}) for step in (0, 1))
+        sizes[name] += (wanted - here) // (further - here)
+        # No graph takes a size below one.
+        return sizes if sizes[name] >= 1 and evaluate(expr, sizes) == wanted else None
+    except ArithmeticError:
+        return None
 
 
 def _looks_up(name: str, args: tuple[Operand, ...]) -> bool:

@@ -73,6 +73,25 @@ def test_new_bounds_in_tensors_of_one_shape_compile_nothing_after_the_second(way
     assert new_graphs(model, ((x, given(n)) for n in (11, 17, 23, 8, 32, 2))) == [1, 1, 0, 0, 0, 0]
 
 
+def generic_and_exact(cut, traced, other):
+    model, x = seeded(Cutting(cut)), noise(70, 16)
+    with torch.no_grad():
+        first, second = (tracer.trace(Host(), model, (x, given), {}) for given in (traced, other))
+        return tracer.trace_generic(Host(), model, (x, traced), {}, first), second.program
+
+
+@pytest.mark.parametrize(("end", "serves"), [(2, True), (1, False)])
+def test_a_bound_that_counted_from_the_end_does_not_become_zero(end, serves):
+    generic, exact = generic_and_exact(lambda h, n, _: h[: 1 - n].neg_(), 11, end)
+    assert (generic.sizes_for(exact) is not None) == serves
+
+
+@pytest.mark.parametrize("end", [lambda a, b: a * b, lambda a, b: a - b, lambda a, b: 40 + b - a])
+def test_integers_that_come_only_together_get_values_that_a_graph_takes(end):
+    generic, exact = generic_and_exact(lambda h, pair, _: h[: end(*pair)].neg_(), (6, 4), (9, 3))
+    assert min(generic.sizes_for(exact).values()) >= 1
+
+
 def test_an_integer_that_has_to_stay_one_leaves_the_other_sizes_free():
     def cut(h, options, _):
         h[:5].mul_({3: 2, 4: 5}[options["kind"]])
