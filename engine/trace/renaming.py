@@ -39,11 +39,18 @@ class Names:
         if self._are_seen or len(set(self._layers.values())) != 1:
             return None
         reads, depths = self._reads, dict.fromkeys(self._layers, 0)
+        owners, named = {layer: layer for layer in self._layers}, set()
         for index, read in enumerate(reads.steps):
             parent = reads.values[read.parent] if read.parent in depths else None
             is_table = isinstance(parent, _MAY_HOLD_NAMES) or read.parent in self._layers
             if index not in depths and is_table and depths[read.parent] < _DEPTH:  # type: ignore[index]
                 depths[index] = depths[read.parent] + 1  # type: ignore[index]
+                owners[index] = owner = owners[read.parent]  # type: ignore[index]
+                if type(value := reads.equal.get(index)) is str and value in self._layers[owner]:
+                    named.add(owner)
+        # A layer that has not asked which are active has had its names from the call, and those stay as they are.
+        if named != self._layers.keys():
+            return None
         without_values = Reads()
         vars(without_values).update(vars(reads), values=[], _known={})
         return Template(without_values, used, *next(iter(self._layers.items())), frozenset(depths))

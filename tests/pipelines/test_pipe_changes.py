@@ -75,6 +75,26 @@ def test_a_new_name_is_traced_only_if_other_code_looks_at_it(looks):
     assert traces == [True, looks, looks, looks]
 
 
+def test_a_name_that_the_call_gives_is_not_exchanged_for_the_active_one():
+    from peft import LoraConfig, inject_adapter_in_model
+
+    class Choosing(Residual):
+        def forward(self, x, names):
+            return self.layer(x, adapter_names=names)
+
+    model, x = seeded(Stack(Choosing(), Choosing())), noise(1, 4, 64)
+    fast = kiln.compile_module(model)
+    for adapters in ({"a": 2}, {"a": 4, "b": 2}):
+        for name, rank in adapters.items():
+            inject_adapter_in_model(LoraConfig(r=rank, target_modules=["layer"], init_lora_weights=False), model, name)
+        for block in model.blocks:
+            block.layer.set_adapter(name)
+        model.eval().requires_grad_(False)
+        with counted() as rose:
+            assert relative_error(fast(x, ["a"]), model.forward(x, ["a"])) < 1e-5
+        assert rose["graph_calls"] == 2
+
+
 def test_a_lora_can_be_hot_swapped(twins):
     for pipe in twins:
         pipe.enable_lora_hotswap(target_rank=4)
