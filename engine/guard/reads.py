@@ -1,6 +1,7 @@
 """The reads that a trace makes, and what it expects of each. `guard.py` repeats them on later calls."""
 
 import types
+import weakref
 from collections import defaultdict
 from collections.abc import Callable
 from operator import getitem
@@ -22,6 +23,21 @@ HEAP_TYPE = 1 << 9
 # The file name of the code that stands in for a function's own while its calls are redirected.
 REDIRECTED = "<kiln redirect>"
 _NAMED = ("attr", "key", "item", "own", "content")
+
+
+class LayerKey(weakref.ref[Any]):
+    """Finds a layer's entry in a dict, and does not keep the layer alive."""
+
+    __hash__ = weakref.ref.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or self.stands_for(other)
+
+    def __repr__(self) -> str:
+        return "a layer's entry"
+
+    def stands_for(self, layer: Any) -> bool:
+        return layer is not None and layer is self()
 
 
 def own_code(code: types.CodeType) -> types.CodeType:

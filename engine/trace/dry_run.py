@@ -1,5 +1,6 @@
 """Runs a whole model on proxies, and hands each block call to a visitor in place of running it."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -39,8 +40,13 @@ def dry_run(
                 is_stopped = True
                 raise Uncapturable("a block cannot be traced")
             trace, values = visited
+            for read, _ in trace.results.changes:
+                # A list that the model has from a global or a default is the real one.
+                recorder.watcher.writes.check(values[trace.guard.slots[read]])
             outputs = list(map(recorder.made_elsewhere, trace.output_types))
-            returned = trace.results.deliver(lambda read: values[trace.guard.slots[read]], outputs)
+            # A patch's settings would go to the real layers, and the trace may be another block's.
+            results = dataclasses.replace(trace.results, settings=[])
+            returned = results.deliver(lambda read: values[trace.guard.slots[read]], outputs)
             # Views of the outputs were made while the recorder was not looking.
             return tree_map_only(Tensor, lambda tensor: recorder.made_elsewhere(type_of(tensor)), returned)
 
@@ -63,7 +69,8 @@ def dry_run(
 def _as_real(value: Any, proxies: ProxyFactory) -> Any:
     """Guards read dicts in C, which a tracked dict would look empty to. A patch gets proxies of the block's trace."""
     if type(value) in (dict, TrackedDict):
-        return {key: _as_real(item, proxies) for key, item in value.items()}
+        entries = proxies.all_entries(value) if type(value) is TrackedDict else value.items()
+        return {_as_real(key, proxies): _as_real(item, proxies) for key, item in entries}
     if type(value) in (tuple, list) and (type(value) is tuple or any(map(callable, value))):
         return type(value)(_as_real(item, proxies) for item in value)
     index = proxies.origin(value) if callable(value) else None

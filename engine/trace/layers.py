@@ -8,7 +8,10 @@ from typing import Any
 
 import torch
 
+from ..callouts.candidates import stack
+from ..errors import Code
 from ..guard.plain import is_leaf, is_plain
+from ..guard.reads import LayerKey
 from ..private import tree_map_only
 
 HOOKS = ("_forward_pre_hooks", "_forward_hooks")
@@ -31,15 +34,40 @@ class Layers:
         self._onloaded: dict[tuple[int, str], Any] = {}
         # What a model sets on itself in a dry run, which goes nowhere.
         self._scratch: dict[tuple[int, str], Any] = {}
+        # What the block has set in place of a plain value, and has yet to put back.
+        self._changed: dict[tuple[int, str], Any] = {}
+        # The layers whose `__dict__` it has, which would not show that.
+        self._opened: set[int] = set()
+        self._keys: dict[int, LayerKey] = {}
+
+    def key(self, proxy: Any) -> LayerKey | None:
+        """For a layer that is used as a dict's key. The trace then serves that very layer alone."""
+        if (index := self._proxies.origin(proxy)) is None:
+            return None
+        if index not in self._keys:
+            kind = type(real := self._reads.values[index])
+            is_ordinary = kind.__hash__ is object.__hash__ and kind.__eq__ is object.__eq__
+            if not (issubclass(kind, torch.nn.Module) and is_ordinary):
+                return None
+            self._keys[index] = key = LayerKey(real)
+            self._proxies.plain(self._reads.read(index, "test", key.stands_for))
+        return self._keys[index]
+
+    def check_restored(self) -> None:
+        """Before anything that meets the real layers: the block's return, a call-out or a cast."""
+        for index, name in self._changed:
+            self._proxies.refuse(f"it keeps state between calls in {self._reads.types[index].__name__}.{name}")
 
     def attribute(self, index: int, name: str) -> Any:
         reads, real = self._reads, self._reads.values[index]
         own = vars(real)
-        for overlay in (self.settings, self._onloaded, self._scratch):
+        for overlay in (self.settings, self._onloaded, self._scratch, self._changed):
             if (index, name) in overlay:
                 return overlay[index, name]
-        if name == "__dict__" and any(holder == index for holder, _ in self.settings):
-            self._proxies.refuse(f"it keeps state between calls in {reads.path(index)}")
+        if name == "__dict__":
+            self._opened.add(index)
+            if any(holder == index for holder, _ in (*self.settings, *self._changed)):
+                self._proxies.refuse(f"it keeps state between calls in {reads.path(index)}")
         if name == "_compiled_call_impl":
             return None
         if name == "_call_impl" and self._is_torchs(real, name):
@@ -63,11 +91,27 @@ class Layers:
             return False
         if isinstance(value, torch.nn.Parameter | torch.nn.Module) or any(name in vars(real)[each] for each in _TABLES):
             return False
-        if hasattr(type(real), name) or self._reads.has_read(index, "attr", name):
+        if hasattr(type(real), name):
             return False
+        if self._reads.has_read(index, "attr", name):
+            return self._changes_for_a_while(index, name, value)
         if is_taken := self._recorder.is_in_patch() and self._is_torchs(real, "__setattr__"):
             self.settings[index, name] = value
         return is_taken
+
+    def _changes_for_a_while(self, index: int, name: str, value: Any) -> bool:
+        """As a layer does that saves its padding, runs with another, and puts it back."""
+        real, old = self._reads.values[index], self._reads.values[self._reads.read(index, "attr", name)]
+        if not (is_plain(value) and is_plain(old) and name in vars(real) and self._is_torchs(real, "__setattr__")):
+            return False
+        # Code that can be called out to is, since only here can the refusal be put down to it.
+        is_foreign = self._recorder.watcher.candidates.around(stack(), Code.UNTRACEABLE)
+        if is_foreign or index in self._opened or (index, name) in self._onloaded:
+            return False
+        self._changed[index, name] = value
+        if value is old:
+            del self._changed[index, name]
+        return True
 
     def _is_torchs(self, module: torch.nn.Module, method: str) -> bool:
         member = self._proxies.class_member(type(module), method)

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import AbstractContextManager
 from typing import Any, NoReturn, Protocol
 
+from torch import nn
+
 from ..guard.reads import MISSING
 from .refusal import Uncapturable
 
@@ -17,6 +19,7 @@ class Source(Protocol):
     def has_entry(self, index: int, key: Any) -> bool: ...
     def keys(self, index: int) -> tuple[Any, ...]: ...
     def takes_setting(self, proxy: Any, name: str, value: Any) -> bool: ...
+    def is_key(self, value: Any) -> bool: ...
     def note_comparison(self) -> None: ...
     def refuse(self, text: str) -> NoReturn: ...
 
@@ -170,8 +173,9 @@ class _Unannounced:
 _proxy_classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
 
 
-def object_proxy(source: Source, kind: type, paused: Callable[[], AbstractContextManager[None]]) -> Any:
-    """An instance of a subclass of `kind` that has no state: every attribute comes from `source`."""
+def object_proxy(source: Source, real: Any, paused: Callable[[], AbstractContextManager[None]]) -> Any:
+    """An instance of a subclass of the object's class that has no state: every attribute comes from `source`."""
+    kind: type = type(real)
     proxy_class = _proxy_classes.get(id(kind))
     if proxy_class is None:
         members = {
@@ -194,29 +198,36 @@ def object_proxy(source: Source, kind: type, paused: Callable[[], AbstractContex
                 type.__delattr__(proxy_class, name)
     proxy: Any = object.__new__(proxy_class)
     object.__setattr__(proxy, "kiln_source", source)
+    object.__setattr__(proxy, "kiln_hash", object.__hash__(real))
     return proxy
 
 
 def _get_attribute(proxy: Any, name: str) -> Any:
     if name == "__class__":
         return type(proxy).__bases__[1]
-    try:
-        source: Source = object.__getattribute__(proxy, "kiln_source")
-    except AttributeError:
-        raise Uncapturable("it makes a new object of a class that it was given") from None
-    return source.attribute(proxy, name)
+    return _source_of(proxy).attribute(proxy, name)
 
 
 def _hash(proxy: Any) -> int:
-    """Torch walks a module's children with a set. Any other table is keyed by the real object, and would miss."""
-    if not str(sys._getframe(1).f_globals.get("__name__")).startswith("torch."):
+    """The real object's. Only a layer may be a key, since a global table that has a layer in it ends the trace."""
+    if not _is_torchs(sys._getframe(1)) and not _source_of(proxy).is_key(proxy):
         _refuse(proxy, f"it looks up a {type(proxy).__name__} in a table of its own")
-    return object.__hash__(proxy)
+    return object.__getattribute__(proxy, "__dict__").get("kiln_hash", 0)  # type: ignore[no-any-return]
 
 
 def _equals(proxy: Any, other: Any) -> Any:
-    object.__getattribute__(proxy, "kiln_source").note_comparison()
+    _source_of(proxy).note_comparison()
+    is_real = issubclass(type(other), nn.Module) and object.__hash__(other) == object.__getattribute__(
+        proxy, "kiln_hash"
+    )
+    if is_real and not _is_torchs(sys._getframe(1)):
+        _refuse(proxy, f"it looks up a {type(proxy).__name__} in a table of its own")
     return NotImplemented
+
+
+def _is_torchs(frame: types.FrameType) -> bool:
+    """Torch walks a module's children with a set."""
+    return str(frame.f_globals.get("__name__")).startswith("torch.")
 
 
 def _missing_attribute(proxy: Any, name: str) -> Any:
@@ -232,8 +243,11 @@ def _set_attribute(proxy: Any, name: str, *value: Any) -> None:
 
 def _refuse(proxy: Any, reason: str) -> NoReturn:
     """Through the source, which remembers the refusal even if the model's code swallows the exception."""
+    _source_of(proxy).refuse(reason)
+
+
+def _source_of(proxy: Any) -> Source:
     try:
-        source: Source = object.__getattribute__(proxy, "kiln_source")
+        return object.__getattribute__(proxy, "kiln_source")  # type: ignore[no-any-return]
     except AttributeError:
         raise Uncapturable("it makes a new object of a class that it was given") from None
-    source.refuse(reason)

@@ -72,19 +72,33 @@ class ProxyFactory:
         while (parent := self.reads.steps[index].parent) is not None:
             if parent in self._callables:
                 return False
-            if self.reads.steps[index].kind == "key" and self._namespaces.outside.is_thread(
-                self.reads.steps[index].key
-            ):
+            if self.reads.steps[index].kind == "key" and self._is_threads(parent, self.reads.steps[index].key):
                 return True
             index = parent
         return index in self._call_roots
+
+    def _is_threads(self, index: int | None, key: Any) -> bool:
+        """Whether a dict's entry is this thread's own. A check runs the block on copies of all that leads to the dict.
+
+        Closures and methods cannot be copied, so a patch that keeps such state is called out to.
+        """
+        if not self._namespaces.outside.is_thread(key):
+            return False
+        while index is not None:
+            if index in self._callables and not isinstance(self.reads.values[index], torch.nn.Module):
+                return False
+            index = self.reads.steps[index].parent
+        return True
 
     def kept_state(self) -> int | None:
         """The read of something that outlives the call, and whose copy the trace has changed."""
         changed = [index for index, now, before in self.copies if _identities(now) != _identities(before)]
         changed += self.functions.changed_cells()
-        is_thread = self._namespaces.outside.is_thread
-        shared = (index for index, new in self.changes().items() if type(new) is list or not all(map(is_thread, new)))
+        shared = (
+            index
+            for index, new in self.changes().items()
+            if type(new) is list or not all(self._is_threads(index, key) for key in new)
+        )
         return next(iter([*changed, *(index for index in shared if not self.from_call(index))]), None)
 
     def check_copies(self) -> None:
@@ -195,7 +209,7 @@ class ProxyFactory:
             return namespace
         if all(map(is_python_class, kind.__mro__[:-1])):
             try:
-                proxy = object_proxy(self, kind, self.recorder.paused)
+                proxy = object_proxy(self, value, self.recorder.paused)
             except TypeError:
                 return self._foreign(index)
             self._namespaces.add_class(kind)
@@ -322,9 +336,20 @@ class ProxyFactory:
         return self.reads.values[self._entry_read(index, key)] is not MISSING
 
     def _entry_read(self, index: int, key: Any) -> int:
-        if not is_plain(key):
+        if not self.is_key(key):
             self.refuse(f"it looks up an object in {self.reads.path(index)}")
-        return self.reads.read(index, "key", key)
+        return self.reads.read(index, "key", key if is_plain(key) else self.layers.key(key))
+
+    def is_key(self, value: Any) -> bool:
+        return is_plain(value) or self.layers.key(value) is not None
+
+    def all_entries(self, table: TrackedDict) -> list[tuple[Any, Any]]:
+        """For a dry run. The keys that the real dict has are given as they are, whatever their kind."""
+        reads, index = self.reads, table._index
+        entries = {key: self.proxy(reads.read(index, "key", key)) for key in list(reads.values[index])}
+        for key, value in table.changes.items():
+            entries[key if (read := self.origin(key)) is None else reads.values[read]] = value
+        return [(key, value) for key, value in entries.items() if value is not MISSING]
 
     def keys(self, index: int) -> tuple[Any, ...]:
         keys = self.reads.read(index, "keys")

@@ -111,6 +111,7 @@ def describe(proxies: ProxyFactory, returned: Any) -> tuple[Results, list[FakeTe
 def describe_arguments(proxies: ProxyFactory, call: Any) -> tuple[Arguments, list[FakeTensor]]:
     """As `describe`, for what a call-out gets."""
     describer = _ArgumentDescriber(proxies)
+    proxies.layers.check_restored()
     proxies.check_copies()
     build = describer.builder(call)
     changes = [(index, describer.builder(new)) for index, new in proxies.changes().items()]
@@ -187,9 +188,9 @@ class _Describer:
         if dataclasses.is_dataclass(type(value)):
             fields = self.builder({field.name: getattr(value, field.name) for field in dataclasses.fields(value)})
             return lambda value_of, outputs: kind(**fields(value_of, outputs))
-        if kind is dict and is_plain(tuple(value)):
-            entries = {key: self.builder(item) for key, item in value.items()}
-            return lambda value_of, outputs: {key: build(value_of, outputs) for key, build in entries.items()}
+        if kind is dict and all(map(self._proxies.is_key, value)):
+            entries = [(self.builder(key), self.builder(item)) for key, item in value.items()]
+            return lambda *given: {key(*given): build(*given) for key, build in entries}
         if kind in (list, tuple) or (isinstance(value, tuple) and hasattr(kind, "_make")):
             items, make = list(map(self.builder, value)), getattr(kind, "_make", kind)
             return lambda value_of, outputs: make([build(value_of, outputs) for build in items])

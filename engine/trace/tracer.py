@@ -295,6 +295,7 @@ class Tracer:
                     suppress(UnknownOutcome),
                 ):
                     returned = self._call()
+                    self.proxies.layers.check_restored()
                     recorder.exchanges.finish()
                 self.has_returned = not self.call_outs.is_unfinished
                 with torch.inference_mode():
@@ -385,6 +386,7 @@ class Tracer:
         index = self.proxies.origin(layer)
         if index is None:
             self.recorder.refuse("it casts the weights of a layer that is not part of the block")
+        self.proxies.layers.check_restored()
         first, proxies = self._cast_proxies()
         if (index, arguments) in (earlier := self.casts[first:]):
             # A layer that is called twice gets its weights once.

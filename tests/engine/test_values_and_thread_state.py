@@ -140,6 +140,40 @@ def test_state_under_any_other_key_is_left_to_the_host():
     assert rise["eager_calls"] == 6 and "keeps state" in last_reason()
 
 
+def test_a_patch_that_keeps_state_for_its_thread_is_called_out_to():
+    def hook(tails):
+        def add_tail(layer, args, result):
+            tail, tails[threading.get_ident()] = tails.get(threading.get_ident(), 0), result * 2
+            return result + tail
+
+        return add_tail
+
+    plain, model = both(Stack(Residual(), Residual()))
+    for block in (*plain.blocks, *model.blocks):
+        block.layer.register_forward_hook(hook({}))
+    with counted() as rise:
+        for x in (noise(4, 64, seed=seed) for seed in range(3)):
+            assert relative_error(model(x), plain(x)) < 1e-5
+    assert (rise["graph_calls"], rise["call_outs"], rise["fallbacks"]) == (6, 6, 0)
+
+
+def test_looking_ahead_does_not_give_one_blocks_settings_to_another():
+    class Scaled(Residual):
+        def forward(self, x):
+            return self.layer(x) * self.layer.scale
+
+    def double(layer, args):
+        layer.scale = 2
+
+    plain, model = both(Stack(Scaled(), Scaled()))
+    for first, second in (plain.blocks, model.blocks):
+        first.layer.scale = second.layer.scale = 1
+        first.layer.register_forward_pre_hook(double)
+    with counted() as rise:
+        assert relative_error(model(x := noise(4, 64)), plain(x)) < 1e-5
+    assert rise["graph_calls"] == 2 and [block.layer.scale for block in model.blocks] == [2, 1]
+
+
 class Model(nn.Module):
     def __init__(self):
         super().__init__()
@@ -209,6 +243,20 @@ def test_looking_ahead_follows_a_counter_that_blocks_advance(monkeypatch):
     with counted() as rise:
         assert relative_error(model(x, [None, x[:1] + 1], [0]), plain(x, [None, x[:1] + 1], [0])) < 1e-5
     assert walks[0] == (True, 2) and rise["graph_calls"] == rise["compiles"] == 2
+
+
+def test_looking_ahead_does_not_advance_a_global_counter():
+    place, x = [0], noise(4, 64)
+
+    class Placing(Stack):
+        def forward(self, x):
+            return super().forward(x, [None, x[:1] + 1, None, None], place)
+
+    plain, model = both(Placing(PlacesItsTail(), PlacesItsTail()))
+    with counted() as rise:
+        result, (ended_at,), place[0] = model(x), place, 0
+        assert relative_error(result, plain(x)) < 1e-5
+    assert (ended_at, rise["graph_calls"]) == (2, 2)
 
 
 class DividesSizes(Residual):

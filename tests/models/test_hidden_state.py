@@ -29,7 +29,6 @@ PACK = types.ModuleType("kiln_test_pack")
 SLOTTED, NESTED, TABLE = Slotted(), ([2],), torch.ones(2)
 PARTIAL = functools.partial(torch.pow, exponent=2)
 MARKER, CONTEXT = object(), contextvars.ContextVar("power", default=2)
-BY_MODULE = {}
 
 
 def block(forward, **attributes):
@@ -105,7 +104,6 @@ def test_a_change_to_hidden_state_ends_a_trace(name, monkeypatch):
         (lambda self, x: x ** CONTEXT.get(), "CONTEXT, a ContextVar"),
         (lambda self, x: x ** int(os.environ.get("POWER", "2")), "reads environ"),
         (lambda self, x: x ** {}.get(id(self), 2), "builtins.id"),
-        (lambda self, x: x ** BY_MODULE.get(self, 2), "table of its own"),
         (lambda self, x: x ** getattr(self.weight, "scale", 2), "added to weight"),
     ],
 )
@@ -114,6 +112,14 @@ def test_what_cannot_be_guarded_is_refused(forward, words):
     module.weight.scale = 3
     found = traced(module)
     assert isinstance(found, Refusal) and words in found.reason.text
+
+
+def test_an_object_that_is_no_layer_is_refused_as_a_key():
+    class Style:
+        pass
+
+    found = traced(block(lambda self, x, style: x ** {}.get(style, 2)), Style())
+    assert isinstance(found, Refusal) and "table of its own" in found.reason.text
 
 
 def test_a_dictionary_with_its_own_lookup_is_refused():

@@ -34,8 +34,9 @@ def test_seedvr2_runs_in_graphs_once_its_first_blocks_have_filled_its_cache(host
     assert blocks == {"0", "1"}
 
 
-def test_the_ltx_vae_runs_in_graphs(host):
-    assert measured("vae:ltx").reasons == {}
+@pytest.mark.parametrize("name", ["ltx", pytest.param("seedvr2", marks=pytest.mark.wide)])
+def test_a_vae_that_keeps_its_last_frames_runs_in_graphs(host, name):
+    assert measured(f"vae:{name}").reasons == {}
 
 
 def test_the_command_has_a_row_for_what_it_cannot_measure(host, monkeypatch, capsys):
