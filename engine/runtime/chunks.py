@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from .. import leftovers
+from ..report.stats import log
 from ..trace import token_wise
 from .entries import Entry
 from .run import Call, Run
@@ -24,8 +25,11 @@ _LEAST_BYTES = 2**20
 _LARGE_SHARE = 1 / 16
 
 
-def _in_chunks(forward: Callable[..., Any], x: torch.Tensor) -> torch.Tensor:
-    return torch.cat([forward(chunk) for chunk in token_wise.chunks_of(x)], -2)
+def _in_chunks(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    # Foreign code may call the child in ways that no trace has seen.
+    if kwargs or len(args) != 1 or not isinstance(args[0], torch.Tensor) or args[0].dim() < 2:
+        return forward(*args, **kwargs)
+    return torch.cat([forward(chunk) for chunk in token_wise.chunks_of(args[0])], -2)
 
 
 class Chunks:
@@ -56,11 +60,17 @@ class Chunks:
 
     def find(self, entry: Entry, call: Call) -> bool:
         """Whether there are children to run in chunks from now on."""
-        if entry.token_wise is None and call.chunks is None and entry.trace.largest_bytes >= _LEAST_BYTES:
+        entry = (entry.exact and entry.exact()) or entry
+        if entry.token_wise is not None or call.chunks is not None or entry.trace.largest_bytes < _LEAST_BYTES:
+            return False
+        try:
             with call.step.own_work():
                 entry.token_wise = token_wise.parts_of(self._run.host, *call.arguments, entry.trace)
-            return bool(entry.token_wise)
-        return False
+        except Exception as error:
+            if self._run.host.is_cancel(error):
+                raise
+            log.debug("Kiln could not look for layers of %s to run in chunks", entry.block, exc_info=True)
+        return bool(entry.token_wise)
 
     def _is_short(self, entry: Entry, call: Call) -> bool:
         trace, run = entry.trace, self._run

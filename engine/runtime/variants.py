@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ..backends.graph import Artifact, Graph
-from ..errors import CompileError, first_line, is_out_of_memory
+from ..errors import CompileError, GatherError, first_line, is_out_of_memory
 from ..ir.distance import checksum
 from ..ir.program import digest
 from ..passes.int8 import is_approximate
@@ -26,7 +26,7 @@ from .lookup import Lookup
 from .pieces import Pieces
 from .run import Call, Run, Step
 
-# One block's error is measured again in one of this many calls of the model, so that it meets each step in time.
+# One block's error is measured again in one of this many calls of the model.
 _WATCH_EVERY = 7
 _EXACT, _VARIANT = "exact", "variant"
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -39,48 +39,64 @@ class Variants:
         self._run, self._lookup, self._auditor = run, lookup, auditor
         # For each exact entry and block: None if it stays exact, and else the name under which its error is kept.
         self._chosen: weakref.WeakKeyDictionary[Entry, dict[str, str | None]] = weakref.WeakKeyDictionary()
+        # Memory may have been short, so the next image tries these again.
+        self._untimed: weakref.WeakKeyDictionary[Entry, str] = weakref.WeakKeyDictionary()
         self._record = run.summary.eight_bits or eight_bits.EightBits()
         # The blocks whose error this step measures.
         self.watched: set[str] = set()
 
     def begin_image(self) -> None:
         self._chosen.clear()
+        self._untimed.clear()
         self._record.errors.clear()
         self._record.exact.clear()
 
     def begin_step(self, step: Step) -> None:
         model, blocks = self._run.model, list(self._record.errors)
+        if self._run.options.precision == "int8" and not self._chosen:
+            # An image's first step may be its only one.
+            blocks = [path for path, each in list(step.entries.recent.items()) if any(map(_has_fewer_bits, each))]
         self.watched = set(blocks) if step.audit == "all" else set()
         if blocks and step.audit == "default":
-            model.int8_steps += 1
             rounds, rest = divmod(model.int8_steps, _WATCH_EVERY)
-            self.watched = set() if rest else {blocks[rounds % len(blocks)]}
+            model.int8_steps += 1
+            # The place moves on, or images of some lengths would always be met at the same step.
+            self.watched = {blocks[rounds % len(blocks)]} if rest == -(rounds + 1) % _WATCH_EVERY else set()
 
     def choose(self, exact: Entry, call: Call) -> Entry:
         """The same for a block until the image ends, unless the variant fails."""
-        if exact.variant is None:
-            call.step.check_not_capturing()
-            with call.outside_scopes():
-                exact.variant = self._variant_of(exact, call)
-        if isinstance(variant := exact.variant, str):
+        if (variant := exact.variant or self._untimed.get(exact)) is None:
+            variant = self._look_for_variant(exact, call)
+        if isinstance(variant, str):
             if _is_block(call):
                 self._record.exact[call.path] = variant
             return exact
         if call.path not in (chosen := self._chosen.setdefault(exact, {})):
             chosen[call.path] = self._decide(exact, variant, call)
-        return variant if chosen[call.path] and variant.state is State.READY else exact
+        elif chosen[call.path] and (call.shortages or variant.state is not State.READY):
+            # Otherwise the host would get the call, and it needs more memory than the exact graph or its chunks.
+            chosen[call.path] = None
+            self._record.exact[call.path] = eight_bits.NO_MEMORY if call.shortages else eight_bits.DROPPED
+            if not any(each.get(call.path) for each in self._chosen.values()):
+                self._record.errors.pop(call.path, None)
+        return variant if chosen[call.path] else exact
+
+    def _look_for_variant(self, exact: Entry, call: Call) -> Entry | str:
+        call.step.check_not_capturing()
+        try:
+            with call.outside_scopes():
+                exact.variant = self._variant_of(exact, call)
+            return exact.variant
+        except Exception as error:
+            if self._run.host.is_cancel(error):
+                raise
+            return self._untimed.setdefault(exact, f"its kernels could not be timed ({first_line(error)})")
 
     def _variant_of(self, exact: Entry, call: Call) -> Entry | str:
         """Or else why it has none."""
         run, program = self._run, exact.trace.program
         wants_int8 = run.options.precision == "int8" and _is_block(call)
-        try:
-            flags = run.backend_for(program.device).variant(program, wants_int8)
-        except Exception as error:
-            if run.host.is_cancel(error):
-                raise
-            return f"its kernels could not be timed ({first_line(error)})"
-        if isinstance(flags, str):
+        if isinstance(flags := run.backend_for(program.device).variant(program, wants_int8), str):
             return flags
         trace = dataclasses.replace(exact.trace, program=program._replace(flags=(*program.flags, *flags)))
         if run.setup.saved and not is_approximate(trace.program) and not self._lookup.is_saved(trace):
@@ -119,15 +135,17 @@ class Variants:
 
     def _give_up(self, variant: Entry, call: Call, error: Exception) -> str:
         run = self._run
-        if isinstance(error, LeftToHost | MismatchError):
-            return eight_bits.NOT_READY
         if is_out_of_memory(error):
-            return "memory ran out while both graphs were compared"
+            return eight_bits.NO_MEMORY
+        if isinstance(error, LeftToHost | MismatchError | GatherError):
+            return eight_bits.NOT_READY
         failure = CompileError(first_line(error))
         if variant.graph and not variant.graph.failure:
             run.engine.graphs.drop(run.backend_for(variant.trace.device), variant.graph, failure)
         if run.options.on_failure == "stop":
-            run.fall_back(call.path, failure)
+            # The exact graph is not at fault, and stays.
+            call.entry = None
+            raise failure from error
         log.debug("Kiln keeps the exact graph of %s", call.path, exc_info=error)
         return str(failure).rstrip(".")
 
@@ -177,11 +195,11 @@ class Variants:
             call.tape.rewind()
 
     def _weights(self, exact: Entry, call: Call) -> list[int]:
-        """As the graph gets them, with their LoRAs. It waits for the device."""
+        """As the graph gets them, with their LoRAs, and its numbers, such as strengths. It waits for the device."""
         trace, values = exact.trace, call.values
         call.step.check_not_capturing()
         slots = (trace.input_slots[index] for index in trace.program.weights)
-        sums = [checksum(values[slot]) for slot in slots if slot < len(values)]
+        sums = [*(checksum(values[slot]) for slot in slots if slot < len(values)), *map(checksum, trace.literals)]
         for positions, guard, _ in trace.cast_groups if trace.casts else ():
             with self._run.host.gather([trace.casts_for(values)[at] for at in positions]) as gathered:
                 tensors = (each for each in guard.match(gathered) or () if type(each) in _PLAIN)
@@ -216,6 +234,10 @@ class Variants:
             except Exception as failure:
                 if not is_out_of_memory(failure):
                     raise
+
+
+def _has_fewer_bits(exact: Entry) -> bool:
+    return isinstance(exact.variant, Entry) and exact.variant.reference is not None
 
 
 def _is_block(call: Call) -> bool:

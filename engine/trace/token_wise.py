@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..errors import Code
 from ..ir import execute, fakes
 from ..ir.program import CALL_OUT, Op, Operand, tensor_operands
 from ..ir.values import operands_of
-from ..private import FakeTensor
+from ..private import FakeTensor, tree_leaves
 from .host import Host
 from .refusal import Uncapturable
 from .signature import Trace
@@ -36,16 +37,24 @@ def chunks_of(x: torch.Tensor) -> list[torch.Tensor]:
     return [x[..., bounds[number] : bounds[number + 1], :].contiguous() for number in range(CHUNKS)]
 
 
-def parts_of(host: Host, module: torch.nn.Module, args: Any, kwargs: dict[str, Any], exact: Trace) -> list[str]:
-    """Their paths. The answer holds for all calls that match `exact`."""
+def parts_of(host: Host, module: torch.nn.Module, args: Any, kwargs: dict[str, Any], exact: Trace) -> list[str] | None:
+    """Their paths. The answer holds for all calls that match `exact`. None if the weights could not be gathered."""
     prober = _Prober(host, module, args, kwargs, known_from(exact))
     try:
         prober.run(describing=False)
         return [path for path, child in module.named_modules() if path and id(child) in prober.found]
-    except Uncapturable:
-        return []
+    except Uncapturable as ending:
+        return None if (prober.recorder.refusal or ending.reason).code in (Code.OUT_OF_MEMORY, Code.HOST_FAILED) else []
     finally:
         prober.release()
+
+
+def _written(op: Op) -> list[Operand]:
+    name, args, kwargs = op
+    declared = execute.operator(name)._schema.arguments
+    named = dict(zip((each.name for each in declared), args, strict=False)) | dict(kwargs)
+    written = (named.get(each.name) for each in declared if each.alias_info and each.alias_info.is_write)
+    return list(tensor_operands(("list", *written)))
 
 
 class _Span(NamedTuple):
@@ -77,10 +86,16 @@ class _Prober(Tracer):
         return returned
 
     def _noted(self, layer: Any, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        start, result = len(self.recorder.ops), call(*args, **kwargs)
-        x = args[0] if len(args) == 1 and not kwargs else None
+        start, before = len(self.recorder.ops), self._stored()
+        result = call(*args, **kwargs)
+        # What it stores would be the last chunk's.
+        stores = list(map(id, before)) != list(map(id, self._stored()))
+        x = args[0] if len(args) == 1 and not (kwargs or stores) else None
         self._spans.append(_Span(layer, call, x, result, range(start, len(self.recorder.ops))))
         return result
+
+    def _stored(self) -> list[Any]:
+        return self.recorder.unwatched(lambda: tree_leaves(self.proxies.changes()))  # type: ignore[no-any-return]
 
     def _can_chunk(self, span: _Span) -> bool:
         with self.recorder.paused():
@@ -112,11 +127,11 @@ class _Prober(Tracer):
         first = recorder.starts[span.positions.start]
         made_before = {fakes.storage_id(each) for each in (x, *recorder.values[:first]) if each is not None}
         for position in span.positions:
-            name, args, kwargs = op = recorder.ops[position]
-            if name == CALL_OUT:
+            if (op := recorder.ops[position])[0] == CALL_OUT:
                 return False
-            written = execute.written_by(execute.operator(name), args, dict(kwargs))
-            if written and (args[0] not in with_rows or fakes.storage_id(self._tensor(args[0])) in made_before):
+            if any(
+                each not in with_rows or fakes.storage_id(self._tensor(each)) in made_before for each in _written(op)
+            ):
                 return False
             if with_rows.isdisjoint(operands_of(op)):
                 continue

@@ -1,6 +1,7 @@
 """When memory is short, a block's token-wise children run on a part of the tokens at a time."""
 
 import copy
+import threading
 
 import pytest
 import torch
@@ -111,7 +112,22 @@ def test_nor_is_one_that_writes_into_its_input_or_is_narrow():
         def forward(self, x):
             return super().forward(x.mul_(2))
 
-    assert parts(Writing()) == parts(nn.Sequential(nn.Linear(32, 48), nn.Linear(48, 32))) == []
+    class WritingOut(Wide):
+        def forward(self, x):
+            return self.down(self.up(torch.mul(x.tanh(), x, out=x)))
+
+    assert parts(Writing()) == parts(WritingOut()) == parts(nn.Sequential(nn.Linear(32, 48), nn.Linear(48, 32))) == []
+
+
+def test_nor_is_one_that_stores_a_tensor():
+    class Storing(Wide):
+        def forward(self, x):
+            self.kept[threading.get_ident()] = hidden = self.up(x)
+            return self.down(hidden)
+
+    child = Storing()
+    child.kept = {}
+    assert parts(child) == []
 
 
 def run(model, x, calls=2, **options):
@@ -150,7 +166,8 @@ def test_a_child_that_comes_to_mix_its_tokens_runs_whole_again():
     assert rose["graph_calls"] == 2
 
 
-def test_a_block_that_runs_out_of_memory_goes_on_in_chunks(monkeypatch):
+@pytest.fixture
+def fits_only_in_chunks(monkeypatch):
     own = execution.Compiled.__call__
 
     def call(self, inputs, call):
@@ -159,7 +176,50 @@ def test_a_block_that_runs_out_of_memory_goes_on_in_chunks(monkeypatch):
         return own(self, inputs, call)
 
     monkeypatch.setattr(execution.Compiled, "__call__", call)
+
+
+@pytest.mark.usefixtures("fits_only_in_chunks")
+def test_a_block_that_runs_out_of_memory_goes_on_in_chunks():
     run(seeded(Stack(Block(Wide()), Block(Wide()))), noise(2, TOKENS, 32))
+
+
+@pytest.mark.usefixtures("fits_only_in_chunks")
+def test_a_failure_in_the_search_leaves_the_block_to_the_host(monkeypatch):
+    monkeypatch.setattr(token_wise, "parts_of", lambda *_: 1 / 0)
+    model, x = seeded(Stack(Block(Wide()), Block(Wide()))), noise(2, TOKENS, 32)
+    with counted() as rose:
+        assert torch.equal(kiln.compile_module(copy.deepcopy(model))(x), model(x))
+    assert rose["eager_calls"] == 2
+
+
+@pytest.mark.usefixtures("short_of_memory")
+def test_a_search_that_ran_out_of_memory_is_made_again(monkeypatch, rows_seen):
+    def fail(_):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    model, x = seeded(Stack(Block(Wide()), Block(Wide()))), noise(2, TOKENS, 32)
+    with monkeypatch.context() as patch:
+        patch.setattr(token_wise._Prober, "_substitutes", fail)
+        run(model, x)
+    assert rows_seen[-1] == 2 * TOKENS
+    run(model, x)
+    assert rows_seen[-1] == 2 * 273
+
+
+@pytest.mark.usefixtures("short_of_memory")
+def test_foreign_code_may_call_the_child_in_another_way(rows_seen):
+    class Patched(Block):
+        def forward(self, x, patch):
+            return super().forward(x) + patch(self.child, x[0, 0])
+
+    def patch(child, row):
+        rows.append(row)
+        return child(x=row) + child(row)
+
+    model, x, rows = seeded(Stack(Patched(Wide()), Patched(Wide()))), noise(2, TOKENS, 32), []
+    with counted() as rose:
+        assert relative_error(kiln.compile_module(copy.deepcopy(model))(x, patch), model(x, patch)) < 1e-5
+    assert (rose["graph_calls"], rose["call_outs"]) == (2, 2) and 2 * 273 in rows_seen
 
 
 @pytest.mark.usefixtures("short_of_memory")

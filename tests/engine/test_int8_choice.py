@@ -1,6 +1,8 @@
 """Which blocks run in eight bits, and what Kiln says about it."""
 
 import copy
+import json
+import math
 
 import pytest
 import torch
@@ -8,12 +10,13 @@ from torch import nn
 
 import kiln
 from devkit import int8
+from devkit.matrix import wide
 from devkit.meter import relative_error
 from devkit.toys import Stack, counted, noise, seeded
 from kiln.engine.options import Options
 from kiln.engine.passes import int8 as int8_pass
 from kiln.engine.report import eight_bits
-from kiln.engine.runtime import variants
+from kiln.engine.runtime import execution, variants
 from kiln.engine.runtime.engine import Engine, Setup
 from kiln.engine.runtime.models import CALLS_PER_RUN
 from kiln.engine.runtime.runner import Runner
@@ -189,7 +192,57 @@ def test_a_failure_in_the_pass_keeps_the_exact_graph_unless_it_is_to_stop(monkey
     (result, _), summary = sample(model)
     assert torch.equal(result, model(noise(160, 128))) and "ZeroDivisionError" in str(summary)
     with pytest.raises(kiln.KilnError, match="ZeroDivisionError.*on_failure"):
-        sample(model, on_failure="stop")
+        sample(model, engine := Engine(), on_failure="stop")
+    sample(model, engine, precision="exact")
+
+
+def test_a_block_that_runs_out_of_memory_in_eight_bits_gets_its_exact_graph(monkeypatch):
+    def launch(self, inputs, call, own=execution.Compiled.__call__):
+        if call.path == "blocks.1" and call.entry.reference:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return own(self, inputs, call)
+
+    monkeypatch.setattr(execution.Compiled, "__call__", launch)
+    (result, again), summary = sample(stack())
+    assert torch.equal(result, again) and "2 of 3 blocks" in str(summary) and "1: memory was too short" in str(summary)
+
+
+def test_kernels_that_found_no_memory_to_be_timed_in_are_timed_in_the_next_image(monkeypatch):
+    def fail(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    model, engine = stack(), Engine()
+    with monkeypatch.context() as patch:
+        patch.setattr(int8_pass, "products_in", fail)
+        assert "3: its kernels could not be timed" in str(sample(model, engine)[1])
+    assert len(sample(model, engine)[1].eight_bits.errors) == 3
+
+
+def test_another_strength_is_measured_anew():
+    class WithAdapter(Scaled):
+        def forward(self, x, offsets):
+            return super().forward(x, offsets * self.strength)
+
+    model, offsets = seeded(Stack(*(WithAdapter() for _ in range(3)))), torch.zeros_like(noise(128))
+    offsets[5] = 1
+    for strength, blocks in ((0.5, 3), (3000.0, 0)):
+        for block in model.blocks:
+            block.up.weight[:, 5], block.strength = 0, strength
+        assert len(sample(model, patch=offsets)[1].eight_bits.errors) == blocks
+
+
+@pytest.mark.parametrize("steps", [1, *wide(7, 8)])
+def test_each_step_of_an_image_is_watched_in_time(steps, monkeypatch):
+    model, engine, at, met = stack(), Engine(), [], set()
+    monkeypatch.setattr(variants.Variants, "watch", lambda *_: met.add(at[-1]))
+    for _ in range(10):
+        sample(model, engine, steps=steps, between=at.append)
+    assert met == set(range(steps))
+
+
+def test_a_result_that_was_not_finite_is_named_and_fits_into_json():
+    record = eight_bits.EightBits({"block": math.inf})
+    assert "not finite" in eight_bits.describe(json.loads(json.dumps(record.fields(), allow_nan=False)))
 
 
 def test_a_compiled_module_follows_its_weights_and_has_the_figures_in_its_status():
