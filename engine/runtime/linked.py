@@ -81,7 +81,7 @@ class Linked:
         programs = {id(stage.block): stage.block for stage in self.stages if stage.block}
         self._peaks = {key: peak_bytes(each) for key, each in programs.items()}
         self._dead = dead_after(self.stages, program.outputs)
-        self.peak_bytes = self.peak_of(self.stages, self._dead)
+        self.peak_bytes, self.programs = self.peak_of(self.stages, self._dead), self.programs_of(self.stages)
 
     def __call__(self, inputs: Sequence[Any], call: Any) -> list[Any]:
         tensors = {("in", number): tensor for number, tensor in enumerate(inputs)}
@@ -101,6 +101,12 @@ class Linked:
             for operand in dead:
                 alive.pop(operand, None)
         return peak
+
+    def programs_of(self, stages: Sequence[Stage]) -> list[Program]:
+        """All that these launch, for a replay to look through. The last has the ops between the graphs."""
+        ops = tuple(self.program.ops[stage.position] for stage in stages if stage.run and stage.position is not None)
+        blocks = {id(stage.block): stage.block for stage in stages if stage.block}
+        return [*blocks.values(), self.program._replace(ops=ops)]
 
     def _plan(self, blocks: Sequence[Entry]) -> Iterator[Stage]:
         position, count = 0, len(self.program.ops)

@@ -45,7 +45,7 @@ class _Segment:
         self._dead = dead_after(self._stages, piece.outputs)
         self.written = set(piece.inputs).intersection(piece.outputs)
         # For its replay.
-        self.peak_bytes = linked.peak_of(self._stages, self._dead)
+        self.peak_bytes, self.programs = linked.peak_of(self._stages, self._dead), linked.programs_of(self._stages)
         self.lent = frozenset(at for at, each in enumerate(piece.outputs) if each not in linked.program.outputs)
 
     def __call__(self, inputs: Sequence[Any], call: Call) -> list[Any]:

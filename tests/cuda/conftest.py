@@ -30,6 +30,15 @@ def has_no_races(request):
 
 
 @pytest.fixture
+def interpreter_replays(monkeypatch):
+    """For a test of what is never captured, which then needs no compiler."""
+    from kiln.engine.backends.interpreter import Interpreter
+
+    monkeypatch.setattr(Interpreter, "can_replay", True)
+    monkeypatch.setattr(Interpreter, "replayed", lambda self, *args, **named: self._compiling.replayed(*args, **named))
+
+
+@pytest.fixture
 def races():
     """Gives the number so far, in a test that makes some on purpose."""
     from devkit.card import control

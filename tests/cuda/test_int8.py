@@ -19,7 +19,7 @@ from devkit.models import on_card, with_lora
 from devkit.models.checks import assert_matches, compiled, counting
 from devkit.models.stacks import packed_case
 from devkit.paths import ROOT
-from devkit.toys import counted, noise, seeded
+from devkit.toys import Stack, counted, noise, seeded
 
 INT8 = {"precision": "int8"}
 
@@ -131,15 +131,16 @@ class Attending(nn.Module):
 
 @pytest.fixture
 def sage(monkeypatch):
-    """A package of that name, whose kernel rounds its queries and keys to eight bits."""
+    """A package of that name, whose kernel rounds its queries and keys to eight bits, and has the real one's faults."""
     from devkit.card import control
 
     def sageattn(q, k, v, tensor_layout, sm_scale):
-        assert tensor_layout == "HND"
+        assert tensor_layout == "HND" and torch.cuda.current_stream() == torch.cuda.default_stream()
         control.tick(control.Launch("sage"))
+        k -= k.mean(2, keepdim=True)
         q, k = ((each * 24).round().clamp(-127, 127) / 24 for each in (q, k))
         scores = q.float() @ k.float().mT * (sm_scale or q.size(-1) ** -0.5)
-        return (scores.softmax(-1) @ v.float() * package.factor).to(v.dtype)
+        return (scores.softmax(-1) @ v.half().float() * package.factor).to(v.dtype)
 
     package = types.ModuleType("sageattention")
     vars(package).update(sageattn=sageattn, factor=1, __spec__=importlib.machinery.ModuleSpec("sageattention", None))
@@ -169,6 +170,37 @@ def test_attention_in_eight_bits_is_a_candidate(case, is_used, sage):
         result, names = steady(fast, x, **others, sage=20 if case == "slower" else 3)
     assert ("sage" in names, "flash_attention" in names) == (is_used, not is_used)
     assert (2e-3 < relative_error(result, model(x)) < 0.05) == is_used
+
+
+class SelfAttending(Attending):
+    def forward(self, x, loudness):
+        q = x.unflatten(-1, (2, 32)).transpose(1, 2)
+        return F.scaled_dot_product_attention(q, q, q.cos() * loudness, scale=0.1).transpose(1, 2).flatten(2) / loudness
+
+
+@pytest.mark.mock_card
+@pytest.mark.interpreted
+@pytest.mark.usefixtures("nothing_cached", "sage", "interpreter_replays")
+def test_sage_attention_is_not_captured_changes_no_keys_and_takes_values_beyond_float16(caplog):
+    from devkit.card import control
+
+    model, x = Stack(SelfAttending(), SelfAttending()), (noise(1, 1024, 64) + 0.5).bfloat16()
+    fast, original = kiln.compile_module(copy.deepcopy(model), options=INT8 | {"mode": "reduce-overhead"}), x.clone()
+    timing, names = clock(flash_attention=900, cudnn_attention=900, efficient_attention=900)
+    caplog.set_level("INFO", "kiln")
+    captures = control.counters()["captures"]
+    with timing, int8.winning(), counted() as rose:
+        for loudness in (1, 1, 1, 1, 1, 1e6):
+            names.clear()
+            result = fast(x, factor := torch.full((1,), loudness, device=x.device, dtype=x.dtype))
+    assert names.count("sage") == 2 and rose["graph_calls"] == 12 and control.counters()["captures"] == captures
+    assert torch.equal(x, original) and relative_error(result, model(x, factor)) < 0.02
+    assert "Stack without CUDA graph replay: SageAttention" in caplog.text
+    with torch.cuda.stream(side := torch.cuda.Stream()), counted() as rose:
+        side.wait_stream(torch.cuda.default_stream())
+        assert relative_error(fast(x, factor), model(x, factor)) < 0.02
+    assert rose["graph_calls"] == 2
+    kiln.free_cache()
 
 
 class Quantised(nn.Module):
@@ -245,7 +277,6 @@ def test_packed_weights_and_their_loras_take_effect():
 @pytest.mark.interpreted(False)
 def test_a_whole_step_replays_its_blocks_in_eight_bits():
     from devkit.card import control
-    from devkit.toys import Stack
 
     blocks = (nn.Sequential(nn.Linear(128, 256), nn.SiLU(), nn.Linear(256, 128)) for _ in range(2))
     model, x = seeded(Stack(*blocks)).bfloat16(), noise(160, 128).bfloat16()

@@ -13,8 +13,9 @@ from devkit.meter import relative_error, warnings_in
 from devkit.models import on_card, with_lora
 from devkit.models.checks import assert_matches, compiled
 from devkit.toys import Residual, Stack, counted, noise, seeded
-from kiln.engine.backends.cuda import replay
+from kiln.engine.backends.cuda import obstacles, replay
 from kiln.engine.errors import CompileError
+from kiln.engine.ir.program import Program
 from kiln.engine.runtime.engine import DEFAULT
 
 
@@ -158,6 +159,27 @@ def test_a_replay_that_is_wrong_is_not_used(tally, caplog):
     check(*pair(), calls=5)
     assert tally["replays"] == 2
     assert "without CUDA graph replay" in caplog.text
+
+
+class WithTable(Residual):
+    def forward(self, x):
+        return super().forward(x) * torch.arange(64.0, device="cpu").cos().to(x.device, non_blocking=True)
+
+
+@pytest.mark.interpreted
+@pytest.mark.usefixtures("interpreter_replays")
+def test_a_block_that_computes_on_the_processor_too_is_not_captured(tally, caplog):
+    model = seeded(Stack(WithTable(), WithTable()))
+    caplog.set_level("INFO", "kiln")
+    check(model, kiln.compile_module(copy.deepcopy(model), options={"mode": "reduce-overhead"}), calls=4)
+    assert not tally["captures"] and caplog.text.count("computed on cpu") == 1
+
+
+def test_nor_is_an_operator_that_may_not_follow_the_stream():
+    inputs = (((4,), (1,), torch.float32, torch.device("cuda", 0)),)
+    names = "sageattention.attend.default", "comfy_kitchen.adaln.default"
+    found = [obstacles.first_in(Program(inputs, ((name, (("in", 0),), ()),), (), (), (), ())) for name in names]
+    assert "not known to be fit" in found[0] and found[1] is None
 
 
 def test_freeing_empties_the_pool(tally):

@@ -20,10 +20,11 @@ from ...passes.heads import MergedHeads
 from ...passes.joins import JoinedLast, SeparateLinears
 from ...private import int_mm
 from ...report import prerequisites
+from ...report.stats import log
 from ..base import Backend, Flags
 from ..executable import Executable
 from ..graph import Artifact, Kernel
-from . import int8_attention, kitchen, moving, write_back
+from . import int8_attention, kitchen, moving, obstacles, write_back
 from .choices import Choices
 from .epilogues import GeluEpilogue
 from .joined_linears import JoinedLinears
@@ -126,9 +127,12 @@ class CudaBackend(Backend):
             return TritonGraph(code, self.cache, self.identity, Choices(self.tuner, self.device), move)
 
     def replayed(self, inner: Executable, program: Program, name: str) -> Executable:
-        return (
-            Replayed(self._replayer, inner, program, name) if self.can_replay and program.is_on_one_device() else inner
-        )
+        if not (self.can_replay and program.is_on_one_device()):
+            return inner
+        if why := next(filter(None, map(obstacles.first_in, getattr(inner, "programs", [program]))), None):
+            log.info("Kiln runs %s without CUDA graph replay: %s", name, why)
+            return inner
+        return Replayed(self._replayer, inner, program, name)
 
     def is_capturing(self) -> bool:
         return self.can_replay and torch.cuda.is_current_stream_capturing()

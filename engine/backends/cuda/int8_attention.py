@@ -22,20 +22,28 @@ from .operators import operator
 
 # Its value is the package.
 FLAG = "int8 attention"
-_PACKAGES = ("comfy_kitchen", "sageattention")
+SAGE = "sageattention"
+_PACKAGES = ("comfy_kitchen", SAGE)
 _SCHEMA = "int8_attention(Tensor q, Tensor k, Tensor v, float? scale, str package) -> Tensor"
 # With fewer keys, quantising takes longer than it saves.
 _LEAST_KEYS = 1024
 _TIMED_HEADS = 8
 # A kernel that is further off on noise is broken, or takes its arguments another way.
 _MOST_ERROR = 0.1
+# SageAttention adds up the values of as many as 128 keys in float16, also for a model in bfloat16.
+_LARGEST_VALUE = 256
 
 
 def int8_attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None, package: str) -> Tensor:
     module = importlib.import_module(package)
-    if package == "sageattention":
-        return module.sageattn(q, k, v, tensor_layout="HND", sm_scale=scale).contiguous()
-    return module.int8_attention(q, k, v, scale=scale).contiguous()
+    if package != SAGE:
+        return module.int8_attention(q, k, v, scale=scale).contiguous()
+    if torch.cuda.current_stream(q.device) != torch.cuda.default_stream(q.device):
+        # It launches on the default stream whichever is current, so it would race with this one, or escape its capture.
+        return F.scaled_dot_product_attention(q, k, v, scale=scale).contiguous()
+    # Its first release centres the keys in place.
+    k = k.clone() if (operators.release_of(SAGE) or "1.").startswith("1.") else k
+    return module.sageattn(q, k, v, tensor_layout="HND", sm_scale=scale).contiguous()
 
 
 def _takes(
@@ -53,7 +61,12 @@ class Int8Attention(Pass):
             if not _takes(*args, **kwargs):
                 return None
             kernel = operator(_SCHEMA, int8_attention, lambda q, *_: q.new_empty(q.shape))
-            return kernel(*args[:3], kwargs.get("scale"), package)
+            q, k, v = args[:3]
+            if package != SAGE:
+                return kernel(q, k, v, kwargs.get("scale"), package)
+            # Attention is linear in each channel of the values, and a power of two changes no digit.
+            steps = (v.abs().amax(2, keepdim=True).float() / _LARGEST_VALUE).clamp(min=1).log2().ceil().exp2()
+            return kernel(q, k, v / steps.to(v.dtype), kwargs.get("scale"), package) * steps.to(v.dtype)
 
         if not (package := dict(program.flags).get(FLAG)):
             return program

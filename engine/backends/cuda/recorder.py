@@ -13,12 +13,10 @@ from . import driver
 class CudaRecorder:
     """`need` is the most memory that one of its graphs is expected to take."""
 
-    def __init__(self, device: torch.device, need: int = 0) -> None:
-        self._device, self.need = device, need
+    def __init__(self, stream: torch.cuda.Stream, need: int = 0) -> None:
+        self._stream, self._device, self.need = stream, stream.device, need
         self._has_own_pool = torch.cuda.get_allocator_backend() == "native"
         self._pool = torch.cuda.graph_pool_handle()
-        # Torch hands out each of its few streams many times. Those of this priority are seldom anyone else's.
-        self._stream = torch.cuda.Stream(device, priority=-1)
         # All stay until all go: dropping one frees cuBLAS's workspace for the stream, which the others still use.
         self.graphs: list[torch.cuda.CUDAGraph] = []
         self.bytes = 0
@@ -34,11 +32,13 @@ class CudaRecorder:
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         """After a failure the recorder is fit only to be closed."""
         self.graphs.append(graph := torch.cuda.CUDAGraph())
+        # The driver is not asked during a capture, which few of its calls leave valid.
+        reserved = self._reserved()
         # What the collector frees may wait for the device, as a model under dynamic VRAM does.
         with self._on_own_stream(), without_collector():
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
-                reserved = self._reserved()
+                reserved = self._reserved() if self._has_own_pool else reserved
                 if self._has_own_pool and len(self.graphs) == 1:
                     # Tensors that are cut from one segment leave fewer gaps than those that each get their own.
                     torch.empty(self.need, dtype=torch.uint8, device=self._device)

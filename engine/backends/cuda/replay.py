@@ -6,7 +6,7 @@ any order, and the memory grows to the largest block's need. Weights are read wh
 only when the weights gathered for this very call have the addresses that it recorded.
 """
 
-import re
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Sequence, Set
@@ -38,8 +38,6 @@ _RESERVE = 2
 _WITH_GAPS = 1.6
 # Asking for room takes long, so a block that has found none lets this many calls pass.
 _PAUSE = 8
-# Solvers read their status back, which would abort a capture.
-_WAITS = re.compile(r"aten\.(linalg_(?!\w*norm|cross|vecdot|matmul)|p?inverse|cholesky|svd|qr|lu_|det\.|(s?log)det)")
 
 
 class ReplayCaller(Caller, Protocol):
@@ -103,9 +101,9 @@ class _Known:
 
 
 class _DevicePool:
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self.recorder, self.staging = CudaRecorder(device), Staging(0, device)
+    def __init__(self, stream: torch.cuda.Stream) -> None:
+        self.device, self._stream = stream.device, stream
+        self.recorder, self.staging = CudaRecorder(stream), Staging(0, self.device)
         self._known: weakref.WeakKeyDictionary[Replayed, _Known] = weakref.WeakKeyDictionary()
         # The last user of the staging buffer may have been on another stream, and a loan is read after its replay.
         self._finished = torch.cuda.Event()
@@ -156,9 +154,6 @@ class _DevicePool:
 
     def _first_replay(self, work: Replayed, capture: _Capture, inputs: Sequence[Any], call: ReplayCaller) -> list[Any]:
         expected = work.launch(inputs, call)
-        if name := next((name for name, *_ in work.program.ops if _WAITS.match(name)), None):
-            _give_up(work, capture, f"{name} waits for the device")
-            return expected
         with call.outside_scopes():
             try:
                 if not self._capture(work, capture, inputs, expected, call):
@@ -231,7 +226,7 @@ class _DevicePool:
         fitting = (each for each in (most, least) if sum(each) + _RESERVE * max(sum(each), work.need) <= room)
         if sizes := next(fitting, None):
             self.start_over()
-            self.recorder, self.staging = CudaRecorder(self.device, sizes[1]), Staging(sizes[0], self.device)
+            self.recorder, self.staging = CudaRecorder(self._stream, sizes[1]), Staging(sizes[0], self.device)
         return bool(sizes)
 
     def start_over(self) -> None:
@@ -242,7 +237,7 @@ class _DevicePool:
                 capture.forget()
         # A borrower's stream may still be reading.
         torch.cuda.synchronize(self.device)
-        recorder, self.recorder, self.staging = self.recorder, CudaRecorder(self.device), Staging(0, self.device)
+        recorder, self.recorder, self.staging = self.recorder, CudaRecorder(self._stream), Staging(0, self.device)
         self._borrowers.clear()
         recorder.close()
 
@@ -286,11 +281,17 @@ class Replayer:
         self._device, self._lock = device, threading.RLock()
         self._pool: _DevicePool | None = None
 
+    @functools.cached_property
+    def _stream(self) -> torch.cuda.Stream:
+        """One for all its pools, since libraries keep a workspace for each stream that they have seen."""
+        # Torch hands out each of its few streams many times. Those of this priority are seldom anyone else's.
+        return torch.cuda.Stream(self._device, priority=-1)
+
     def run(self, work: Replayed, inputs: Sequence[Any], call: ReplayCaller) -> list[Any]:
         with self._lock:
             if not (call.may_capture or self._pool):
                 return work.inner(inputs, call)
-            self._pool = self._pool or _DevicePool(self._device)
+            self._pool = self._pool or _DevicePool(self._stream)
             return self._pool.run(work, inputs, call)
 
     def size(self) -> int:
