@@ -61,7 +61,8 @@ class Resolver:
         """A graph with its sizes, or the job that is building one."""
         backend, graphs = self.backend_for(recorded.device), self.graphs
         exact, policy, autotune = backend.keyed(recorded), self.options.sizes, self.options.autotune
-        shapes = tuple(kind[0] for index, kind in enumerate(exact.inputs) if index not in exact.weights)
+        # With their strides: a chunk of a video keeps its shape, and has those of the whole.
+        shapes = tuple(kind[:2] for index, kind in enumerate(exact.inputs) if index not in exact.weights)
         varies = self._has_varied(block, exact, shapes)
         name, prefix = exact_name(backend, exact, autotune), generic_prefix(backend, exact, autotune)
         names = [name, *migrations.saved_on_its_card(self.saved, backend, exact, autotune)]
@@ -110,7 +111,7 @@ class Resolver:
         return list(dict.fromkeys([*self.graphs.names(backend, prefix, self.saved), *filter(is_generic, earlier)]))
 
     def _has_varied(self, block: str, exact: Program, shapes: tuple[object, ...]) -> bool:
-        """In its tensors' shapes, its tables' lengths or the bounds of its slices."""
+        """In its tensors' layouts, its tables' lengths or the bounds of its slices."""
         tables, has_varied = exact.tables(), self.graphs.has_varied
         weights = [exact.inputs[index][0][index in tables :] for index in exact.weights]
         lengths = [exact.inputs[index][0][0] for index in tables]

@@ -73,6 +73,12 @@ def test_new_bounds_in_tensors_of_one_shape_compile_nothing_after_the_second(way
     assert new_graphs(model, ((x, given(n)) for n in (11, 17, 23, 8, 32, 2))) == [1, 1, 0, 0, 0, 0]
 
 
+@pytest.mark.parametrize("batch", [1, 2])
+def test_equal_parts_of_tensors_of_new_sizes_compile_nothing_after_the_second(batch):
+    calls = ((noise(batch, length, 64)[:, :4],) for length in (9, 12, 7, 20))
+    assert new_graphs(seeded(Residual()), calls) == [1, 1, 0, 0]
+
+
 def generic_and_exact(cut, traced, other):
     model, x = seeded(Cutting(cut)), noise(70, 16)
     with torch.no_grad():
