@@ -248,12 +248,13 @@ class Comparison:
 
     def _effects(self, side: str, returned: Any, values: list[Any]) -> list[torch.Tensor]:
         """Every tensor that the call returned, wrote into or stored in an argument."""
-        stored = [values[self.trace.guard.slots[index]] for index, _ in self.trace.results.changes]
+        changed = [self.trace.guard.slots[index] for index, _ in self.trace.results.changes]
+        stored, before = [values[slot] for slot in changed], tree_leaves([self._values[slot] for slot in changed])
         leaves = tree_leaves([returned, stored])
         self._plain[side] = sorted(repr(leaf) for leaf in leaves if type(leaf) in (bool, int, float, str))
         found = _tensors_in([returned, [values[slot] for slot in self._written], stored])
         written = {id(values[slot]) for slot in self._written}
-        untouched = set(map(id, [*self._values, *values])) - written
+        untouched = set(map(id, [*self._values, *values, *before])) - written
         found = list({id(tensor): tensor for tensor in found if id(tensor) not in untouched}.values())
         storages = [storage_id(each) for each in (*self.trace.pick_shareable(values), *found)]
         self._sharing[side] = [storages.index(each) for each in storages]

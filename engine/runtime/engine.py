@@ -54,13 +54,13 @@ class Engine:
     def models(self) -> list[ModelState]:
         return list(self._models.values())
 
-    def step(self, model: ModelState | None = None, has_graphs: bool = False) -> AbstractContextManager[bool]:
+    def step(self, model: ModelState | None = None) -> AbstractContextManager[bool]:
         """Marks a model call in progress, so that `free` waits for its end and goes before the next.
 
         With a model it also waits for that model's other calls. It gives False to what may be a helper thread of such
         a call, and the host then has to run this one.
         """
-        return self.steps.entered(model, has_graphs)
+        return self.steps.entered(model)
 
     def _after_fork(self) -> None:
         if self.steps.forget_other_threads():

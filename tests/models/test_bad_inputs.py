@@ -67,8 +67,10 @@ def is_allowed(declared, value):
     kind = declared.get_io_type()
     if declared.id == "graph":
         return value is None or isinstance(value, str)
+    if kind == "INT":
+        return type(value) is int and declared.min <= value <= declared.max
     is_absent = value is None or (kind == "CONDITIONING" and isinstance(value, list) and not value)
-    return kind == "*" or (declared.optional and is_absent and kind not in ("COMBO", "INT"))
+    return kind == "*" or (declared.optional and is_absent and kind != "COMBO")
 
 
 def test_every_input_of_every_node_refuses_a_bad_value_by_its_name(nodes, objects):

@@ -136,9 +136,9 @@ def difference(first, second):
 
 _ON_A_CPU = """
 import runpy, sys
-from devkit import ranks
 from devkit.paths import import_kiln
 import_kiln()
+from devkit import ranks
 del sys.argv[0]
 with ranks.on_any_device():
     runpy.run_path(sys.argv[0], run_name="__main__")
