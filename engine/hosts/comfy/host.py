@@ -1,6 +1,7 @@
 """ComfyUI as the engine sees it."""
 
 import importlib
+import inspect
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -84,7 +85,9 @@ class ComfyHost(Host):
 
     def untraceable(self) -> list[Callable[..., Any]]:
         casts = [unwrapped(comfy.ops.cast_bias_weight), contract.find("comfy.ops:cast_modules_with_vbar")]
-        return [*filter(None, casts), comfy.model_management.get_free_memory]
+        # Packs put decorators around them, whose code other functions share.
+        own = map(inspect.unwrap, filter(None, (*casts, comfy.model_management.get_free_memory)))
+        return list(filter(inspect.isfunction, own))
 
     def open_operator(self, operator: Any, args: Sequence[Any]) -> Callable[..., Any] | None:
         name = operator.overloadpacket.__name__

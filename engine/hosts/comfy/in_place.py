@@ -16,6 +16,7 @@ import comfy.ops
 import torch
 
 from ... import forks
+from ...callouts.candidates import DYNAMO
 from ...guard.plain import unwrapped
 from ...private import foreach_copy_
 from ...trace.host import Buffers, Cast, Weights
@@ -35,7 +36,11 @@ def _pages() -> Any:
 
 def has_hosts_cast() -> bool:
     """A pack that has replaced the cast gets every call, with the layer itself."""
-    return getattr(unwrapped(comfy.ops.cast_bias_weight), "__globals__", None) is vars(comfy.ops)
+    cast = unwrapped(comfy.ops.cast_bias_weight)
+    # Other compile nodes hide it from Dynamo until a restart, which changes no result.
+    while (names := getattr(cast, "__globals__", {})).get("__name__") == DYNAMO:
+        cast = getattr(cast, "__wrapped__", None)
+    return names is vars(comfy.ops)
 
 
 def _stored(layer: Any) -> tuple[Any, Any]:

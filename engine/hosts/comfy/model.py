@@ -125,8 +125,8 @@ class ModelWrapper:
         model, runs = executor.class_obj, Runners(self.setup, self.display) if self._runs is None else self._runs
 
         def place(run: Runner) -> Place:
-            # The stock node swaps its compiled modules in for the length of each call.
-            if any(getattr(each, "__name__", "") == "apply_torch_compile_wrapper" for each in executor.wrappers):
+            # The stock node and those made after it swap their compiled modules in for the length of each call.
+            if any("torch_compile" in getattr(each, "__name__", "") for each in executor.wrappers):
                 run.step_aside()
             return resolution_of(x.shape, pixels_per_latent(model)), x.device
 
