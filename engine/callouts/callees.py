@@ -31,6 +31,8 @@ class Known:
     labels: frozenset[str] = frozenset()
     # Off for the programs of earlier graph files, in which a whole factor is a constant.
     widens: bool = True
+    # Whether the real call has yet to get here, or is in the middle of this very code.
+    is_ahead: bool = False
 
     def guess(self, code: types.CodeType, first: Any) -> Outcome | None:
         """Attention kernels give one tensor, shaped like their first argument."""

@@ -110,16 +110,15 @@ class LookAhead:
         known: dict[Any, Trace] = {}
         thread = threading.get_ident()
 
-        def visit(
-            module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], is_guess: bool
-        ) -> tuple[Trace, list[Any]] | None:
+        def visit(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], is_guess: bool) -> Trace | None:
             if threading.get_ident() != thread:
                 # A helper thread would wait for the trace lock, whose holder is waiting for it.
                 return None
             self._host.check_cancel()
             tensors = (value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
             key = (type(module), *((t.shape, t.stride(), t.dtype) for t in (*tensors, *module.parameters())))
-            trace = known.get(key) or tracer.trace(self._host, module, args, kwargs, Known(examples=examples))
+            ahead = Known(examples=examples, is_ahead=True)
+            trace = known.get(key) or tracer.trace(self._host, module, args, kwargs, ahead)
             if (obstacle := _obstacle(trace)) or not isinstance(trace, Trace):
                 log.debug("Kiln looks no further than %s: %s", paths[id(module)], obstacle)
                 return None
@@ -132,7 +131,7 @@ class LookAhead:
             # What a block writes into its arguments, such as its place in a list of caches, differs from call to call.
             if not trace.results.changes:
                 known[key] = trace
-            return trace, trace.guard.values(module, args, kwargs)
+            return trace
 
         return dry_run(self._host, model, args, kwargs, set(paths), visit)
 

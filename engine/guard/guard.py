@@ -69,13 +69,6 @@ class Guard:
         """The objects, dicts and empty containers that a quick guard has to watch."""
         return tuple([values[slot] for slot in group] for group in self._watched)
 
-    def values(self, *roots: Any) -> list[Any]:
-        """What `match` returns, with nothing compared."""
-        values = list(roots)
-        for parent, kind, key in self.reads[len(roots) :]:
-            values.append(key if parent is None else READERS[kind](values[parent], key))
-        return values
-
 
 def _is_alike(value: Any, expected: Any) -> bool:
     """For values of one type, where `==` would let (1,) pass for (1.0,), or 0.0 for -0.0."""

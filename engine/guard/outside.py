@@ -82,6 +82,8 @@ class Outside:
         self.growing: list[dict[Any, Any]] = []
         # The thread's id, once the code can ask for it.
         self.thread: int | None = None
+        # Whether the trace only looks ahead, so that even what the real call is going to do must not be done yet.
+        self.is_ahead = False
         self._guarded: set[int] = set()
 
     def guard(self, index: int, depth: int = 0) -> None:
@@ -92,6 +94,11 @@ class Outside:
         value = unwrapped(reads.values[index])
         if depth > MAX_DEPTH:
             self._refuse(f"it reads state that is nested more than {MAX_DEPTH} levels deep ({reads.path(index)})")
+        if self.is_ahead and (
+            isinstance(value, collections.defaultdict) or (type(value) is LOCKS[0] and value.locked())
+        ):
+            # A lookup would fill the one, and the real call may be holding the other.
+            self._refuse(f"it is too early to use {reads.path(index)}")
         if is_plain(value) or _is_immutable(value):
             self._check_name(value)
             reads.expect(index, value)

@@ -10,9 +10,11 @@ import torch
 
 from ..callouts.candidates import stack
 from ..errors import Code
+from ..guard.libraries import is_foreign
 from ..guard.plain import is_leaf, is_plain
 from ..guard.reads import LayerKey
 from ..private import tree_map_only
+from .bytecode import scan
 
 HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 # For an attribute that is looked up as on any other object.
@@ -57,6 +59,10 @@ class Layers:
         """Before anything that meets the real layers: the block's return, a call-out or a cast."""
         for index, name in self._changed:
             self._proxies.refuse(f"it keeps state between calls in {self._reads.types[index].__name__}.{name}")
+
+    def pending_names(self) -> set[str]:
+        """Of the settings that the real layers do not have."""
+        return {name for _, name in (*self.settings, *self._changed)}
 
     def attribute(self, index: int, name: str) -> Any:
         reads, real = self._reads, self._reads.values[index]
@@ -105,11 +111,12 @@ class Layers:
         if not (is_plain(value) and is_plain(old) and name in vars(real) and self._is_torchs(real, "__setattr__")):
             return False
         # Code that can be called out to is, since only here can the refusal be put down to it.
-        is_foreign = self._recorder.watcher.candidates.around(stack(), Code.UNTRACEABLE)
-        if is_foreign or index in self._opened or (index, name) in self._onloaded:
+        is_patch = self._recorder.watcher.candidates.around(stack(), Code.UNTRACEABLE)
+        if is_patch or index in self._opened or (index, name) in self._onloaded:
             return False
+        was_kept = (index, name) not in self._changed
         self._changed[index, name] = value
-        if value is old:
+        if value is old and (was_kept or _is_clean_up()):
             del self._changed[index, name]
         return True
 
@@ -160,3 +167,10 @@ class Layers:
                     self._onloaded.pop(key, None)
 
         return forward
+
+
+def _is_clean_up() -> bool:
+    """Whether the line at hand also runs after an error. Kiln goes on after a check that runs out of memory."""
+    frame = next((each for each in stack() if is_foreign(each.f_globals.get("__name__"))), None)
+    line = frame and scan(frame.f_code).get(frame.f_lineno)
+    return bool(frame and line and (line.is_handler or frame.f_code.co_name == "__exit__"))

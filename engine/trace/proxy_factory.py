@@ -392,6 +392,11 @@ class ProxyFactory:
             if hasattr(real, "__dict__"):
                 self.reads.read(self.reads.read(index, "attr", "__dict__"), "key", name)
             return _Unbound(member)
+        if self._may_compute_too_early(type(real), member, name):
+            if hasattr(real, "__dict__"):
+                self.reads.read(self.reads.read(index, "attr", "__dict__"), "key", name)
+            if name not in own:
+                self.refuse(f"it computes {type(real).__name__}.{name} from settings that it has changed")
         # The real object may compute the value and keep it, as a cached property does, so it must see no fakes.
         with nullcontext() if name in own else self.recorder.paused():
             read = self.reads.read(index, "attr", name)
@@ -399,6 +404,14 @@ class ProxyFactory:
         if value is MISSING:
             raise AttributeError(f"{type(real).__name__!r} object has no attribute {name!r}")
         return value
+
+    def _may_compute_too_early(self, kind: type, member: Any, name: str) -> bool:
+        """A descriptor or a `__getattr__` runs on the real objects, which lack what the traced code has set."""
+        pending = self.layers.pending_names()
+        if member is MISSING:
+            return name in pending and class_member(kind, "__getattr__") not in (MISSING, torch.nn.Module.__getattr__)
+        is_computed = is_python_class(type(member)) and hasattr(type(member), "__get__")
+        return is_computed and (bool(pending) or self._namespaces.outside.is_ahead)
 
     def class_member(self, kind: type, name: str) -> Any:
         """A method or property. It is the class's own code, so what it closes over is guarded and not refused."""

@@ -182,6 +182,7 @@ class Tracer:
         if known.labels:
             labels = self.proxies.labels
             recorder.watcher.before_line, recorder.watcher.after_line = labels.hide_empty_tables, labels.show_tables
+        recorder.watcher.namespaces.outside.is_ahead = known.is_ahead
         recorder.watcher.check_copies = self.proxies.check_copies
         recorder.watcher.candidates.own_package = package_of(type(module).__module__)
 

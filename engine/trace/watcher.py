@@ -172,6 +172,9 @@ class Watcher:
         if home.startswith("torch") and _SWITCH.match(name) and not issubclass(type(owner), torch.Tensor):
             if role is Role.FOREIGN or role_of(_caller(frame)) is Role.FOREIGN:
                 self._switches[function, ()] = None
+        elif self.namespaces.outside.is_ahead and home.startswith("torch") and name.startswith("_set_"):
+            if role is Role.FOREIGN or role_of(_caller(frame)) is Role.FOREIGN:
+                self._refuse(f"it is too early to call {name}")
         elif role is not Role.FOREIGN or (type(owner) in LOCKS and name in ("__enter__", "__exit__")):
             return
         elif function in (operator.is_, operator.is_not):

@@ -7,6 +7,7 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import kiln
 from devkit.meter import relative_error
@@ -79,9 +80,11 @@ class Unpadded(nn.Module):
 
     def forward(self, x, restores):
         saved, self.conv.padding = self.conv.padding, (0,)
-        inner = self.conv(x)
-        if restores:
-            self.conv.padding = saved
+        try:
+            inner = self.conv(x)
+        finally:
+            if restores:
+                self.conv.padding = saved
         return x + inner.mean() + self.conv(x).mean()
 
 
@@ -95,12 +98,40 @@ def test_a_setting_may_change_if_it_is_put_back(restores):
     assert rise["graph_calls"] == 2 if restores else "Conv1d.padding" in last_reason()
 
 
+def test_a_setting_is_not_left_changed_by_a_check_that_runs_out_of_memory(monkeypatch):
+    from kiln.engine.runtime import compare
+
+    class Careless(Unpadded):
+        def forward(self, x):
+            saved, self.conv.padding = self.conv.padding, (0,)
+            inner = self.conv(x)
+            self.conv.padding = saved
+            return x + inner.mean() + self.conv(x).mean()
+
+    class Full(TorchDispatchMode):
+        def __torch_dispatch__(self, *call):
+            raise torch.OutOfMemoryError("out of memory")
+
+    def failing_once(*call, call_block=compare.call_block):
+        monkeypatch.setattr(compare, "call_block", call_block)
+        with Full():
+            return call_block(*call)
+
+    monkeypatch.setattr(compare, "call_block", failing_once)
+    (plain, model), x = both(Careless), noise(2, 4, 6)
+    with counted() as rise:
+        assert relative_error(model(x), plain(x)) < 1e-5
+    assert rise["eager_calls"] == 2 and "Conv1d.padding" in last_reason()
+
+
 def test_a_call_out_sees_a_setting_that_is_changed_around_it():
     class Calling(Unpadded):
         def forward(self, x, patch):
             saved, self.conv.padding = self.conv.padding, (0,)
-            inner = patch(self.conv, x)
-            self.conv.padding = saved
+            try:
+                inner = patch(self.conv, x)
+            finally:
+                self.conv.padding = saved
             return x + inner.mean()
 
     seen = []
