@@ -51,6 +51,9 @@ class Names:
         # A layer that has not asked which are active has had its names from the call, and those stay as they are.
         if named != self._layers.keys():
             return None
+        # Other code holds one of the tables, and the names that it looks up there are its own.
+        if any((a in depths) != (b in depths) and isinstance(reads.values[a], _MAY_HOLD_NAMES) for a, b in reads.same):
+            return None
         without_values = Reads()
         vars(without_values).update(vars(reads), values=[], _known={})
         return Template(without_values, used, *next(iter(self._layers.items())), frozenset(depths))
