@@ -39,7 +39,7 @@ class Names:
         if self._are_seen or len(set(self._layers.values())) != 1:
             return None
         reads, depths = self._reads, dict.fromkeys(self._layers, 0)
-        owners, named = {layer: layer for layer in self._layers}, set()
+        owners, named, lists = {layer: layer for layer in self._layers}, set(), set()
         for index, read in enumerate(reads.steps):
             parent = reads.values[read.parent] if read.parent in depths else None
             is_table = isinstance(parent, _MAY_HOLD_NAMES) or read.parent in self._layers
@@ -48,6 +48,9 @@ class Names:
                 owners[index] = owner = owners[read.parent]  # type: ignore[index]
                 if type(value := reads.equal.get(index)) is str and value in self._layers[owner]:
                     named.add(owner)
+                    lists.add(read.parent)
+        # `set_adapters` gives all layers one list, whose items are read once.
+        named |= {owners[other] for first, other in reads.same if first in lists and other in owners}
         # A layer that has not asked which are active has had its names from the call, and those stay as they are.
         if named != self._layers.keys():
             return None
