@@ -12,6 +12,12 @@ import pytest
 
 from .paths import ROOT
 
+# That release cannot load the GPU kernels that the newest torch writes by default.
+_AS_TORCH_THEN_WROTE_KERNELS = """
+from torch._inductor.codegen.wrapper import PythonWrapperCodegen
+PythonWrapperCodegen.defines_triton_kernels_as_code = lambda _: False
+"""
+
 
 def unpack(commit: str, folder: Path) -> Path:
     """Returns the release's root. Skips the test if the history is not there."""
@@ -19,6 +25,9 @@ def unpack(commit: str, folder: Path) -> Path:
     if not shutil.which("git") or subprocess.call(["git", "archive", "-o", archive, commit], cwd=ROOT):
         pytest.skip("needs the repository's history")
     shutil.unpack_archive(archive, folder / "release")
+    if commit == "bb7f03c":
+        with (folder / "release" / "engine" / "backends" / "wrapper.py").open("a") as source:
+            source.write(_AS_TORCH_THEN_WROTE_KERNELS)
     return folder / "release"
 
 

@@ -6,7 +6,6 @@ import torch
 import kiln
 from devkit import jobs
 from devkit.compiler import has_ended, until, workers_of
-from devkit.matrix import wide
 from devkit.meter import counting
 from devkit.models import on_card
 from devkit.models.checks import assert_matches, compiled
@@ -28,8 +27,8 @@ def builds_ahead(tmp_path, monkeypatch):
     kiln.free_cache()
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("family", ["wan", *wide("flux", "sdxl")])
+@pytest.mark.wide
+@pytest.mark.parametrize("family", ["wan", "flux", "sdxl"])
 def test_the_jobs_after_a_first_image_and_a_pause_compile_nothing(family):
     with on_card.loaded(family, torch.float16, dynamic=True) as case:
         fast = compiled(case.model, sizes="auto")

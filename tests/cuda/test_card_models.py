@@ -1,13 +1,14 @@
 """Models, weight formats and ways of loading, each with eager's result and with graphs serving every block call."""
 
 import copy
+import itertools
 
 import pytest
 import torch
 
 import kiln
 from devkit import pipelines
-from devkit.matrix import by_pairs, wide
+from devkit.matrix import only, wide
 from devkit.meter import counting, relative_error
 from devkit.models import Case, controlnet_file, load_vae, model_file, on_card, with_lora
 from devkit.models.checks import assert_matches, compiled, run_node
@@ -16,6 +17,7 @@ from devkit.pack import seeded_image
 
 # What the host makes of the room that it is given. It moves whole layers, and one of Wan's is a third of the model.
 SHARES = {1: (0.99, 1), 0.5: (0.25, 0.9), 0: (0, 0.05)}
+USUAL = [("flux", torch.float16, True, 0), ("sd15", torch.float16, False, 0.5), ("wan", torch.bfloat16, True, 1)]
 
 
 def check(case, model=None):
@@ -30,7 +32,7 @@ def check(case, model=None):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "dtype", "dynamic", "share"),
-    by_pairs(["flux", "sd15", "wan"], [torch.float16, torch.bfloat16], [True, False], SHARES),
+    only(USUAL, itertools.product(["flux", "sd15", "wan"], [torch.float16, torch.bfloat16], [True, False], SHARES)),
     ids=str,
 )
 def test_a_model_matches_with_any_share_of_its_weights_resident(family, dtype, dynamic, share):
@@ -46,14 +48,14 @@ def test_a_model_matches_with_any_share_of_its_weights_resident(family, dtype, d
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("dynamic", "share"), [(True, 0.5), *wide((False, 1), (False, 0))])
-@pytest.mark.parametrize("family", ["flux_fp8", "flux_fp8_scaled", "flux_int8"])
+@pytest.mark.parametrize("family", ["flux_fp8_scaled", "flux_int8", *wide("flux_fp8")])
 def test_quantised_weights_match_with_and_without_a_lora(family, dynamic, share):
     with on_card.loaded(family, dynamic=dynamic, share=share) as case:
         check_with_two_strengths(case)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("dynamic", [True, *wide(False)])
+@pytest.mark.wide
+@pytest.mark.parametrize("dynamic", [True, False])
 def test_fast_fp8_matches_with_and_without_a_lora(dynamic):
     with on_card.loaded("flux_fp8", dynamic=dynamic) as widened:
         import comfy.model_management
@@ -79,7 +81,7 @@ def check_with_two_strengths(case):
     assert getattr(layer.weight, "_qdata", layer.weight).itemsize == 1
 
 
-@pytest.mark.slow
+@pytest.mark.wide
 def test_a_vae_matches():
     with on_card.dynamic_vram(), torch.inference_mode():
         vae, latent = load_vae("kl"), noise("latent", (1, 4, 4, 4), 0)
@@ -89,7 +91,7 @@ def test_a_vae_matches():
         assert_matches(lambda: compiled(vae).decode(latent), expected, tolerance=bound)
 
 
-@pytest.mark.slow
+@pytest.mark.wide
 def test_a_controlnet_matches():
     with on_card.loaded("sd15", torch.float16) as case:
 

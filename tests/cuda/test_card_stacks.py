@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import kiln
+from devkit.matrix import wide
 from devkit.meter import relative_error
 from devkit.models import on_card, stacks
 from devkit.models.adapters import with_lora
@@ -22,7 +23,7 @@ def test_packed_weights_with_a_lora():
         assert not assert_matches(lambda: case.sample(compiled(case.model)), expected, tolerance=bound).call_outs
 
 
-@pytest.mark.parametrize(("dynamic", "share"), [(True, 0), (True, 1), (False, 0.5)])
+@pytest.mark.parametrize(("dynamic", "share"), [(True, 0), (True, 1), *wide((False, 0.5))])
 def test_an_attention_override_between_pieces_whose_weights_are_cast(dynamic, share):
     with on_card.loaded("wan", torch.float16, dynamic=dynamic, share=share, lora=True) as case:
         case.model = stacks.with_attention_override(case.model)

@@ -32,6 +32,7 @@ def test_triton_kernels_match_their_definition(dtype):
     kiln.free_cache()
 
 
+@pytest.mark.wide
 def test_triton_kernels_keep_what_is_not_finite_in_its_rows():
     tests = runpy.run_path(str(ROOT / "tests" / "engine" / "test_int8_products.py"))
     with int8.winning():
@@ -92,7 +93,8 @@ def why_exact():
 
 @pytest.mark.mock_card
 @pytest.mark.usefixtures("nothing_cached")
-def test_the_clock_decides_and_the_choice_is_remembered(tmp_path):
+@pytest.mark.parametrize("layers", [1, *wide(2)])
+def test_the_clock_decides_and_the_choice_is_remembered(layers, tmp_path):
     def run(**costs):
         kiln.free_cache()
         result, names = steady(kiln.compile_module(copy.deepcopy(model), options=INT8), x, **costs)
@@ -104,7 +106,7 @@ def test_the_clock_decides_and_the_choice_is_remembered(tmp_path):
             if file.read_bytes()[32:] in (b"exact", b"int8", b"variant"):
                 file.unlink()
 
-    model = seeded(nn.Sequential(nn.Linear(128, 256), nn.SiLU(), nn.Linear(256, 128))).bfloat16()
+    model = seeded(nn.Sequential(nn.Linear(128, 128), nn.SiLU(), nn.Linear(128, 128))[: layers + 1]).bfloat16()
     x, floats = noise(160, 128).bfloat16(), {"mm": 8, "addmm": 8}
     with counting() as done:
         assert "_int_mm" not in run(**floats, _int_mm=8) and "no fast integer products" in why_exact()
@@ -115,7 +117,7 @@ def test_the_clock_decides_and_the_choice_is_remembered(tmp_path):
         assert ("_int_mm" in (names := run(**floats, _int_mm=2, triton=triton))) == wins
         assert wins or "not clearly faster" in why_exact()
     # One kernel for each operand, of which one also scales and activates, and one for the last scaling.
-    assert sorted(names) == ["_int_mm"] * 2 + ["triton"] * 5
+    assert sorted(names) == ["_int_mm"] * layers + ["triton"] * (2 * layers + 1)
     assert run(_int_mm=50) == names
 
 
@@ -260,14 +262,14 @@ def check_with_loras(case, **settings):
 
 @pytest.mark.slow
 @pytest.mark.interpreted
-@pytest.mark.parametrize(("family", "dynamic"), [("flux", True), ("flux_fp8", False)])
+@pytest.mark.parametrize(("family", "dynamic"), [("flux", True), *wide(("flux_fp8", False))])
 def test_offloaded_weights_and_loras_take_effect(family, dynamic):
     with on_card.loaded(family, None if "fp8" in family else torch.bfloat16, dynamic=dynamic, share=0.5) as case:
         check_with_loras(case, size=192, steps=1)
         assert not on_card.leftovers(case.model)
 
 
-@pytest.mark.slow
+@pytest.mark.wide
 @pytest.mark.interpreted
 def test_packed_weights_and_their_loras_take_effect():
     with on_card.dynamic_vram(False):
@@ -278,7 +280,7 @@ def test_packed_weights_and_their_loras_take_effect():
 def test_a_whole_step_replays_its_blocks_in_eight_bits():
     from devkit.card import control
 
-    blocks = (nn.Sequential(nn.Linear(128, 256), nn.SiLU(), nn.Linear(256, 128)) for _ in range(2))
+    blocks = (nn.Sequential(nn.Linear(128, 128), nn.SiLU()) for _ in range(2))
     model, x = seeded(Stack(*blocks)).bfloat16(), noise(160, 128).bfloat16()
     fast = kiln.compile_module(copy.deepcopy(model), options=INT8 | {"mode": "reduce-overhead"})
     with int8.winning(), counted() as rose:

@@ -9,6 +9,7 @@ import torch
 
 from devkit.cuda_tests import in_new_process
 from devkit.host import AIMDO_FOLDER
+from devkit.matrix import wide
 from devkit.meter import relative_error
 from devkit.models import on_card
 from devkit.models.checks import compiled, counting
@@ -108,8 +109,9 @@ def sample_in_scopes():
         ]
 
 
-def test_kilns_own_allocations_stay_outside_the_hosts_scopes():
+@pytest.mark.parametrize("backend", ["interpreter", *wide("inductor")])
+def test_kilns_own_allocations_stay_outside_the_hosts_scopes(backend):
     if not AIMDO_FOLDER.exists():
         pytest.skip("needs the newest comfy_aimdo, which `python dev.py test` fetches")
     paths = os.pathsep.join([str(AIMDO_FOLDER), os.environ.get("PYTHONPATH", "")])
-    assert in_new_process(sample_in_scopes, PYTHONPATH=paths) == [1, 0, 0]
+    assert in_new_process(sample_in_scopes, PYTHONPATH=paths, KILN_BACKEND=backend) == [1, 0, 0]

@@ -7,7 +7,6 @@ import torch
 
 import kiln
 from devkit.cuda_tests import in_new_process
-from devkit.matrix import wide
 from devkit.meter import loaded_graphs, relative_error
 from devkit.models import on_card
 from devkit.models.checks import assert_matches, compiled
@@ -49,12 +48,10 @@ def sample_scaled_fp8():
         )
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("sm", "dtype", "has_fp8"),
-    [
-        (75, "float16", False),
-        *wide((86, "bfloat16", False), *((sm, "bfloat16", True) for sm in (89, 90, 120))),
-    ],
+    [(75, "float16", False), (86, "bfloat16", False), *((sm, "bfloat16", True) for sm in (89, 90, 120))],
 )
 def test_each_generation_gets_its_cubins_and_the_hosts_types(sm, dtype, has_fp8):
     # The host's repeats for the audit and the gain would count among the graphs' attention calls.

@@ -9,6 +9,7 @@ import torch
 
 import kiln
 from devkit.cuda_tests import in_new_process
+from devkit.matrix import wide
 from devkit.meter import relative_error, warnings_in
 from devkit.models import on_card, with_lora
 from devkit.models.checks import assert_matches, compiled
@@ -208,12 +209,13 @@ def under_torchs_own_allocator():
     return held, torch.cuda.mem_get_info()[0] - free
 
 
+@pytest.mark.wide
 def test_resolutions_share_the_pool_and_it_goes_back_to_the_driver():
     held, freed = in_new_process(under_torchs_own_allocator, PYTORCH_CUDA_ALLOC_CONF="backend:native")
     assert held >= 2**25 and freed >= 0.9 * held
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dynamic", [True, *wide(False)])
 def test_replays_follow_a_lora_an_eviction_and_another_thread(tally, dynamic):
     def check_replayed(eager, fast):
         expected, bound = on_card.reference(case, eager, steps=4)

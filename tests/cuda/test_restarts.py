@@ -116,7 +116,7 @@ def test_the_fastest_launch_setting_wins_and_is_remembered(empty_cache):
     assert programs[0] < programs[1]
 
 
-@pytest.mark.parametrize("sizes", ["per-resolution", "any-size"])
+@pytest.mark.parametrize("sizes", ["per-resolution", *wide("any-size")])
 def test_a_stored_graph_that_does_not_load_is_built_again_once(sizes, empty_cache):
     run_columns(sizes=sizes)
     ((name, payload),) = [(graph.name, graph.payload) for graph in loaded_graphs()]
@@ -230,7 +230,7 @@ print(json.dumps([kiln.__file__, kiln.status()["counters"], results]))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("commit", ["f59ca35", *wide("bb7f03c")])
+@pytest.mark.parametrize("commit", ["bb7f03c", *wide("f59ca35")])
 def test_graphs_that_an_earlier_release_saved_for_a_gpu_give_the_same_bits(commit, tmp_path):
     def run(root, action):
         folders = dict.fromkeys(("KILN_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"), tmp_path / action)

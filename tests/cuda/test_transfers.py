@@ -65,7 +65,7 @@ def test_a_wait_that_kiln_left_out_would_show(dynamic, wait, monkeypatch, races)
 
 
 @BOTH
-@pytest.mark.parametrize("family", ["flux", "sd15", "ltx2"])
+@pytest.mark.parametrize("family", ["flux", *wide("sd15", "ltx2")])
 def test_the_look_ahead_reaches_the_end_of_a_model_whose_weights_are_cast(family, dynamic, monkeypatch):
     class Stop(BaseException):
         pass
@@ -151,8 +151,8 @@ class Faults:
         return call
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("family", "dynamic"), [("flux", True), *wide(("flux", False), ("ltx2", True))])
+@pytest.mark.wide
+@pytest.mark.parametrize(("family", "dynamic"), [("flux", True), ("flux", False), ("ltx2", True)])
 def test_an_exception_in_any_call_into_the_host_leaves_nothing_behind(family, dynamic, monkeypatch, without_marks):
     # Audits take the blocks in turn, so a run would make other calls than the one before it.
     monkeypatch.setenv("KILN_AUDIT", "off")

@@ -205,17 +205,11 @@ with torch.no_grad():
 kiln.save_pipe(pipe, folder)
 print(json.dumps(kiln.status()["counters"]))
 """
-_AS_TORCH_THEN_WROTE_KERNELS = """
-from torch._inductor.codegen.wrapper import PythonWrapperCodegen
-PythonWrapperCodegen.defines_triton_kernels_as_code = lambda _: False
-"""
 
 
 @pytest.mark.wide
 def test_a_file_that_the_last_release_saved_on_the_second_card_serves_it(tmp_path):
     release = releases.unpack("bb7f03c", tmp_path)
-    with (release / "engine" / "backends" / "wrapper.py").open("a") as source:
-        source.write(_AS_TORCH_THEN_WROTE_KERNELS)
     counts = [
         releases.run(root, _SAVE_OR_LOAD, action, tmp_path / "graphs", KILN_CACHE_DIR=tmp_path / action)
         for root, action in ((release, "save"), (ROOT, "load"))
@@ -240,7 +234,8 @@ def mapped_to_both(folder):
     assert served == {0: 4, 1: 12} and not races(), served
 
 
-@pytest.mark.parametrize("backend", ["interpreter", *wide("inductor")])
+@pytest.mark.wide
+@pytest.mark.parametrize("backend", ["interpreter", "inductor"])
 def test_a_device_map_spreads_one_model_over_both(backend, tmp_path):
     pytest.importorskip("accelerate")
     in_new_process(mapped_to_both, tmp_path / "model", KILN_BACKEND=backend)

@@ -305,12 +305,7 @@ def test_its_memory_is_in_the_pool_and_it_keeps_no_model(steps):
 
 @pytest.mark.parametrize(
     ("family", "dynamic"),
-    [
-        ("flux", True),
-        ("flux", False),
-        pytest.param("flux_fp8_scaled", True, marks=pytest.mark.slow),
-        *wide(("sd15", True), ("wan", True)),
-    ],
+    [("flux", True), *wide(("flux", False), ("flux_fp8_scaled", True), ("sd15", True), ("wan", True))],
 )
 def test_the_hosts_models_are_replayed_whole_and_follow_a_lora(family, dynamic, steps):
     def check_whole(eager, fast):
@@ -328,7 +323,7 @@ def test_the_hosts_models_are_replayed_whole_and_follow_a_lora(family, dynamic, 
         assert sum(traces.links_made for traces in DEFAULT.entries.every()) == 1
 
 
-@pytest.mark.slow
+@pytest.mark.wide
 def test_a_unet_is_replayed_block_by_block_around_a_patch_that_keeps_state(steps):
     def patched(model):
         seen, model = [], model.clone()

@@ -173,6 +173,7 @@ def test_it_gives_way_to_another_job_holds_no_model_and_goes_on_afterwards(compi
     assert call(kiln.compile_module(again), 2, 9)["compiles"] == 0
 
 
+@pytest.mark.wide
 @needs_posix
 def test_freeing_the_cache_leaves_nothing_and_the_next_run_goes_on(compiler):
     model, worker = start_building_ahead(compiler)
@@ -187,6 +188,7 @@ def test_freeing_the_cache_leaves_nothing_and_the_next_run_goes_on(compiler):
     assert (rose["compiles"], rose["prebuilds"]) == (0, 1) and not workers_of()
 
 
+@pytest.mark.wide
 @needs_posix
 def test_a_job_does_not_wait_behind_a_graph_that_another_process_is_building_ahead():
     held = contextlib.ExitStack()
@@ -217,6 +219,7 @@ print(until(workers_of)[0].pid, kiln.status()["compiling"])
 """
 
 
+@pytest.mark.wide
 @needs_posix
 def test_a_script_that_is_done_exits_and_takes_its_worker_along(compiler):
     compiler.hang(after=1)

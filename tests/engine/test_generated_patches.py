@@ -5,6 +5,7 @@ import torch
 
 import kiln
 from devkit import grammar
+from devkit.matrix import wide
 from devkit.toys import counted
 
 
@@ -28,12 +29,12 @@ def without_the_audit(monkeypatch):
 
 
 @pytest.mark.interpreted
-@pytest.mark.parametrize(("call_outs", "least_share"), [(0, 0.7), (1, 0.4), (2, 0.2), (3, 0.1)])
+@pytest.mark.parametrize(("call_outs", "least_share"), [(0, 0.7), (1, 0.4), (2, 0.2), *wide((3, 0.1))])
 def test_each_call_gives_what_eager_does(call_outs, least_share):
     shares = [graph_share(seed, call_outs) for seed in range(20)]
     assert sum(shares) / len(shares) >= least_share
 
 
-@pytest.mark.parametrize("call_outs", [0, 1])
+@pytest.mark.parametrize("call_outs", [1, *wide(0)])
 def test_so_does_compiled_code(call_outs):
     assert sum(graph_share(seed, call_outs) for seed in range(100, 105)) >= 2

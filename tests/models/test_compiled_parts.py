@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from devkit.matrix import only, wide
 from devkit.models import control_lora_file, controlnet_file, load_case, load_text_encoder, load_vae, lora_weights
 from devkit.models.checks import assert_differs, assert_matches, compiled, counting, run_node
 from devkit.models.flops import flops_outside_graphs
@@ -55,7 +56,7 @@ VAE_USES = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", VAE_USES)
+@pytest.mark.parametrize("name", only(("decode", "encode", "video decode"), VAE_USES))
 def test_a_compiled_vae_matches_and_leaves_the_original_alone(host, name, record_property):
     load, use = VAE_USES[name]
     # The host runs the last convolution of Wan's VAE itself, and in so shallow a network that is up to 8%.
@@ -105,7 +106,7 @@ def controlled(case, *controls, model=None):
     return case.sample(model, positive=positive, negative=negative, steps=4)
 
 
-@pytest.mark.parametrize("file", [controlnet_file, pytest.param(control_lora_file, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("file", [controlnet_file, *wide(control_lora_file)])
 def test_a_compiled_controlnet_matches_and_leaves_the_original_alone(host, file):
     case = load_case("sd15")
     control = load_controlnet(file())
@@ -113,6 +114,7 @@ def test_a_compiled_controlnet_matches_and_leaves_the_original_alone(host, file)
     check_part(control, lambda control: controlled(case, (control, 0, 1)), lambda *_: None)
 
 
+@pytest.mark.wide
 def test_chained_controlnets_keep_their_start_and_end(host):
     case = load_case("sd15")
     first, second = load_controlnet(controlnet_file()), load_controlnet(controlnet_file(seed=1))
@@ -134,7 +136,7 @@ def test_chained_controlnets_keep_their_start_and_end(host):
     check(twice, twice)
 
 
-@pytest.mark.slow
+@pytest.mark.wide
 @pytest.mark.interpreted(False)
 def test_a_vae_and_a_text_encoder_match_in_compiled_code(host, record_property):
     test_a_compiled_vae_matches_and_leaves_the_original_alone(host, "decode", record_property)

@@ -9,8 +9,8 @@ from devkit.models.checks import assert_matches, compiled, counting
 from devkit.models.flops import flops_outside_graphs
 
 # Each of these has operators of its own for the compiler. The others are here for what they do to the tracer.
-COMPILED = ["sd15", "flux", "wan", "sdxl", "qwen_image"]
-WIDE = ["svd_shallow", "ltx2", "z_image"]
+COMPILED = ["sd15", "flux", "wan", "qwen_image"]
+WIDE = ["sdxl", "svd_shallow", "ltx2", "z_image"]
 INTERPRETED = ["sd15_inpaint", "sd15_ip2p", "sd3", "flux2", "hunyuan_video", "wan_i2v", "wan_vace"]
 FAMILIES = [
     *(pytest.param(name, marks=[] if name == "flux" else pytest.mark.slow) for name in COMPILED),

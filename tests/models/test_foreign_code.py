@@ -51,7 +51,7 @@ def test_a_unets_transformers_share_a_trace_unless_a_patch_asks_which_one_it_is_
     assert traces(by_place) - traces(lambda out, options: out * 3) == blocks - 1 > 5
 
 
-@pytest.mark.slow
+@pytest.mark.wide
 def test_the_attention_pack_in_a_server_that_was_started_with_split_attention(start_server):
     """Split attention asks for the free memory at each call, so the host has to go on running it."""
     server = start_server(packs={"image_prompt": PACK}, args=["--use-split-cross-attention"])

@@ -104,7 +104,7 @@ def test_a_change_to_a_side_feature_leaves_the_graphs_running(host, monkeypatch)
     assert "comfy.model_management.module_size" in DEFAULT.stats.runs[-1]
 
 
-@pytest.mark.slow
+@pytest.mark.wide
 def test_the_node_and_the_doctor_name_a_change_in_the_hosts_source(host, start_server, tmp_path):
     def users_own(folder, names):
         return ["models", "custom_nodes"] if os.path.samefile(folder, host) else []

@@ -5,7 +5,7 @@ from itertools import product
 import pytest
 import torch
 
-from devkit.matrix import wide
+from devkit.matrix import only
 from devkit.models import load_case
 from devkit.models.checks import assert_differs, assert_matches, compiled, run_node
 from devkit.models.weights import noise
@@ -18,7 +18,7 @@ IN_CI = [(name, "interpreter") for name in ("MiniMaxH3", "QwenImage", "ZImage")]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "backend"), [*IN_CI, *wide(*(each for each in EVERY if each not in IN_CI))])
+@pytest.mark.parametrize(("name", "backend"), only(IN_CI, EVERY))
 def test_ten_prompts_of_different_lengths(name, backend, monkeypatch):
     monkeypatch.setenv("KILN_BACKEND", backend)
     plain, run = catalogue.build(catalogue.rows()[name])
@@ -30,7 +30,7 @@ def test_ten_prompts_of_different_lengths(name, backend, monkeypatch):
     assert compiles[0] and not any(compiles[2:]), compiles
 
 
-@pytest.mark.slow
+@pytest.mark.wide
 def test_reference_images_of_different_sizes_with_the_hosts_kv_cache():
     case = load_case("flux2")
     cached = run_node("FluxKVCache", model=case.model)

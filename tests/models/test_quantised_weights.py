@@ -23,7 +23,7 @@ def wide_copies(shape):
     return sum(tensor.shape in (shape, shape[::-1]) and tensor.element_size() > 1 for tensor in tensors)
 
 
-@pytest.mark.parametrize("family", ["flux_fp8", "flux_fp8_scaled"])
+@pytest.mark.parametrize("family", ["flux_fp8", *wide("flux_fp8_scaled")])
 def test_quantised_weights_run_in_graphs_with_and_without_a_lora(host, family):
     case = load_case(family)
     plain = case.sample()

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import kiln
+from devkit.matrix import wide
 from devkit.models import load_case, stacks
 from devkit.models.adapters import with_lora
 from devkit.models.checks import assert_differs, assert_matches, compiled, counting
@@ -62,7 +63,7 @@ def test_the_flag_for_sage_attention(host, family, monkeypatch):
     assert calls == eager_calls and done.call_outs == len(calls)
 
 
-@pytest.mark.slow
+@pytest.mark.wide
 @pytest.mark.interpreted(False)
 def test_a_whole_stack_is_compiled_once_for_all_sizes(host):
     case = stacks.packed_case("wan", 8)
@@ -97,7 +98,7 @@ def test_the_look_ahead_gets_past_packed_weights_and_attention_kernels(host, mon
     kiln.free_cache()
 
 
-@pytest.mark.parametrize("how", ["model", "blocks", "forward", "around"])
+@pytest.mark.parametrize("how", ["blocks", "forward", *wide("model", "around")])
 def test_kiln_steps_aside_for_another_packs_compile_node(host, how, caplog):
     case, graphs = load_case("flux"), []
     caplog.set_level("INFO", "kiln")

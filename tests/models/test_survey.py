@@ -2,6 +2,7 @@
 
 import pytest
 
+from devkit.matrix import wide
 from devkit.meter import TOLERANCE
 from devkit.survey import catalogue, command
 from devkit.survey.measure import measure
@@ -23,7 +24,7 @@ def test_each_of_the_hosts_models_has_a_recipe_or_a_reason(host):
     assert catalogue.RECIPES.keys() <= rows.keys()
 
 
-@pytest.mark.parametrize("name", ["MiniMaxH3", "LTXAV", "ACEStep15", "Anima"])
+@pytest.mark.parametrize("name", ["MiniMaxH3", "LTXAV", *wide("ACEStep15", "Anima")])
 def test_a_model_runs_in_graphs_that_are_all_known_ahead(host, name):
     result = measured(name)
     assert (result.reasons, result.call_outs, result.stops) == ({}, 0, [])

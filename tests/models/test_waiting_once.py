@@ -7,7 +7,6 @@ import pytest
 
 import kiln
 from devkit import jobs, pipelines
-from devkit.matrix import wide
 from devkit.meter import assert_same, counting
 from devkit.models import load_case
 from devkit.models.checks import assert_matches, compiled
@@ -52,7 +51,8 @@ def check_stays_flat(usage):
     assert max(graphs[20:]) <= max(graphs[:20]) and memory[-1] - memory[20] < 40 * 2**20, usage
 
 
-@pytest.mark.parametrize(("family", "sizes"), [("flux", 50), *wide(("sdxl", 8), ("wan", 8))])
+@pytest.mark.wide
+@pytest.mark.parametrize(("family", "sizes"), [("flux", 50), ("sdxl", 8), ("wan", 8)])
 def test_in_comfyui(host, family, sizes):
     case = load_case(family)
     fast = compiled(case.model, sizes="auto")

@@ -19,7 +19,7 @@ from torch.distributed import _functional_collectives as functional
 
 import kiln
 from devkit import card, pipelines, ranks, stages
-from devkit.matrix import wide
+from devkit.matrix import only
 from devkit.meter import TOLERANCE, relative_error
 from devkit.models.flops import flops_outside_graphs
 from devkit.toys import DEVICE, Residual, Stack, counted, noise, seeded
@@ -86,13 +86,13 @@ IN_CI = [
     ("flux", "ulysses", 2),
     ("wan", "ulysses, uneven", 4),
     ("wan", "ring", 2),
-    ("flux", "tensor", 2),
+    ("wan", "tensor", 2),
     ("wan", "fsdp, nested", 2),
 ]
 EVERY = [(name, kind, count) for name in ("flux", "wan") for kind in ranks.KINDS for count in (2, 4)]
 
 
-@pytest.mark.parametrize(("name", "kind", "count"), [*IN_CI, *wide(*(each for each in EVERY if each not in IN_CI))])
+@pytest.mark.parametrize(("name", "kind", "count"), only(IN_CI, EVERY))
 def test_a_split_model_matches_one_eager_process(name, kind, count):
     on_ranks(count, split_model, name, kind)
 

@@ -69,6 +69,7 @@ _TUNING_FAULTS = {
 }
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("fault", _TUNING_FAULTS)
 @pytest.mark.interpreted(False)
 def test_inpainting_survives_running_out_of_memory_while_tuning(fault, tmp_path, monkeypatch, caplog):
@@ -163,6 +164,7 @@ def test_sdxl_lightning_over_sixteen_sizes(tmp_path, monkeypatch):
     assert counters["compiles"] == 0 and not counters["comfy"]
 
 
+@pytest.mark.wide
 @pytest.mark.interpreted(False)
 def test_controlnet_inpainting_copies_no_weight_and_gives_the_pool_back():
     pipe, eager = (pipelines.build("sdxl_controlnet_inpaint") for _ in range(2))

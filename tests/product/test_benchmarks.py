@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from benchmarks import run
-from devkit.matrix import wide
+from devkit.matrix import only, wide
 from devkit.paths import ROOT
 
 pytestmark = pytest.mark.slow
@@ -32,7 +32,6 @@ SMOKED = {
     "diffusers-memory": "peak MiB",
     "ranks": "speed-up",
 }
-USUAL = ("step-flux", "audit")
 COMPILED = {"waiting": "restart adds s", "card-flux-fp8": "launches"}
 
 
@@ -56,7 +55,7 @@ def test_no_kind_of_suite_is_left_out():
 
 
 @pytest.mark.interpreted
-@pytest.mark.parametrize("name", [*USUAL, *wide(*(name for name in SMOKED if name not in USUAL))])
+@pytest.mark.parametrize("name", only(["step-flux"], SMOKED))
 def test_a_suite_runs(name, tmp_path):
     assert any(SMOKED[name] in row for row in smoke(name, tmp_path))
 

@@ -121,6 +121,7 @@ def test_workflows_of_earlier_releases_open_unchanged(front_end, server, tmp_pat
         assert shape(browser.exported(front_end), schemas) == shape(prompt, schemas), file.name
 
 
+@pytest.mark.wide
 def test_open_a_template_run_it_and_bypass_kiln(page, server):
     command(page, "Comfy.BrowseTemplates")
     page.get_by_text("ComfyUI-Kiln", exact=True).first.click()

@@ -134,6 +134,7 @@ def image(**values):
     return prompts.all_parts(fresh(), text=f"teapot {fresh()}", **values)
 
 
+@pytest.mark.wide
 def test_the_gain_shows_in_its_own_tab_and_survives_undo_other_tabs_and_a_reload(canvas):
     prompt, page = image(), canvas.page
     prompt["again"] = prompts.node("KSampler", **prompt["sampler"]["inputs"] | {"latent_image": ["sampler", 0]})

@@ -13,7 +13,6 @@ from pathlib import Path
 import pytest
 
 from devkit import pipelines, prompts
-from devkit.matrix import wide
 from devkit.meter import relative_error
 from devkit.paths import ROOT
 
@@ -74,7 +73,8 @@ def test_the_wheel_holds_the_library_alone_and_asks_for_no_torch(repository, whe
     assert not [name for name in required if "torch" in name]
 
 
-@pytest.mark.parametrize("source", ["wheel", *wide("git")])
+@pytest.mark.wide
+@pytest.mark.parametrize("source", ["wheel", "git"])
 def test_pip_install_compiles_a_pipeline(source, repository, wheel, tmp_path):
     import torch
 

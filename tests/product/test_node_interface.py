@@ -108,6 +108,7 @@ def test_bad_graph_name_is_refused_and_nothing_is_written(server, name):
     assert set(server.base.parent.rglob("*.safetensors")) == before
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("kiln_first", [True, False])
 def test_beside_the_stock_compile_node_kiln_steps_aside_and_says_so(server, kiln_first):
     chain = [prompts.compile_model(), prompts.node("TorchCompileModel", backend="cudagraphs")]

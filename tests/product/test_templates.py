@@ -24,7 +24,7 @@ PASSES_ON = {
     "KilnCompileControlNet": "control_net",
     "KilnFreeCache": "value",
 }
-WIDE = ("svd", "sdxl_controlnet_inpaint", "instruct_pix2pix")
+WIDE = ("flux_fast_stack", "svd", "sdxl_controlnet_inpaint", "instruct_pix2pix")
 WITH_OWN_TEST = ("sd15_background", "sdxl_lightning_sizes", "wan_two_models", "save_graph", "load_graph")
 
 
@@ -76,7 +76,7 @@ def test_template_matches_the_host(server, name):
     assert " at 64x64" in texts["report"]
 
 
-@pytest.mark.slow
+@pytest.mark.wide
 def test_no_sampler_waits_after_warm_up(server):
     texts = run_template(server, "sdxl_lightning_sizes")
     assert texts["warm_up"] == "Warmed up 64x64, 96x64"
@@ -84,7 +84,7 @@ def test_no_sampler_waits_after_warm_up(server):
     assert " at 96x64" in texts["report"] and " at 64x64" in texts["report"]
 
 
-@pytest.mark.slow
+@pytest.mark.wide
 def test_the_second_wan_model_reuses_the_graphs_of_the_first(server):
     assert run_template(server, "wan_two_models")["compile_low"].startswith("Graphs ran")
 

@@ -3,12 +3,13 @@
 import pytest
 
 from devkit import trained_int8
+from devkit.matrix import only
 from kiln.engine.errors import first_line
 
 
 @pytest.mark.slow
 @pytest.mark.interpreted
-@pytest.mark.parametrize("name", trained_int8.MODELS)
+@pytest.mark.parametrize("name", only(["facebook/dinov2-small"], trained_int8.MODELS))
 def test_the_error_is_below_that_of_fp8_weights(name):
     try:
         model, inputs = trained_int8.load(name)

@@ -8,7 +8,7 @@ from devkit.meter import TOLERANCE, counting, relative_error
 from kiln.engine.errors import first_line
 
 
-@pytest.mark.slow
+@pytest.mark.wide
 def test_a_trained_model_gives_the_same_pictures():
     try:
         pipe = trained.load()

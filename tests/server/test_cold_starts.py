@@ -14,6 +14,7 @@ import torch
 from devkit import prompts
 from devkit.compiler import Compiler, has_ended, hurry, until, workers_of
 from devkit.lab import Lab, copy_of_cache, flux
+from devkit.matrix import wide
 from devkit.meter import TOLERANCE, relative_error
 from devkit.server import PromptError
 
@@ -82,6 +83,7 @@ def test_cancel_keeps_finished_graphs_and_a_restart_builds_nothing(lab, tmp_path
         assert "Traceback" not in server.log().partition("Starting server")[2]
 
 
+@pytest.mark.wide
 def test_a_fleet_compiles_each_graph_once_and_outlives_a_killed_member(lab, tmp_path):
     keys = lab.flux_graphs()
     cache = copy_of_cache(tmp_path / "cache", keys["SingleStreamBlock"], keys["LastLayer"])
@@ -227,7 +229,9 @@ def test_a_background_job_that_fails_never_makes_a_run_wait(lab, tmp_path):
             lab.run(flux(when="background", on_failure="stop"))
 
 
-@pytest.mark.parametrize("event", ["another workflow", "Free Cache", "Cancel in a run", "Cancel when idle", "the end"])
+@pytest.mark.parametrize(
+    "event", ["Free Cache", *wide("another workflow", "Cancel in a run", "Cancel when idle", "the end")]
+)
 def test_building_ahead_ends_with_nothing_left(event, lab, tmp_path):
     def job(action="nothing"):
         return flux(prompts.node("InMidStep", action=action, step=1), sizes="auto")

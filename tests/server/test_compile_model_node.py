@@ -7,6 +7,7 @@ import torch
 
 from devkit import prompts
 from devkit.lab import copy_of_cache, flux, fresh
+from devkit.matrix import wide
 from devkit.server import PromptError
 
 
@@ -14,7 +15,7 @@ def in_mid_step(action):
     return prompts.node("InMidStep", action=action, step=2)
 
 
-@pytest.mark.parametrize("family", ["flux", "sd15", pytest.param("sdxl", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("family", ["flux", "sd15", *wide("sdxl")])
 def test_the_latent_is_eagers_and_new_values_compile_nothing(lab, family):
     def prompt(**values):
         return prompts.sampling(family, prompts.compile_model(sizes="per-resolution"), seed=fresh(), **values)

@@ -42,13 +42,13 @@ def varied(lab):
         lab.compiled(wan(**sizes))
 
 
-@pytest.mark.slow
+@pytest.mark.wide
 @pytest.mark.parametrize("sizes", [{"tokens": 37}, {"batch": 3}, {"frames": 5}, {"size": (112, 80), "tokens": 9}])
 def test_prompt_length_batch_and_frames_count_as_sizes(lab, varied, sizes):
     assert lab.compiled(wan(**sizes)).rose["compiles"] == 0
 
 
-@pytest.mark.slow
+@pytest.mark.wide
 def test_many_resolutions_leave_memory_flat(lab, varied):
     process = psutil.Process(lab.pid)
     usage = []

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from devkit import releases
-from devkit.matrix import wide
+from devkit.matrix import only
 from devkit.paths import ROOT
 
 # The last commit of each release that wrote graph files in a way of its own, with tuning choices that make its graphs
@@ -31,7 +31,7 @@ CALLS = {
     # It has a graph for each whole scale of an IP-Adapter.
     ("bb7f03c", "Adapter"): [],
 }
-USUAL = [("f59ca35", "Block"), ("f59ca35", "Small"), ("bb7f03c", "Adapter")]
+USUAL = [("f59ca35", "Block"), ("bb7f03c", "Adapter")]
 
 # Runs under both releases, from the root of each.
 _SCRIPT = """
@@ -116,7 +116,7 @@ def run(root, action, block, folder, choices):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("commit", "block"), [*USUAL, *wide(*(each for each in CALLS if each not in USUAL))])
+@pytest.mark.parametrize(("commit", "block"), only(USUAL, CALLS))
 def test_saved_graphs_give_the_same_bits(commit, block, tmp_path):
     saving, expected = run(releases.unpack(commit, tmp_path), "save", block, tmp_path, RELEASES[commit])
     stored = (tmp_path / "graphs" / "unet.kiln.safetensors").read_bytes()
