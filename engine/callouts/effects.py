@@ -43,6 +43,16 @@ def _identities(value: Any) -> list[Any]:
     return [*value, *map(id, value.values())] if isinstance(value, dict) else list(map(id, value))
 
 
+def _in_place(old: dict[Any, Any], now: dict[Any, Any]) -> dict[Any, Any]:
+    """The old entries whose keys need not have been taken out to give the new order."""
+    places, last, staying = {key: place for place, key in enumerate(old)}, -1, {}
+    for key in now:
+        if places.get(key, -1) <= last:
+            break
+        last, staying[key] = places[key], old[key]
+    return staying
+
+
 class Objects:
     """Tensors, lists and dicts as they are before a call."""
 
@@ -57,7 +67,9 @@ class Objects:
         found = []
         for now, old in self._states:
             if isinstance(now, dict):
-                entries = ((key, old.get(key, MISSING), now.get(key, MISSING)) for key in now | old)
+                staying = _in_place(old, now)
+                found += [Edit(now, key, value, MISSING) for key, value in old.items() if key not in staying]
+                entries = ((key, staying.get(key, MISSING), value) for key, value in now.items())
                 found += [Edit(now, *entry) for entry in entries if entry[1] is not entry[2]]
             elif isinstance(now, list):
                 found += [Edit(now, ALL, old, now.copy())] * (_identities(now) != _identities(old))

@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import sys
 import types
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -200,17 +201,46 @@ class Namespaces:
 
     def watch_cache(self, place: Place, name: str, function: Any) -> None:
         """A cached function's code does not run, so the guard calls it as the block does."""
+        reads = self._reads
 
         def call(*args: Any, **kwargs: Any) -> Any:
             arguments = args, tuple(kwargs.items())
             if not is_plain(arguments):
                 self._refuse(f"{function.__name__} caches its result")
             with self._paused():
-                index = self._reads.read(self._reads.fixed(function), "call", arguments)
-                self.outside.guard(index)
-            return self._reads.values[index]
+                if self.outside.is_ahead and not _is_cached(function, args, kwargs):
+                    self._refuse(f"it is too early to call {function.__name__}")
+                if not reads.has_read(cache := reads.fixed(function), "call", arguments):
+                    # Once it has been cleared, the guard would fill it before the block's call-outs have run.
+                    function(*args, **kwargs)
+                    has_kept = functools.partial(_has_kept, function.cache_info().currsize)
+                    reads.expect(reads.read(cache, "test", has_kept), True)
+                self.outside.guard(index := reads.read(cache, "call", arguments))
+            return reads.values[index]
 
         self._stand_ins.put(place, name, function, call)
+
+
+def _has_kept(count: int, function: Any) -> bool:
+    return bool(function.cache_info().currsize >= count)
+
+
+def _is_cached(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """A cache cannot be asked, so it is called, and stopped before the function's first line."""
+
+    def stop(frame: types.FrameType, *_: Any) -> None:
+        if frame.f_code.co_name not in ("__hash__", "__eq__"):
+            raise LookupError
+
+    tracer = sys.gettrace()
+    try:
+        sys.settrace(stop)
+        function(*args, **kwargs)
+    except LookupError:
+        return False
+    finally:
+        sys.settrace(tracer)
+    return True
 
 
 def _attributes(holder: Any, names: Iterable[str]) -> Iterator[tuple[Any, str]]:

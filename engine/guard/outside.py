@@ -113,6 +113,10 @@ class Outside:
                 reads.expect(reads.read(reads.fixed(value), "call", ((), ())), self.thread)
         elif isinstance(value, functools._lru_cache_wrapper):
             self._guard_cache(index, value)
+        elif value is not reads.values[index]:
+            # A substitute runs in its place, and would be asked for its parts.
+            reads.expect(index, value)
+            reads.identical.add(index)
         elif type(value) in (types.MethodType, types.BuiltinFunctionType, types.MethodWrapperType):
             # Each lookup of a method may make a new one, so its identity tells nothing.
             self._check_name(value)

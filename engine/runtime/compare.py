@@ -7,6 +7,7 @@ holds for half precision, TF32 and quantised activations alike, and needs no sec
 import copy
 import dataclasses
 import math
+import types
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -15,6 +16,7 @@ import torch
 
 from ..callouts.tape import Change, as_it_is
 from ..errors import Code, WrongResultError
+from ..guard.reads import MISSING, READERS, Read
 from ..ir.distance import Distance, Tolerance, between, is_finite, jittered, last_bit, last_rounding, spread
 from ..ir.execute import copy_like
 from ..ir.fakes import storage_id
@@ -66,6 +68,9 @@ class Comparison:
         # The copies would hide it.
         check_separate(trace, values)
         self.inputs = {slot: values[slot] for slot in (trace.input_slots[index] for index in trace.activations)}
+        # A quick guard gives only some of the values.
+        every = (call.is_steady and trace.guard.match(*call.arguments)) or values
+        self._holders = _holders_among(trace.guard.reads, every)
         # What the last call of each gave besides tensors.
         self._plain: dict[str, list[str]] = {}
         # For each of its tensors, the first that has the same memory.
@@ -218,6 +223,7 @@ class Comparison:
                 nullcontext() if self._reference else self._in_little_memory(limits_peak),
                 self._tape.comparing(change) as passed,
                 self._tape.replaying(),
+                _restored_after_error(self._holders),
             ):
                 stamps.append(self.backend.timestamp())
                 returned = (self._reference or call_block)(module, values[ARGS], values[KWARGS])
@@ -277,6 +283,35 @@ class Comparison:
                 holder = values[parent]
                 copies[id(holder)] = _replaced(copies.get(id(holder), holder), kind, key, copies[id(values[slot])])
         return [copies.get(id(value), value) for value in values]
+
+
+def _holders_among(reads: list[Read], values: list[Any]) -> list[Any]:
+    """What a block may change and put back with no mark in its trace. It may change nothing that a global leads to."""
+    is_global: list[bool] = []
+    for parent, kind, _ in reads:
+        is_global.append(kind == "fixed" if parent is None else is_global[parent])
+    own = (value for value, is_shared in zip(values, is_global, strict=False) if not is_shared)
+    kinds = (list, set, types.CellType, types.SimpleNamespace)
+    return [vars(each) if type(each) is types.SimpleNamespace else each for each in own if type(each) in kinds]
+
+
+@contextmanager
+def _restored_after_error(holders: list[Any]) -> Iterator[None]:
+    """Kiln goes on after a check that runs out of memory, perhaps between a block's push and its pop."""
+    saved = [READERS["content"](each, "") if type(each) is types.CellType else each.copy() for each in holders]
+    try:
+        yield
+    except Exception:
+        for holder, old in zip(holders, saved, strict=True):
+            if type(holder) is types.CellType:
+                if old is not MISSING:
+                    holder.cell_contents = old
+            elif type(holder) is list:
+                holder[:] = old
+            else:
+                holder.clear()
+                holder.update(old)
+        raise
 
 
 def _tensors_in(value: Any) -> list[torch.Tensor]:

@@ -13,8 +13,8 @@ import torch
 from ..callouts.candidates import stack
 from ..errors import Code
 from ..ir import execute, fakes
-from ..ir.program import CALL_OUT, Operand
-from ..private import FakeTensor, tree_map_only
+from ..ir.program import Operand
+from ..private import FakeTensor, tree_leaves, tree_map_only
 
 UNKNOWN = object()
 _MAX_INTEGERS, _MAX_ELEMENTS = 1024, 2**18
@@ -42,7 +42,7 @@ class Contents:
         # A patch is called out to, and a call-out may change any tensor that it can reach.
         if recorder.watcher.candidates.around(stack(), Code.UNTRACEABLE):
             return UNKNOWN
-        if any(name == CALL_OUT for name, *_ in recorder.ops):
+        if recorder.has_called_out():
             return UNKNOWN
         return self._call(function, args, kwargs, _holds_sizes)
 
@@ -53,7 +53,8 @@ class Contents:
             return self.read(operator, args, kwargs)
         if (result := self._call(operator, args, kwargs, _is_small)) is not UNKNOWN:
             with recorder.paused():
-                return tree_map_only(torch.Tensor, recorder._literal, result)
+                device = next(each.device for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor))
+                return tree_map_only(torch.Tensor, lambda each: recorder._literal(each.to(device)), result)
         if operator is not torch.ops.aten.index.Tensor or [getattr(each, "dtype", 0) for each in args[1]] != [
             torch.bool
         ]:
@@ -80,8 +81,8 @@ class Contents:
             values: Any = {}
 
             def resolved(args: Any, kwargs: Any) -> tuple[list[Any], dict[str, Any]]:
-                keywords = {key: execute.resolve(each, {}, inputs, values) for key, each in kwargs}
-                return [execute.resolve(each, {}, inputs, values) for each in args], keywords
+                keywords = {key: execute.resolve(self._placed(each), {}, inputs, values) for key, each in kwargs}
+                return [execute.resolve(self._placed(each), {}, inputs, values) for each in args], keywords
 
             for position in sorted(needed[1]):
                 name, *operands = recorder.ops[position]
@@ -122,7 +123,12 @@ class Contents:
         if source.reads and self.guessed is None:
             index = source.reads.read(source.read, "test", _sizes_in)
             source.reads.expect(index, source.reads.values[index])
-        return real.clone()
+        return real.to(self._placed(real.device), copy=True)
+
+    def _placed(self, operand: Any) -> Any:
+        """Looking ahead works from guesses. A bad index is only an error on the CPU, and the end of a card's use."""
+        is_ahead = self._recorder.watcher.namespaces.outside.is_ahead
+        return torch.device("cpu") if is_ahead and type(operand) is torch.device else operand
 
 
 def _leaves(args: Iterable[Operand], kwargs: Iterable[tuple[str, Operand]] = ()) -> Iterator[Operand]:

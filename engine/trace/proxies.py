@@ -12,6 +12,8 @@ from torch import nn
 from ..guard.reads import MISSING
 from .refusal import Uncapturable
 
+_WRITERS = ("__setitem__", "__delitem__", "__ior__", "pop", "setdefault", "update")
+
 
 class Source(Protocol):
     def attribute(self, proxy: Any, name: str) -> Any: ...
@@ -31,10 +33,12 @@ class TrackedDict(MutableMapping[Any, Any], dict[Any, Any]):  # type: ignore[mis
     _index: int
     _kind: type
     changes: dict[Any, Any]
+    # To be applied before `changes`, so that a key that was taken out and put back goes to the end.
+    removals: dict[Any, Any]
 
-    def __init__(self, source: Source, index: int, kind: type, changes: dict[Any, Any] | None = None) -> None:
+    def __init__(self, source: Source, index: int, kind: type) -> None:
         own = object.__getattribute__(self, "__dict__")
-        own.update(_source=source, _index=index, _kind=kind, changes=dict(changes or {}))
+        own.update(_source=source, _index=index, _kind=kind, changes={}, removals={})
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -63,17 +67,19 @@ class TrackedDict(MutableMapping[Any, Any], dict[Any, Any]):  # type: ignore[mis
         return self._source.has_entry(self._index, key)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        if isinstance(getattr(self._kind, "__setitem__", None), types.FunctionType):
+        if any(isinstance(getattr(self._kind, name, None), types.FunctionType) for name in _WRITERS):
             self._source.refuse(f"it writes to a {self._kind.__name__}, which has its own way to store things")
+        if self.changes.get(key) is MISSING:
+            self.removals[key] = self.changes.pop(key)
         self.changes[key] = value
 
     def __delitem__(self, key: Any) -> None:
         if key not in self:
             raise KeyError(key)
-        self.changes[key] = MISSING
+        self[key] = MISSING
 
     def __iter__(self) -> Iterator[Any]:
-        keys = dict.fromkeys(self._source.keys(self._index)) | self.changes
+        keys = {key: None for key in self._source.keys(self._index) if key not in self.removals} | self.changes
         return (key for key, value in keys.items() if value is not MISSING)
 
     def __reversed__(self) -> Iterator[Any]:  # type: ignore[override]
@@ -99,7 +105,10 @@ class TrackedDict(MutableMapping[Any, Any], dict[Any, Any]):  # type: ignore[mis
         return repr({**self})
 
     def copy(self) -> "TrackedDict":
-        return TrackedDict(self._source, self._index, self._kind, self.changes)
+        made = TrackedDict(self._source, self._index, self._kind)
+        made.changes.update(self.changes)
+        made.removals.update(self.removals)
+        return made
 
     __copy__ = copy
 

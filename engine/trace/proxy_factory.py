@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from ..callouts.candidates import package_of
+from ..callouts.outcomes import put
 from ..errors import Code
 from ..guard.plain import is_named_function, is_plain, is_python_class, is_stateless_function
 from ..guard.reads import MISSING, Reads, class_member, own_code
@@ -347,8 +348,8 @@ class ProxyFactory:
         """For a dry run. The keys that the real dict has are given as they are, whatever their kind."""
         reads, index = self.reads, table._index
         entries = {key: self.proxy(reads.read(index, "key", key)) for key in list(reads.values[index])}
-        for key, value in table.changes.items():
-            entries[key if (read := self.origin(key)) is None else reads.values[read]] = value
+        for key, value in (*table.removals.items(), *table.changes.items()):
+            put(entries, key if (read := self.origin(key)) is None else reads.values[read], value)
         return [(key, value) for key, value in entries.items() if value is not MISSING]
 
     def keys(self, index: int) -> tuple[Any, ...]:
@@ -386,6 +387,8 @@ class ProxyFactory:
         own = getattr(real, "__dict__", {})
         if isinstance(real, torch.nn.Module) and (value := self.layers.attribute(index, name)) is not ORDINARY:
             return value
+        if (table := self.dicts.get(self._first_read.get(id(own), -1))) is not None and name in table.changes:
+            self.refuse(f"it reads {type(real).__name__}.{name} from a dictionary that it has changed")
         member = class_member(type(real), name)
         if isinstance(member, property) or (isinstance(member, types.FunctionType) and name not in own):
             self.class_member(type(real), name)
@@ -406,12 +409,22 @@ class ProxyFactory:
         return value
 
     def _may_compute_too_early(self, kind: type, member: Any, name: str) -> bool:
-        """A descriptor or a `__getattr__` runs on the real objects, which lack what the traced code has set."""
+        """A descriptor or a `__getattr__` runs on the real objects, which lack what the traced code has set.
+
+        The guard also runs it before the block's call-outs, and a descriptor may keep what it then finds.
+        """
         pending = self.layers.pending_names()
         if member is MISSING:
-            return name in pending and class_member(kind, "__getattr__") not in (MISSING, torch.nn.Module.__getattr__)
-        is_computed = is_python_class(type(member)) and hasattr(type(member), "__get__")
-        return is_computed and (bool(pending) or self._namespaces.outside.is_ahead)
+            if class_member(kind, "__getattr__") in (MISSING, torch.nn.Module.__getattr__):
+                return False
+            return name in pending or (not issubclass(kind, torch.nn.Module) and self._has_changed_containers())
+        if not (is_python_class(type(member)) and hasattr(type(member), "__get__")):
+            return False
+        is_early = self._namespaces.outside.is_ahead or self.recorder.has_called_out()
+        return is_early or bool(pending or self.recorder.written) or self._has_changed_containers()
+
+    def _has_changed_containers(self) -> bool:
+        return bool(self.changes()) or self.kept_state() is not None
 
     def class_member(self, kind: type, name: str) -> Any:
         """A method or property. It is the class's own code, so what it closes over is guarded and not refused."""

@@ -220,6 +220,9 @@ class Recorder(TorchDispatchMode):
         self._add_op((CALL_OUT, tuple(map(self.operand, (given, owners, types))), ()), results)
         return results
 
+    def has_called_out(self) -> bool:
+        return any(name == CALL_OUT for name, *_ in self.ops)
+
     def is_in_patch(self) -> bool:
         return self.watcher.candidates.is_in_patch(stack())
 

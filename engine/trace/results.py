@@ -78,7 +78,9 @@ class Arguments:
             yield call, containers, [target for target, _ in undo]
         finally:
             for target, old in undo:
-                _write(target, old if isinstance(old, list) else dict.fromkeys(target, MISSING) | old)
+                _write(target, old if isinstance(old, list) else [dict.fromkeys(target, MISSING) | old])
+                if isinstance(old, dict) and list(map(id, target)) != list(map(id, old)):
+                    _write(target, [dict.fromkeys(old, MISSING), old])
 
 
 def _set(settings: list[Builder], value_of: Callable[[int], Any]) -> None:
@@ -89,12 +91,14 @@ def _set(settings: list[Builder], value_of: Callable[[int], Any]) -> None:
             setattr(layer, name, value)
 
 
-def _write(target: Any, new: Any) -> None:
+def _write(target: Any, new: list[Any]) -> None:
+    """A list gets these items, and a dict the entries of each in turn."""
     if isinstance(target, list):
         target[:] = new
         return
-    for key, value in new.items():
-        put(target, key, value)
+    for entries in new:
+        for key, value in entries.items():
+            put(target, key, value)
 
 
 def describe(proxies: ProxyFactory, returned: Any) -> tuple[Results, list[FakeTensor]]:
@@ -102,8 +106,7 @@ def describe(proxies: ProxyFactory, returned: Any) -> tuple[Results, list[FakeTe
     describer = _Describer(proxies)
     proxies.check_copies()
     build = describer.builder(returned)
-    changes = [(index, describer.builder(new)) for index, new in proxies.changes().items()]
-    settings = describer.settings()
+    changes, settings = describer.changes(), describer.settings()
     is_first_output = not (changes or settings) and bool(describer.outputs) and returned is describer.outputs[0]
     return Results(build, changes, describer.passed_on, is_first_output, settings), describer.outputs
 
@@ -114,8 +117,7 @@ def describe_arguments(proxies: ProxyFactory, call: Any) -> tuple[Arguments, lis
     proxies.layers.check_restored()
     proxies.check_copies()
     build = describer.builder(call)
-    changes = [(index, describer.builder(new)) for index, new in proxies.changes().items()]
-    return Arguments(build, changes, describer.passed_on, describer.settings()), describer.outputs
+    return Arguments(build, describer.changes(), describer.passed_on, describer.settings()), describer.outputs
 
 
 def _with_class(kind: type, tensor: torch.Tensor, attributes: dict[str, Any]) -> Any:
@@ -163,6 +165,13 @@ class _Describer:
             return outputs[key]
 
         return once
+
+    def changes(self) -> list[tuple[int, Builder]]:
+        """Each gives what `_write` takes."""
+        return [
+            (index, self.builder(new if type(new) is list else [dict(self._proxies.dicts[index].removals), new]))
+            for index, new in self._proxies.changes().items()
+        ]
 
     def settings(self) -> list[Builder]:
         """Each gives a layer, a name and a value."""

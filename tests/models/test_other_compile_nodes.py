@@ -16,7 +16,9 @@ def passing_on(function):
     return functools.wraps(function)(lambda *args, **kwargs: function(*args, **kwargs))
 
 
-@pytest.mark.parametrize(("decorator", "changes_nothing"), [(torch.compiler.disable, True), (passing_on, False)])
+@pytest.mark.parametrize(
+    ("decorator", "changes_nothing"), [(torch.compiler.disable, True), (passing_on, False), (functools.partial, False)]
+)
 def test_graphs_run_after_a_pack_has_wrapped_the_hosts_cast(host, monkeypatch, decorator, changes_nothing):
     import comfy.model_management as management
     import comfy.ops
