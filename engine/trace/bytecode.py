@@ -23,7 +23,7 @@ _WRITERS = frozenset({
     "__setattr__", "__delattr__", "__setitem__", "__delitem__", "__iadd__", "__ior__", "setitem", "delitem", "iadd",
     "_count_elements",
 })  # fmt: skip
-_REFLECTION = frozenset({"__globals__", "__closure__", "__subclasses__", "__builtins__"})
+_REFLECTION = frozenset({"__globals__", "__closure__", "__subclasses__", "__builtins__", "cache_clear", "cache_info"})
 
 
 class Operand(NamedTuple):

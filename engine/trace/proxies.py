@@ -3,6 +3,7 @@
 import sys
 import types
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import AbstractContextManager
 from typing import Any, NoReturn, Protocol
@@ -87,6 +88,11 @@ class TrackedDict(MutableMapping[Any, Any], dict[Any, Any]):  # type: ignore[mis
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(self, OrderedDict) and isinstance(other, OrderedDict) and list(self) != list(other):
+            return False
+        return super().__eq__(other)
 
     def __ne__(self, other: object) -> bool:
         return not self == other

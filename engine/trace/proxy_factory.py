@@ -26,6 +26,8 @@ from .recorder import Integers, Recorder
 from .renaming import Names
 
 _LOOKUPS = ("__getitem__", "__contains__", "__iter__", "__len__", "__bool__", "get", "keys", "values", "items", "copy")
+# Native code tells two of these apart, or a write to one from a write to both, without asking a proxy.
+_KEPT_APART = (torch.Tensor, list, dict, set, types.SimpleNamespace, functools.partial)
 
 
 class _Unbound(NamedTuple):
@@ -137,7 +139,7 @@ class ProxyFactory:
         if first != index:
             self.reads.expect_same(first, index)
             return self.proxy(first)
-        if from_call and isinstance(value, torch.Tensor | list | dict):
+        if from_call and isinstance(value, _KEPT_APART):
             self.reads.expect_distinct("arguments", index)
         return self._standing_for(index, self._make_compound(index, value, from_call))
 

@@ -212,7 +212,7 @@ class _Describer:
         """Views are made again outside the graph, so that they share memory just as the host's do."""
         owner = self._recorder.owner(tensor)
         if owner is not tensor:
-            if owner.dtype != tensor.dtype:
+            if owner.dtype != tensor.dtype or tensor.is_conj() or tensor.is_neg():
                 self._proxies.refuse("it returns a tensor viewed as another type")
             base = self.builder(owner)
             layout, offset = (tensor.shape, tensor.stride()), tensor.storage_offset() - owner.storage_offset()

@@ -23,14 +23,14 @@ import torch
 
 from .. import leftovers
 from ..callouts.candidates import DYNAMO, Candidates
-from ..errors import Code
+from ..errors import Code, first_line
 from ..guard.libraries import Role, home_of, role_of
 from ..guard.namespaces import Namespace, Namespaces
 from ..guard.outside import CONTAINERS, LOCKS, changes_its_owner
 from ..guard.plain import is_plain, unwrapped
 from ..guard.reads import MISSING, REDIRECTED, Reads
 from ..guard.stand_ins import StandIns
-from ..private import DisableTorchFunction
+from ..private import DisableTorchFunction, FakeTensor
 from ..shared import without_collector
 from . import reflection
 from .bytecode import Line, fingerprint, scan
@@ -39,6 +39,8 @@ from .writes import UNKNOWN, Writes
 
 # Torch's functions that may tell of a switch, apart from those that are compared for every graph.
 _SWITCH = re.compile(r"_?(is|get)_(?!grad_enabled|autocast|default_dtype|tracing)")
+_NAMES_A_PROXY = re.compile(r"'(Foreign|ForeignCallable|FunctionProxy|TrackedDict|(Keys|Values|Items)View)'")
+_REPR, _FORMAT = FakeTensor.__repr__.__code__, torch.Tensor.__format__.__code__
 _SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGALRM", "SIGCHLD") if hasattr(signal, name)]
 _HASH, _IS_INSTANCE = torch.Tensor.__hash__.__code__, abc.ABCMeta.__instancecheck__.__code__
 _ENGINE = __name__.rsplit(".", 2)[0]
@@ -172,9 +174,9 @@ class Watcher:
         if home.startswith("torch") and _SWITCH.match(name) and not issubclass(type(owner), torch.Tensor):
             if role is Role.FOREIGN or role_of(_caller(frame)) is Role.FOREIGN:
                 self._switches[function, ()] = None
-        elif self.namespaces.outside.is_ahead and home.startswith("torch") and name.startswith("_set_"):
+        elif home.startswith("torch") and name.startswith("_set_"):
             if role is Role.FOREIGN or role_of(_caller(frame)) is Role.FOREIGN:
-                self._refuse(f"it is too early to call {name}")
+                self._refuse(f"it changes one of torch's switches ({name})")
         elif role is not Role.FOREIGN or (type(owner) in LOCKS and name in ("__enter__", "__exit__")):
             return
         elif function in (operator.is_, operator.is_not):
@@ -217,6 +219,8 @@ class Watcher:
             self._enter(frame, module, role)
         if code is _HASH:
             self.compared.add(torch.Tensor)
+        elif (code is _REPR or code is _FORMAT) and role_of(_caller(frame)) is Role.FOREIGN:
+            self._refuse("it turns a tensor's values into text")
         elif (
             code is _IS_INSTANCE
             and role_of(_caller(frame)) is Role.FOREIGN
@@ -273,7 +277,13 @@ class Watcher:
             self._noting_errors(self.reflection.note_missing, arg[1].obj, arg[1].name)
         elif event == "exception" and isinstance(arg[1], TypeError):
             self.met_type_error = True
+            self._noting_errors(self._check_type_error, arg[1])
         return self._on_event
+
+    def _check_type_error(self, error: TypeError) -> None:
+        """The code may catch one that the real object would not have caused, and go another way."""
+        if any(type(text) is str and _NAMES_A_PROXY.search(text) for text in error.args):
+            self._refuse(f"it cannot be traced ({first_line(error)})")
 
     def _before(self, frame: types.FrameType, line: Line) -> None:
         is_foreign = role_of(_module_of(frame)) is Role.FOREIGN

@@ -171,6 +171,24 @@ def test_a_guard_fills_no_cache_before_a_call_out():
     assert rise["graph_calls"] == 2
 
 
+def test_a_block_that_clears_a_cache_does_so_at_each_call(monkeypatch):
+    monkeypatch.setenv("KILN_AUDIT", "off")
+    _, gain, state = cached_gain()
+
+    class Clears(Residual):
+        def forward(self, x):
+            gain.cache_clear()
+            return super().forward(x)
+
+    (_, model), x = both(Stack(Clears())), noise(4, 64)
+    with counted():
+        for _ in range(2):
+            state["gain"] = gain() + 1
+            model(x)
+            assert gain() == state["gain"]
+    assert "cache_clear" in last_reason()
+
+
 def test_a_guard_computes_no_cached_property_before_a_call_out():
     class Lazy(Residual):
         gain = 1.0
