@@ -243,6 +243,9 @@ class Watcher:
         self._entered[id(code)] = code
         self._defined.update(map(id, code.co_consts))
         is_reached = self.namespaces.enter(code) or id(code) in self._defined or id(code) in self.candidates.copied
+        if code.co_freevars:
+            # Before 3.13, Python writes back the variables as last seen, which would take a stand-in out of its cell.
+            _ = frame.f_locals
         if id(code) in self.candidates.patches:
             self.candidates.ran[id(code)] = code
         if role is Role.FOREIGN and code.co_name == "<module>":
