@@ -27,10 +27,11 @@ class Way:
     chain: tuple[Node, ...] = ()
     # For KILN_DISABLE.
     without: str = ""
+    has_switch: bool = False
 
     @property
     def is_kiln(self) -> bool:
-        return any(node["class_type"].startswith("Kiln") for node in self.chain)
+        return self.has_switch or any(node["class_type"].startswith("Kiln") for node in self.chain)
 
 
 # Peers get the faster attention. Kiln runs with the host's defaults.
@@ -40,6 +41,7 @@ WAYS = {
     "TorchCompileModel": Way(_FAST_ATTENTION, (prompts.node("TorchCompileModel", backend="inductor"),)),
     "torch.compile on blocks": Way(_FAST_ATTENTION, (prompts.node("TorchCompileBlocks"),)),
     "Kiln": Way(chain=(prompts.compile_model(),)),
+    "Kiln's switch": Way(has_switch=True),
     "Kiln any-size": Way(chain=(prompts.compile_model(sizes="any-size"),)),
     "Kiln int8": Way(chain=(prompts.compile_model(precision="int8"),)),
     "Kiln reduce-overhead": Way(chain=(prompts.compile_model(mode="reduce-overhead"),)),
@@ -118,6 +120,7 @@ def started(
             home = folder if is_cold or not contenders else contenders[names[0]].folder
             env = {"TMPDIR": str(folder / "tmp"), "TEMP": str(folder / "tmp"), "KILN_DISABLE": WAYS[name].without}
             env |= {"KILN_CACHE_DIR": str(home / "cache"), "KILN_KEY_FILE": str(home / "key")}
+            env["KILN_AUTO"] = str(int(WAYS[name].has_switch))
             packs = {"benchmarks": ROOT / "benchmarks" / "pack", "regional": ROOT / "benchmarks" / "regional"}
             server = Server(folder / "base", packs=packs, args=[*WAYS[name].args, *args], env=env, cpu=cpu)
             contenders[name] = Contender(WAYS[name], stack.enter_context(server), folder)

@@ -34,6 +34,7 @@ def suites(peers: bool, only: Sequence[str] = ()) -> dict[str, Suite]:
         "step-vae": partial(isolated, steps.decoding, peers),
         "ranks": ranks.race,
         "waiting": waiting.measure,
+        "first-image": waiting.first_image,
         "narrow": partial(isolated, overhead.narrow_models),
         "audit": partial(isolated, overhead.audit_cost),
         "own-python": partial(isolated, overhead.own_python),

@@ -17,6 +17,8 @@ _MOCK = "mock card"
 _COLUMNS = {
     "step s": ("Step", "{:.2f} s"),
     "speed-up": ("Speed-up", "{:.2f}x"),
+    "first image s": ("First image", "{:.1f} s"),
+    "restart adds s": ("Restart adds", "{:.1f} s"),
     "launches": ("Launches", "{:,}"),
     "MB": ("MB", "{:,}"),
     "peak MiB": ("Peak MiB", "{:,}"),

@@ -3,6 +3,7 @@
 import os
 import statistics
 import time
+from contextlib import AbstractContextManager
 from typing import Any
 from unittest import mock
 
@@ -18,9 +19,9 @@ from .contenders import Contender, started
 _NEW_SIZES = ((576, 448), (448, 576), (512, 448), (448, 512), (576, 512), (512, 576))
 
 
-def _prompt(size: tuple[int, int], *chain: prompts.Node) -> prompts.Prompt:
+def _prompt(size: tuple[int, int], *chain: prompts.Node, steps: int = 1) -> prompts.Prompt:
     family, sides = scale.choose("sd15_full", "flux"), scale.choose(size, (size[0] // 4, size[1] // 4))
-    return prompts.sampling(family, *chain, seed=fresh(), size=sides, steps=1, cfg=1.0)
+    return prompts.sampling(family, *chain, seed=fresh(), size=sides, steps=steps, cfg=1.0)
 
 
 def _seconds(contender: Contender, size: tuple[int, int] = (512, 512)) -> float:
@@ -46,10 +47,33 @@ def _tell(processes: list[psutil.Process], action: Any) -> None:
             action(process)
 
 
+def _one_core_free() -> AbstractContextManager[Any]:
+    return mock.patch.dict(os.environ, OMP_NUM_THREADS=str(max((psutil.cpu_count(logical=False) or 1) - 1, 1)))
+
+
+def first_image(rounds: int) -> dict[str, Any]:
+    """Of four steps, each on a new server with an empty cache."""
+
+    def seconds(name: str) -> float:
+        with _one_core_free(), started([name]) as contenders:
+            taken = (contender := contenders[name]).run(_prompt((512, 512), steps=4), waits=False)[0]
+            if contender.way.is_kiln and not contender.counters()["traces"]:
+                raise RuntimeError("The switch had no effect.")
+            return taken
+
+    turns = [{name: seconds(name) for name in ("stock eager", "Kiln's switch")} for _ in range(rounds)]
+    return {
+        name: {
+            "first image s": statistics.median(turn[name] for turn in turns),
+            "speed-up": statistics.median(turn["stock eager"] / turn[name] for turn in turns),
+        }
+        for name in turns[0]
+    }
+
+
 def measure(rounds: int) -> dict[str, Any]:
-    """Images of one step. The servers leave one core free."""
-    variables = {"OMP_NUM_THREADS": str(max((psutil.cpu_count(logical=False) or 1) - 1, 1))}
-    with mock.patch.dict(os.environ, variables), started(("torch.compile on blocks", "Kiln")) as contenders:
+    """Images of one step."""
+    with _one_core_free(), started(("torch.compile on blocks", "Kiln")) as contenders:
         peer, kiln = contenders.values()
         rows: dict[str, Any] = {"torch.compile on blocks": {"first image s": _seconds(peer)}}
         peer.server.stop()

@@ -4,10 +4,11 @@ import json
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
-from benchmarks import run
+from benchmarks import rates, run
 from devkit.matrix import only, wide
 from devkit.paths import ROOT
 
@@ -31,6 +32,7 @@ SMOKED = {
     "diffusers": "warm start s",
     "diffusers-memory": "peak MiB",
     "ranks": "speed-up",
+    "first-image": "speed-up",
 }
 COMPILED = {"waiting": "restart adds s", "card-flux-fp8": "launches"}
 
@@ -64,3 +66,14 @@ def test_a_suite_runs(name, tmp_path):
 @pytest.mark.parametrize("name", wide(*COMPILED))
 def test_a_suite_that_needs_the_compiler_runs(name, tmp_path):
     assert any(COMPILED[name] in row for row in smoke(name, tmp_path))
+
+
+def test_a_calculated_step_takes_each_product_at_the_slower_of_its_two_rates():
+    # On a 4090: a second of arithmetic in half precision, one in int8, and one of memory.
+    products = [
+        SimpleNamespace(kind="half", operations=165.2e12, bytes=1, is_linear=True),
+        SimpleNamespace(kind="int8", operations=660.6e12, bytes=1, is_linear=True),
+        SimpleNamespace(kind="half", operations=1, bytes=1008e9, is_linear=False),
+    ]
+    assert rates.calculated_ms(products, 504e9)["4090 ms (calculated)"] == 3500
+    assert rates.int8_share(products) == pytest.approx(0.8, abs=1e-3)
