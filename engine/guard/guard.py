@@ -25,6 +25,8 @@ from .shared_reads import SharedReads
 from .stable_reads import StableReads
 
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+# Two equal values of these types may still differ.
+_LOOSE = frozenset({tuple, float, frozenset, range, slice})
 
 
 def picker(indices: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
@@ -72,11 +74,15 @@ class Guard:
 
 def _is_alike(value: Any, expected: Any) -> bool:
     """For values of one type, where `==` would let (1,) pass for (1.0,), or 0.0 for -0.0."""
+    if type(value) in (range, slice):
+        return _is_alike((value.start, value.stop, value.step), (expected.start, expected.stop, expected.step))
+    if type(value) is frozenset:
+        return _is_alike(tuple(value), tuple(expected))
     if type(value) is tuple:
         kinds = list(map(type, value))
         if kinds != list(map(type, expected)):
             return False
-        if tuple not in kinds and float not in kinds:
+        if _LOOSE.isdisjoint(kinds):
             return bool(value == expected)
         return all(map(_is_alike, value, expected))
     return bool(value == expected) and (type(value) is not float or bool(value) or str(value) == str(expected))
@@ -171,7 +177,7 @@ class _Writer:
             ]
         if index in reads.identical:
             return [*lines, f"if {name} is not {constant}: return"]
-        is_exact = (kind is not tuple or how == "keys") and not (kind is float and expected == 0)
+        is_exact = kind not in _LOOSE or (kind is float and expected != 0)
         equal = f"{name} == {constant}" if is_exact else f"{self._constant(_is_alike)}({name}, {constant})"
         return [*lines, f"if {name} is not {constant} and ({differs} or not {equal}): return"]
 

@@ -207,6 +207,8 @@ class Namespaces:
             arguments = args, tuple(kwargs.items())
             if not is_plain(arguments):
                 self._refuse(f"{function.__name__} caches its result")
+            if function.cache_info().maxsize == 0:
+                self._refuse(f"{function.__name__} has a cache that keeps nothing, so the guard would run it again")
             with self._paused():
                 if self.outside.is_ahead and not _is_cached(function, args, kwargs):
                     self._refuse(f"it is too early to call {function.__name__}")

@@ -37,6 +37,7 @@ _READING = frozenset({
     "__len__", "__iter__", "isdisjoint", "issubset", "issuperset", "union", "intersection", "difference",
     "symmetric_difference",
 })  # fmt: skip
+_WRITING = ("setitem", "delitem", "iadd", "iconcat", "imul", "ior", "iand", "isub", "ixor")
 LOCKS = (type(threading.Lock()), type(threading.RLock()))
 # Nothing that a block can read of these ever changes.
 _IMMUTABLE = (
@@ -99,6 +100,9 @@ class Outside:
         ):
             # A lookup would fill the one, and the real call may be holding the other.
             self._refuse(f"it is too early to use {reads.path(index)}")
+        if changes_its_argument(value):
+            # No hook sees the call if native code makes it, as a partial does.
+            self._refuse(f"it changes global state, or may ({value.__name__})")
         if is_plain(value) or _is_immutable(value):
             self._check_name(value)
             reads.expect(index, value)
@@ -203,6 +207,9 @@ class Outside:
         # In one step, since another thread may be writing.
         before = native.copy(container) if hasattr(native, "copy") else container  # type: ignore[attr-defined]
         self.containers.append((container, before))
+        if isinstance(container, _SETS) and before:
+            keys = reads.read(index, "keys")
+            reads.expect(keys, reads.values[keys])
         items = before.values() if is_dict else before
         if type(container) in (dict, list, set) and len(before) > _FEW and {*map(type, items)} <= _NUMBERS_AND_TEXT:
             if native is not set:
@@ -231,9 +238,20 @@ def changes_its_owner(method: Any) -> bool:
     return is_native and issubclass(type(method.__self__), CONTAINERS) and method.__name__ not in _READING
 
 
+def changes_its_argument(function: Any) -> bool:
+    """As `list.append` and `operator.setitem` do."""
+    if type(function) is types.MethodDescriptorType:
+        return issubclass(function.__objclass__, CONTAINERS) and function.__name__ not in _READING
+    if type(function) is types.WrapperDescriptorType:
+        return issubclass(function.__objclass__, CONTAINERS) and function.__name__.strip("_") in _WRITING
+    is_operator = type(function) is types.BuiltinFunctionType and function.__module__ == "_operator"
+    return is_operator and function.__name__ in _WRITING
+
+
 def _order_and_types(container: Any) -> tuple[Any, ...]:
     """What equality leaves out."""
-    return (*container, *map(type, container.values())) if isinstance(container, dict) else (*map(type, container),)
+    kinds = tuple(map(type, container))
+    return (*kinds, *container, *map(type, container.values())) if isinstance(container, dict) else kinds
 
 
 def _is_immutable(value: Any) -> bool:

@@ -18,6 +18,7 @@ from .entries import Entry
 from .run import Call
 
 _SHARED = Reason(Code.UNTRACEABLE, "it writes into an argument that shares memory with another")
+_ORDINARY = (torch.nn.Parameter, torch.Tensor)
 
 
 class MismatchError(Exception):
@@ -112,8 +113,15 @@ def as_types(outputs: list[Any], types: Sequence[InputType]) -> list[Any]:
 
 def check_separate(trace: Trace, values: list[Any]) -> None:
     """A pure graph would not notice that an input which the block writes into overlaps another."""
+    weights = trace.own_weights(values) if trace.written else ()
     for slot in trace.written:
         target: torch.Tensor = values[slot]
         for other in trace.pick_shareable(values):
             if other is not target and overlap(target, other):
+                raise LeftToHost(_SHARED)
+        # Weights are many, so their addresses are looked at first.
+        start = (storage := target.untyped_storage()).data_ptr()
+        end = start + storage.nbytes()
+        for other in weights:
+            if type(other) in _ORDINARY and start <= other.data_ptr() < end and overlap(target, other):
                 raise LeftToHost(_SHARED)

@@ -23,6 +23,12 @@ _WRITERS = frozenset({
     "__setattr__", "__delattr__", "__setitem__", "__delitem__", "__iadd__", "__ior__", "setitem", "delitem", "iadd",
     "_count_elements",
 })  # fmt: skip
+# The methods that change a container.
+_CHANGERS = frozenset({
+    "append", "appendleft", "extend", "extendleft", "insert", "pop", "popleft", "popitem", "remove", "clear", "sort",
+    "reverse", "rotate", "update", "setdefault", "move_to_end", "add", "discard", "difference_update",
+    "intersection_update", "symmetric_difference_update", "__setitem__", "__delitem__", "__iadd__", "__ior__",
+})  # fmt: skip
 _REFLECTION = frozenset({"__globals__", "__closure__", "__subclasses__", "__builtins__", "cache_clear", "cache_info"})
 
 
@@ -52,6 +58,8 @@ class Line:
     nonlocals: list[str] = field(default_factory=list)
     # Each call of a function that writes to its object or to its first argument, with that argument.
     writers: list[tuple[Operand, Operand]] = field(default_factory=list)
+    # What it takes such a method of without calling it there and then, so that native code may.
+    lent: list[Operand] = field(default_factory=list)
     # What it takes `vars`, `dir` or `__dict__` of, and the two sides of each `is`.
     opened: list[Operand] = field(default_factory=list)
     compared: list[tuple[Operand, Operand]] = field(default_factory=list)
@@ -129,6 +137,8 @@ class _Scanner:
                 line.opened.append(stack[-1])
             elif name == "__class__":
                 line.classes.append(stack[-1])
+            elif name in _CHANGERS and operation == "LOAD_ATTR" and not _effect(instruction, jump=False):
+                line.lent.append(stack[-1])
             elif name in _REFLECTION:
                 line.problem = f"{self._code.co_name} reads {name}"
         elif operation in _STORES:
@@ -139,7 +149,7 @@ class _Scanner:
         elif operation in ("STORE_DEREF", "DELETE_DEREF") and name in self._code.co_freevars:
             line.nonlocals.append(name)
         elif operation.startswith("INPLACE_") or (operation == "BINARY_OP" and instruction.argrepr.endswith("=")):
-            line.updated += [stack[-2]] if stack[-2].is_exact else []
+            (line.updated if stack[-2].is_exact else line.targets).append(stack[-2])
         elif operation == "IS_OP" and _CONSTANT not in stack[-2:]:
             line.compared.append((stack[-2], stack[-1]))
         elif operation in _CALLS and 0 < name < len(stack):
@@ -148,6 +158,8 @@ class _Scanner:
                 line.opened.append(first)
             elif function.is_exact and (function.name, *function.attributes)[-1] in _WRITERS:
                 line.writers.append((function, first))
+                if (holder := function._replace(attributes=function.attributes[:-1])) in line.lent:
+                    line.lent.remove(holder)
 
     def _step(self, instruction: dis.Instruction) -> None:
         operation, argument, stack = instruction.opname, instruction.argval, self._stack

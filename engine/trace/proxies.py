@@ -27,8 +27,11 @@ class Source(Protocol):
     def refuse(self, text: str) -> NoReturn: ...
 
 
-class TrackedDict(MutableMapping[Any, Any], dict[Any, Any]):  # type: ignore[misc, metaclass]
-    """Guards only the keys that are asked for. Writes land in `changes`, never in the real dict."""
+class TrackedDict(MutableMapping[Any, Any]):
+    """Guards only the keys that are asked for. Writes land in `changes`, never in the real dict.
+
+    It is a dict to `isinstance` alone. Native code would read a true one's own entries, and find none.
+    """
 
     _source: Source
     _index: int
@@ -98,10 +101,16 @@ class TrackedDict(MutableMapping[Any, Any], dict[Any, Any]):  # type: ignore[mis
         return not self == other
 
     def __or__(self, other: Any) -> Any:
-        return {**self, **other}
+        return self._joined(self, other)
 
     def __ror__(self, other: Any) -> Any:
-        return {**other, **self}
+        return self._joined(other, self)
+
+    def _joined(self, left: Any, right: Any) -> dict[Any, Any]:
+        for kind in (left.__class__, right.__class__):
+            if any(getattr(kind, name, None) is not getattr(dict, name) for name in ("__or__", "__ror__")):
+                self._source.refuse(f"it joins a dictionary and a {kind.__name__}")
+        return {**left, **right}
 
     def __ior__(self, other: Any) -> Any:  # type: ignore[misc]
         self.update(other)
@@ -120,6 +129,17 @@ class TrackedDict(MutableMapping[Any, Any], dict[Any, Any]):  # type: ignore[mis
 
     def popitem(self) -> NoReturn:
         self._source.refuse("it takes the last entry out of a dictionary")
+
+
+class ReorderedSet(set[Any]):
+    """For a set whose copy has come out in another order."""
+
+    source: Source
+
+    def __iter__(self) -> NoReturn:
+        self.source.refuse("it goes through a set whose order a copy does not keep")
+
+    pop = __iter__
 
 
 class Foreign:

@@ -21,7 +21,7 @@ from .functions import Functions
 from .labels import Label, Labels
 from .layers import HOOKS, ORDINARY, Layers
 from .packed import raw_data
-from .proxies import Foreign, ForeignCallable, FunctionProxy, TrackedDict, object_proxy
+from .proxies import Foreign, ForeignCallable, FunctionProxy, ReorderedSet, TrackedDict, object_proxy
 from .recorder import Integers, Recorder
 from .renaming import Names
 
@@ -192,6 +192,10 @@ class ProxyFactory:
             return tuple.__new__(kind, self._items(index))
         if kind in (set, frozenset) and all(map(is_plain, value)):
             self.reads.expect(index, kind(value))
+            if value and self.plain(self.reads.read(index, "keys")) != tuple(kind(value)):
+                made = ReorderedSet(value)
+                made.source = self
+                return self._copy(index, made)
             return self._copy(index, kind(value))
         if callable(value):
             self._callables.add(index)
@@ -310,22 +314,30 @@ class ProxyFactory:
                 if self.reads.values[self.reads.read(index, "attr", name)] is not MISSING:
                     self.refuse(f"it reads {name}, an attribute that was added to {self.reads.path(index)}")
 
-    def guard_identities(self, kind: type, subject: int | None = None) -> None:
-        """For code that asks whether two objects of a kind are one, or writes to `subject`, which is of that kind."""
+    def guard_copied_arguments(self) -> None:
+        """A write that is taken back leaves no mark in a copy, but would have shown under the object's other names."""
+        for kind in (list, set, types.SimpleNamespace):
+            given = [i for i in self._first_read.values() if type(self.reads.values[i]) is kind and self.from_call(i)]
+            if given:
+                self.guard_identities(kind, *given)
+
+    def guard_identities(self, kind: type, *subjects: int) -> None:
+        """For code that asks whether two objects of a kind are one, or writes to `subjects`, which are of that kind."""
         values, outside = self.reads.values, self._namespaces.outside.objects
         found = {
             key: index for key, index in (outside | self._first_read).items() if issubclass(type(values[index]), kind)
         }
-        if subject is not None:
+        if subjects:
             # Arguments are kept apart anyway.
             alike = (index for index in found.values() if type(values[index]) is kind and not self.from_call(index))
-            found = {id(values[index]): index for index in (subject, *alike)}
+            found = {id(values[index]): index for index in (*subjects, *alike)}
         for key in found.keys() & self._first_read.keys() & outside.keys():
-            if subject in (None, found[key]):
+            if not subjects or found[key] in subjects:
                 self.reads.expect_same(self._first_read[key], outside[key])
                 self.refuse(f"it compares or changes {self.reads.path(self._first_read[key])}, which is also a global")
-        for index in found.values():
-            self.reads.expect_distinct(f"{kind} {subject}", index)
+        if (group := f"{kind} {subjects}") not in self.reads.distinct:
+            for index in found.values():
+                self.reads.expect_distinct(group, index)
 
     def entry(self, index: int, key: Any) -> Any:
         read = self._entry_read(index, key)

@@ -103,6 +103,7 @@ class Trace(Signature):
         held = (slot for slot in self.input_slots if slot < len(self.guard.reads))
         self.pick_shareable = picker([slot for slot in held if slot not in self.guard.parameters])
         self.written = [self.input_slots[index] for index in self.program.written]
+        self._pick_parameters = picker(sorted(self.guard.parameters.intersection(self.input_slots) - {*self.written}))
         self.returns_only_output = self.results.is_first_output and not self.written
         self.cast_dtypes = (
             self.guard.dtypes.union(*(each.guard.dtypes for each in self.cast_groups)) if self.casts else set()
@@ -112,6 +113,14 @@ class Trace(Signature):
 
     def casts_for(self, values: Sequence[Any]) -> list[Cast]:
         return list(map(tuple.__new__, repeat(Cast), zip(self._pick_layers(values), self._cast_arguments)))  # noqa: B905
+
+    def own_weights(self, values: Sequence[Any]) -> list[Any]:
+        """The parameters that it only reads, and all that its casts start from. Some may be None."""
+        weights = list(self._pick_parameters(values))
+        for layer in self._pick_layers(values):
+            weights += layer._parameters.values()
+            weights += layer._buffers.values()
+        return weights
 
     def state(self, values: Sequence[Any]) -> Iterator[tuple[int, str, Any, Any]]:
         """What each of `watched` gave when the guard matched."""

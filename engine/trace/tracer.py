@@ -341,6 +341,11 @@ class Tracer:
             self.recorder.refuse("it keeps state for its thread, and calls foreign code")
         for proxies in self._all_proxies():
             proxies.guard_tensor_attributes()
+        if any(type(each) is type(torch.FloatTensor) for each in watcher.namespaces.held.values()):
+            # `isinstance` reads a tensor's dtype and device for such a class, and tells no one.
+            for tensor in self.recorder.tensors():
+                self.recorder.look_at(tensor)
+        self.proxies.guard_copied_arguments()
         for kind in watcher.compared:
             self.proxies.guard_identities(kind)
         written = (self.recorder.inputs[position].read for position in self.recorder.written)

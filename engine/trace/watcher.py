@@ -26,7 +26,7 @@ from ..callouts.candidates import DYNAMO, Candidates
 from ..errors import Code, first_line
 from ..guard.libraries import Role, home_of, role_of
 from ..guard.namespaces import Namespace, Namespaces
-from ..guard.outside import CONTAINERS, LOCKS, changes_its_owner
+from ..guard.outside import CONTAINERS, LOCKS, changes_its_argument, changes_its_owner
 from ..guard.plain import is_plain, unwrapped
 from ..guard.reads import MISSING, REDIRECTED, Reads
 from ..guard.stand_ins import StandIns
@@ -34,7 +34,6 @@ from ..private import DisableTorchFunction, FakeTensor
 from ..shared import without_collector
 from . import reflection
 from .bytecode import Line, fingerprint, scan
-from .proxies import TrackedDict
 from .writes import UNKNOWN, Writes
 
 # Torch's functions that may tell of a switch, apart from those that are compared for every graph.
@@ -43,6 +42,7 @@ _NAMES_A_PROXY = re.compile(r"'(Foreign|ForeignCallable|FunctionProxy|TrackedDic
 _REPR, _FORMAT = FakeTensor.__repr__.__code__, torch.Tensor.__format__.__code__
 _SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGALRM", "SIGCHLD") if hasattr(signal, name)]
 _HASH, _IS_INSTANCE = torch.Tensor.__hash__.__code__, abc.ABCMeta.__instancecheck__.__code__
+_CONTEXT = ("__enter__", "__exit__")
 _ENGINE = __name__.rsplit(".", 2)[0]
 _TRACING = tuple(f"{_ENGINE}.{folder}." for folder in ("trace", "guard", "callouts"))
 _OWN_FOLDER = os.path.join(os.path.dirname(__file__), "")
@@ -106,6 +106,8 @@ class Watcher:
         # The frame whose work is none of the block's arithmetic: a log, a library's import or a signal's handler.
         self._ignored: types.FrameType | None = None
         self._printing: Any = None
+        # The libraries' contexts that were entered without `with`, and have yet to be left, by their ids.
+        self._open: dict[int, Any] = {}
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -125,14 +127,31 @@ class Watcher:
                 # The model's code may have swallowed a hook's error.
                 if self._has_raised or sys.getprofile() is not self or sys.gettrace() != self._on_call:
                     self._refuse("its code could not be followed to the end")
+                if self._open:
+                    self._refuse("it enters a context and does not leave it")
             finally:
                 self._has_raised = False
                 sys.settrace(tracer)
                 # cProfile shows up here as an object that is not a profile function.
                 profile.enable() if hasattr(profile, "enable") else sys.setprofile(profile)
                 self._ignored = None
+                while self._open:
+                    self._open.popitem()[1].__exit__(None, None, None)
+
+    def _note_context(self, frame: types.FrameType) -> None:
+        """Both hooks call this, since either may have been taken away."""
+        code, caller = frame.f_code, frame.f_back
+        if not code.co_argcount or not _module_of(frame).startswith(("torch.", "contextlib")):
+            return
+        context = frame.f_locals[code.co_varnames[0]]
+        if code.co_name == "__exit__":
+            self._open.pop(id(context), None)
+        elif caller and "__enter__" in caller.f_code.co_names and role_of(_module_of(caller)) is Role.FOREIGN:
+            self._open[id(context)] = context
 
     def __call__(self, frame: types.FrameType, event: str, arg: Any) -> None:
+        if event == "call" and frame.f_code.co_name in _CONTEXT:
+            self._note_context(frame)
         if self._has_raised:
             self._restore_hooks(frame)
         if self._ignored is not None:
@@ -184,8 +203,6 @@ class Watcher:
         elif function is threading.get_ident:
             # Also where it was not a global that led to it.
             self.namespaces.outside.guard(self._reads.fixed(function))
-        elif type(owner) is TrackedDict:
-            self._refuse(f"it calls dict.{name} past the dictionary's own method")
         elif (called := role_of(home, name)) is Role.UNREPEATABLE:
             self._refuse(f"it calls {home}.{name}, which a graph cannot repeat")
         elif called is Role.OUTPUT:
@@ -196,6 +213,8 @@ class Watcher:
     def _on_call(self, frame: types.FrameType, event: str, arg: Any) -> Any:
         if frame.f_code.co_filename.startswith(_OWN_FOLDER):
             return None
+        if frame.f_code.co_name in _CONTEXT:
+            self._note_context(frame)
         if self._ignored is None and frame.f_code.co_filename != REDIRECTED:
             self._noting_errors(self._note_call, frame)
         return self._on_event if self._ignored is None and id(frame.f_code) in self._lines else None
@@ -293,8 +312,9 @@ class Watcher:
         if (key := (id(line), id(frame.f_globals))) not in self._lines_run:
             self._lines_run.add(key)
             with DisableTorchFunction():
+                called = [[function.name, *function.attributes] for function, _ in line.writers]
                 for chain in line.chains:
-                    self._follow(frame, chain, is_foreign)
+                    self._follow(frame, chain, is_foreign, called.count(chain) == line.chains.count(chain))
                 if is_foreign:
                     self._note_names(frame, line)
         # No hook could stop a handler in the frame where one has raised, so those are looked at before their `try`.
@@ -327,7 +347,8 @@ class Watcher:
             for module in dict.fromkeys((parts[0], ".".join(parts))):
                 self.namespaces.outside.guard(self._reads.read(self._reads.fixed(sys.modules), "key", module))
 
-    def _follow(self, frame: types.FrameType, chain: list[str], is_foreign: bool) -> None:
+    def _follow(self, frame: types.FrameType, chain: list[str], is_foreign: bool, is_checked: bool) -> None:
+        """`is_checked` says that the line only calls it, and `Writes` looks at what it writes to."""
         reads, (name, *rest) = self._reads, chain
         if unwrapped(frame.f_globals.get(name, MISSING)) is MISSING:
             if not is_foreign:
@@ -361,6 +382,8 @@ class Watcher:
                     self._refuse(f"it changes global state ({reads.path(index)})")
                 break
         value = reads.values[index]
+        if is_checked and changes_its_argument(value):
+            return reads.expect(index, value)
         # Torch's own decorators stand between such a function and its caller.
         if is_foreign and type(value) is types.FunctionType and str(value.__module__).startswith("torch"):
             if role_of(value.__module__, value.__name__) is Role.UNREPEATABLE:

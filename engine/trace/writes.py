@@ -44,13 +44,19 @@ class Writes:
                 self._refuse(f"{_REASON} ({target.name})")
             if not target.is_exact or values[-1] is UNKNOWN:
                 self._unsure.add(id(frame))
-                if not target.is_exact and self._holds_outside(values[-1], depth=3):
+                if not target.is_exact and any(self._holds_outside(value, depth=3) for value in values):
                     self._refuse(f"{_REASON} ({target.name})")
         for target in line.updated:
-            # Where it has attributes, the result is stored again, which makes it a target too.
-            value = None if target.attributes else self.values(frame, target)[0]
-            if isinstance(value, CONTAINERS) and self.is_outside(value):
+            value = self.values(frame, target)[-1]
+            if issubclass(type(value), CONTAINERS) and self.is_outside(value):
                 self._refuse(f"{_REASON} ({target.name})")
+        for target in line.lent:
+            values = self.values(frame, target)
+            for value in values[-1:] if target.is_exact else values:
+                kind = value if issubclass(type(value), type) else type(value)
+                is_outside = issubclass(kind, CONTAINERS) and self.is_outside(value)
+                if is_outside or (not target.is_exact and self._holds_outside(value, depth=3)):
+                    self._refuse(f"{_REASON} ({target.name})")
 
     def _written_by(self, frame: types.FrameType, function: Operand, first: Operand) -> Operand:
         """`table` in both `table.__setitem__(key, value)` and `dict.__setitem__(table, key, value)`."""

@@ -24,12 +24,14 @@ def test_graphs_run_after_a_pack_has_wrapped_the_hosts_cast(host, monkeypatch, d
     import comfy.ops
 
     from kiln.engine.hosts.comfy import in_place
+    from kiln.engine.hosts.comfy.host import HOST
 
     case = load_case("flux", dtype=torch.float16)
-    expected = case.sample(steps=1)
+    expected, untraceable = case.sample(steps=1), HOST.untraceable()
     for name in ("cast_bias_weight", "uncast_bias_weight", "cast_modules_with_vbar"):
         monkeypatch.setattr(comfy.ops, name, decorator(getattr(comfy.ops, name)))
     monkeypatch.setattr(management, "get_free_memory", functools.partial(management.get_free_memory))
+    assert HOST.untraceable() == untraceable
     kiln.free_cache()
     assert_matches(lambda: case.sample(compiled(case.model), steps=1), expected)
     assert in_place.has_hosts_cast() == changes_nothing

@@ -1,5 +1,6 @@
 """ComfyUI as the engine sees it."""
 
+import functools
 import importlib
 import inspect
 import sys
@@ -20,6 +21,12 @@ from . import attention, contract, in_place, kitchen, overlap, room, scopes, tra
 _OPENED = frozenset(
     f"{stem}{split}{one}" for stem in ("apply_rope", "rms_rope") for split in ("", "_split_half") for one in ("", "1")
 )
+
+
+def _innermost(function: Any) -> Any:
+    """Packs put partials around the host's functions, and decorators, whose code other functions share."""
+    function = inspect.unwrap(function)
+    return _innermost(function.func) if isinstance(function, functools.partial) else function
 
 
 def _nothing(*args: Any, **kwargs: Any) -> None:
@@ -85,8 +92,7 @@ class ComfyHost(Host):
 
     def untraceable(self) -> list[Callable[..., Any]]:
         casts = [unwrapped(comfy.ops.cast_bias_weight), contract.find("comfy.ops:cast_modules_with_vbar")]
-        # Packs put decorators around them, whose code other functions share.
-        own = map(inspect.unwrap, filter(None, (*casts, comfy.model_management.get_free_memory)))
+        own = map(_innermost, filter(None, (*casts, comfy.model_management.get_free_memory)))
         return list(filter(inspect.isfunction, own))
 
     def open_operator(self, operator: Any, args: Sequence[Any]) -> Callable[..., Any] | None:
