@@ -39,6 +39,8 @@ class RootIsAFolder:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.pluginmanager.register(RootIsAFolder())
+    # Triton lists as leaked whatever is still frozen at exit.
+    config.add_cleanup(gc.unfreeze)
     # One cache for the whole run, servers included: a graph is compiled once, and never into the user's own cache.
     # KILN_TEST_FOLDER keeps it between runs, for daily work.
     folder = Path(os.environ.get("KILN_TEST_FOLDER") or tempfile.mkdtemp(prefix="kiln-tests-"))

@@ -25,7 +25,7 @@ _COUNTERS = (
 class Stats:
     def __init__(self) -> None:
         self.runs: deque[str] = deque(maxlen=8)
-        # Of each model's latest run with `precision: int8`.
+        # Of each model's latest run with `precision: int8`, the newest last.
         self.eight_bits: dict[str, EightBits] = {}
         self.timings = Timings()
         # By a host's name: remedies that depend on how it was started.

@@ -154,10 +154,10 @@ class Runner:
         ).items():
             setattr(summary, name, getattr(summary, name) + count)
             self.engine.stats.count(name, count)
-        if summary.eight_bits:
-            self.engine.stats.eight_bits[self._run.name] = summary.eight_bits
-        else:
-            self.engine.stats.eight_bits.pop(self._run.name, None)
+        if (shown := self.engine.stats.eight_bits).get(self._run.name) is not summary.eight_bits:
+            shown.pop(self._run.name, None)
+            if summary.eight_bits:
+                shown[self._run.name] = summary.eight_bits
         if step.is_one_off:
             trim_heap()
 

@@ -9,9 +9,9 @@ from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 from .. import settings
+from ..files import PARTIAL_SUFFIX, write_atomically
 from ..report.stats import log
 from . import signing
-from .files import PARTIAL_SUFFIX, write_atomically
 from .locks import locked
 
 # The folder may be one that the user keeps other things in, so only files named like this are ever deleted.

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from ..errors import GraphFileError, first_line
+from ..files import write_atomically
 from . import signing
-from .files import write_atomically
 
 FORMAT = 1
 MANIFEST_KEY = "kiln.manifest"

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from .. import settings
 from ..errors import KilnError
-from .files import staged
+from ..files import staged
 
 _MIN_KEY_BYTES = 16
 SIGNATURE_BYTES = 32

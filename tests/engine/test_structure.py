@@ -21,8 +21,8 @@ from kiln.engine.trace.host import Host
 ENGINE = ROOT / "engine"
 FILES = {file.relative_to(ENGINE).as_posix(): ast.parse(file.read_bytes()) for file in ENGINE.rglob("*.py")}
 # Each may import only those before it.
-ORDER = "__init__ private errors forks leftovers shared stalls threads ranks options settings report ir store".split()
-ORDER += ["guard", "callouts", "trace", "passes", "backends", "compile", "runtime", "hosts"]
+ORDER = "__init__ private errors files forks leftovers shared stalls threads ranks options settings report".split()
+ORDER += ["ir", "store", "guard", "callouts", "trace", "passes", "backends", "compile", "runtime", "hosts"]
 ORDER += ["api", "self_test", "idle_api"]
 # A GPU graph may hold loops for the CPU, so `cuda` may import `cpu`.
 APART = {"cpu": "cuda", "comfy": "diffusers", "diffusers": "comfy"}

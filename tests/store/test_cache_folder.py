@@ -43,7 +43,7 @@ def test_a_write_outlasts_a_reader_that_keeps_windows_from_replacing_the_file(mo
             raise refusals.pop()
         replace(*paths)
 
-    monkeypatch.setattr("kiln.engine.store.files._RETRIES_S", (0,))
+    monkeypatch.setattr("kiln.engine.files._RETRIES_S", (0,))
     monkeypatch.setattr(os, "replace", as_on_windows)
     CACHE.write(A, b"graph")
     assert CACHE.read(A) == b"graph"

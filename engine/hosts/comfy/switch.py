@@ -12,9 +12,9 @@ from typing import Any
 
 from ... import settings
 from ...errors import KilnError
+from ...files import write_atomically
 from ...options import CHOICES, Options
 from ...report.stats import log
-from ...store.files import write_atomically
 
 EXAMPLE = f'Send an object such as {{"on": true}}, with any of: on, {", ".join(CHOICES)}, skip.'
 # Explorer copies each path in quotes.
