@@ -48,7 +48,7 @@ def test_a_model_matches_with_any_share_of_its_weights_resident(family, dtype, d
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("dynamic", "share"), [(True, 0.5), *wide((False, 1), (False, 0))])
-@pytest.mark.parametrize("family", ["flux_fp8_scaled", "flux_int8", *wide("flux_fp8")])
+@pytest.mark.parametrize("family", ["flux_fp8_scaled", *wide("flux_int8", "flux_fp8")])
 def test_quantised_weights_match_with_and_without_a_lora(family, dynamic, share):
     with on_card.loaded(family, dynamic=dynamic, share=share) as case:
         check_with_two_strengths(case)
@@ -111,7 +111,7 @@ def test_a_controlnet_matches():
         assert_matches(lambda: case.sample(**chain), expected, tolerance=bound)
 
 
-@pytest.mark.slow
+@pytest.mark.wide
 def test_a_diffusers_pipeline_matches():
     eager = pipelines.build("flux").to("cuda")
     pipe = kiln.compile_pipe(copy.deepcopy(eager), ignores=["vae", "text_encoder", "text_encoder_2"])

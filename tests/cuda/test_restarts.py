@@ -116,7 +116,8 @@ def test_the_fastest_launch_setting_wins_and_is_remembered(empty_cache):
     assert programs[0] < programs[1]
 
 
-@pytest.mark.parametrize("sizes", ["per-resolution", *wide("any-size")])
+@pytest.mark.wide
+@pytest.mark.parametrize("sizes", ["per-resolution", "any-size"])
 def test_a_stored_graph_that_does_not_load_is_built_again_once(sizes, empty_cache):
     run_columns(sizes=sizes)
     ((name, payload),) = [(graph.name, graph.payload) for graph in loaded_graphs()]

@@ -24,9 +24,11 @@ FIND = "type => app.canvas.graph.nodes.find(node => node.type === type)"
 
 
 @pytest.fixture(scope="module")
-def server(start_module_server, tmp_path_factory):
-    # A cache of its own, so that there is a compile to watch.
-    return start_module_server(env={"KILN_CACHE_DIR": str(tmp_path_factory.mktemp("cache"))})
+def server(start_module_server, tmp_path_factory, request):
+    # Only the wide tests watch a compile, for which they empty the cache.
+    compiles = any(item.path == request.path and item.get_closest_marker("wide") for item in request.session.items)
+    cache, backend = tmp_path_factory.mktemp("cache"), "inductor" if compiles else "interpreter"
+    return start_module_server(env={"KILN_CACHE_DIR": str(cache), "KILN_BACKEND": backend})
 
 
 @pytest.fixture(scope="module")
@@ -153,6 +155,7 @@ def test_open_a_template_run_it_and_bypass_kiln(page, server):
     assert server.status()["counters"]["graph_calls"] == calls
 
 
+@pytest.mark.wide
 def test_status_inside_a_subgraph(page, server):
     browser.load(page, templates.ui("sd15"))
     make_small(page, "sd15")

@@ -178,6 +178,7 @@ def test_the_gain_shows_in_its_own_tab_and_survives_undo_other_tabs_and_a_reload
     canvas.wait(lambda text: text == "")
 
 
+@pytest.mark.wide
 def test_no_claim_outlives_a_bypass_cancel_an_error_free_cache_or_a_background_compile(canvas):
     page, server = canvas.page, canvas.server
     canvas.open(image())

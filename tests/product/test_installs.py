@@ -96,6 +96,7 @@ def test_pip_install_compiles_a_pipeline(source, repository, wheel, tmp_path):
     assert result["graph_calls"] > 0 and result["fallbacks"] == 0 and result["error"] < 1e-4
 
 
+@pytest.mark.wide
 def test_git_clone_under_any_name_compiles(repository, start_server, tmp_path):
     clone = tmp_path / "custom_nodes" / ODD_NAME
     run("git", "clone", "--quiet", repository, clone, cwd=tmp_path)

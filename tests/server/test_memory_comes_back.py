@@ -177,7 +177,7 @@ def test_two_models_in_one_workflow_share_graphs_and_do_not_evict_each_other(lab
         assert {graph["model"] for graph in lab.status()["graphs"]} == {"Flux", "UNetModel"}
 
 
-@pytest.mark.slow
+@pytest.mark.wide
 def test_workflow_changes_leak_no_memory_threads_processes_or_handles(lab):
     process = psutil.Process(lab.pid)
     usage = []
