@@ -14,6 +14,7 @@ import torch
 from ..callouts.candidates import package_of
 from ..callouts.outcomes import put
 from ..errors import Code
+from ..guard.outside import changes_its_argument
 from ..guard.plain import is_named_function, is_plain, is_python_class, is_stateless_function
 from ..guard.reads import MISSING, Reads, class_member, own_code
 from ..ir.fakes import holds_its_data
@@ -168,6 +169,8 @@ class ProxyFactory:
 
     def _is_own_function(self, index: int, value: Any, from_call: bool) -> bool:
         """Text encoders hand each layer its attention function. What comes in an options dict is a patch."""
+        if changes_its_argument(value):
+            return False
         if from_call:
             return is_named_function(value) and not self._is_option(index)
         # A patch is a new function each time that its node runs.

@@ -16,7 +16,7 @@ import sys
 import threading
 import types
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, NoReturn
 
 import torch
@@ -146,8 +146,10 @@ class Watcher:
         context = frame.f_locals[code.co_varnames[0]]
         if code.co_name == "__exit__":
             self._open.pop(id(context), None)
-        elif caller and "__enter__" in caller.f_code.co_names and role_of(_module_of(caller)) is Role.FOREIGN:
-            self._open[id(context)] = context
+        elif caller and "__enter__" in caller.f_code.co_names:
+            user = caller.f_back if caller.f_code is ExitStack.enter_context.__code__ else caller
+            if role_of(_module_of(user)) is Role.FOREIGN:
+                self._open[id(context)] = context
 
     def __call__(self, frame: types.FrameType, event: str, arg: Any) -> None:
         if event == "call" and frame.f_code.co_name in _CONTEXT:

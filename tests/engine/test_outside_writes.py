@@ -17,7 +17,7 @@ class Block(Base):
     def __init__(self):
         super().__init__()
         self.space, self.seen, self.f = types.SimpleNamespace(n=0), set(), functools.partial(dict, n=0)
-        self.options, self.kinds = Options(n=0), [Thing]
+        self.options, self.kinds, self.add = Options(n=0), [Thing], list.append
     def table(self): return G
     shared = property(table)
     def forward(self, x):
@@ -68,6 +68,7 @@ WRITES = {
     "weight's attribute": ("", "self.layer.weight.tag = 1", "vars(blocks[0].layer.weight)"),
     "default dict": ("G = collections.defaultdict(list)", "G['a'].append(1)", "G"),
     "through map": (LIST, "list(map(G.append, [1]))", "G"),
+    "a layer's writer, through map": (LIST, "list(map(self.add, [G], [1]))", "G"),
     "past the setter": ("", "object.__setattr__(self, 'n', getattr(self, 'n', 0) + 1)", "blocks[0].n"),
     "finally": (TABLE, "try: G['n'] += 2\n        finally: G['n'] -= 1", "G"),
     "finally, by a method": (LIST, "try: G.extend([1, 2])\n        finally: G.pop()", "G"),

@@ -1,6 +1,7 @@
 """Code that goes another way on a proxy than on the real object, where the first call happens not to show it."""
 
 import collections
+import contextlib
 import copy
 import functools
 import operator
@@ -217,14 +218,24 @@ def test_an_argument_list_may_turn_out_to_be_the_blocks_own(monkeypatch):
     assert rise["graph_calls"] == 2
 
 
-def test_a_context_that_was_entered_by_hand_is_left_when_a_trace_ends_early():
-    def patch(x):
-        context = sdpa_kernel(SDPBackend.MATH)
-        context.__enter__()
-        x = x * x.sum().item()
-        context.__exit__(None, None, None)
-        return x
+def by_hand(x):
+    context = sdpa_kernel(SDPBackend.MATH)
+    context.__enter__()
+    x = x * x.sum().item()
+    context.__exit__(None, None, None)
+    return x
 
+
+def on_a_stack(x):
+    stack = contextlib.ExitStack()
+    stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+    x = x * x.sum().item()
+    stack.close()
+    return x
+
+
+@pytest.mark.parametrize("patch", [by_hand, on_a_stack])
+def test_a_context_that_was_entered_without_with_is_left_when_a_trace_ends_early(patch):
     class Patched(Residual):
         def forward(self, x, options):
             return options["patch"](super().forward(x))
@@ -234,3 +245,17 @@ def test_a_context_that_was_entered_by_hand_is_left_when_a_trace_ends_early():
         model(noise(4, 64), {"patch": patch})
         assert flags.current() == before
     assert rise["graph_calls"] == 1
+
+
+def test_a_block_with_a_stack_of_contexts_is_compiled():
+    class Stacking(Residual):
+        def forward(self, x):
+            with contextlib.ExitStack() as stack:
+                stack.enter_context(contextlib.nullcontext())
+                stack.enter_context(torch.autocast("cpu", enabled=False))
+                return super().forward(x)
+
+    (plain, model), x = both(Stacking()), noise(4, 64)
+    with counted() as rise:
+        assert relative_error(model(x), plain(x)) < 1e-6
+    assert (rise["graph_calls"], rise["eager_calls"]) == (1, 0)
