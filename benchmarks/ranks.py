@@ -53,7 +53,7 @@ def _on_a_rank(rounds: int) -> list[dict[str, float]]:
     def seconds(model: Any) -> float:
         dist.barrier()
         start = time.perf_counter()
-        model(**given)
+        model(**given, return_dict=False)
         return time.perf_counter() - start
 
     # Kiln's guards settle in its first steps.

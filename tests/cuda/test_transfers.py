@@ -218,6 +218,32 @@ def test_a_copy_in_ram_that_was_left_half_full_is_not_used(copy, monkeypatch):
         attempt()
 
 
+@pytest.mark.interpreted
+def test_weights_from_a_file_reach_the_card_while_the_host_holds_a_prefetch(monkeypatch):
+    """The shortage drops the copies in RAM, so the retry reads the file."""
+    with on_card.loaded("ltx2", torch.float16, share=0.5, lora=True) as case:
+        import comfy.float
+
+        from kiln.engine.hosts.comfy import transfers
+
+        (expected, bound), fast = on_card.reference(case, steps=1), compiled(case.model)
+        case.sample(fast, steps=1)
+        shortages, own = [torch.OutOfMemoryError("injected")], comfy.float.stochastic_rounding
+
+        def rounding(*args, **named):
+            if shortages and transfers._prefetched({0}):
+                raise shortages.pop()
+            return own(*args, **named)
+
+        monkeypatch.setattr(comfy.float, "stochastic_rounding", rounding)
+        monkeypatch.setenv("KILN_AUDIT", "off")
+        for layer in on_card.layers(case.model):
+            layer._v_signature = None
+        assert_matches(lambda: case.sample(fast, steps=1), expected, tolerance=bound)
+        on_card.end_node()
+        assert not shortages and torch.equal(case.sample(steps=1), expected)
+
+
 @pytest.mark.mock_card
 @BOTH
 def test_the_next_blocks_weights_arrive_while_this_one_runs(dynamic, monkeypatch):

@@ -376,8 +376,9 @@ def test_one_cards_thread_neither_takes_anothers_streams_nor_ends_its_pause(monk
     from kiln.engine.hosts.comfy import overlap, scopes
 
     own = management.get_offload_stream
-    has_stream = overlapping(overlap.without_streams.entered, lambda: management.get_offload_stream(FIRST) is not None)
-    assert has_stream == [True, False, True] and management.get_offload_stream is own
+    streams = [own(FIRST) for _ in range(management.NUM_STREAMS)]
+    is_hosts = overlapping(overlap.on_spare_stream.entered, lambda: management.get_offload_stream(FIRST) in streams)
+    assert is_hosts == [True, False, True] and management.get_offload_stream is own
     monkeypatch.setattr(scopes, "_pause", lambda: contextlib.nullcontext)
     assert overlapping(scopes.outside, gc.isenabled) == [False, False, True]
 

@@ -262,9 +262,11 @@ def test_building_ahead_ends_with_nothing_left(event, lab, tmp_path):
             assert PromptError(server.wait(prompt_id)).interrupted
         elif event == "Cancel when idle":
             server.interrupt()
-        if event != "the end":
+        if event == "the end":
+            psutil.Process(server.pid).kill()
+        else:
             until(lambda: not server.status()["compiling"] and not workers_of(server.pid), 10)
-    until(lambda: all(map(has_ended, processes)) and not os.path.exists(scratch), 20)
+        until(lambda: all(map(has_ended, processes)) and not os.path.exists(scratch), 20)
     assert not list(cache.glob(".*"))
 
 

@@ -22,8 +22,8 @@ def new_lab(tmp_path):
 
 @pytest.mark.wide
 def test_sixteen_resolutions_wait_for_the_compiler_three_times_at_most(new_lab):
-    lab, waits = new_lab, []
-    for height, width in itertools.product((64, 72, 104, 128), (64, 96, 88, 120)):
+    lab, waits, sizes = new_lab, [], list(itertools.product((64, 72, 104, 128), (64, 96, 88, 120)))
+    for height, width in sizes:
         prompt = prompts.sampling("sdxl", prompts.compile_model(), seed=fresh(), steps=1, size=(width, height))
         outcome = lab.compiled(prompt)
         if outcome.rose["compiles"]:
@@ -32,7 +32,9 @@ def test_sixteen_resolutions_wait_for_the_compiler_three_times_at_most(new_lab):
     assert 2 <= len(waits) <= 3 and waits[0][:2] == (64, 64)
     loaded = [graph for graph in lab.status()["graphs"] if graph["model"] == "UNetModel"]
     assert any(graph["generic"] for graph in loaded if graph["resolution"] == "120x128")
-    assert len({graph["resolution"] for graph in loaded}) == 8, "only the latest resolutions stay loaded"
+    latest = {f"{width}x{height}" for height, width in sizes[-8:]}
+    assert all(graph["generic"] or graph["resolution"] in latest for graph in loaded), "the others lose their own"
+    assert latest <= {graph["resolution"] for graph in loaded}
 
 
 @pytest.fixture(scope="module")

@@ -5,9 +5,11 @@ enough that each block's weights take one of the host's streams in turn: that st
 before the last.
 """
 
+import functools
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import comfy.model_management as management
 import torch
@@ -49,17 +51,32 @@ def hold_back_if_off(device: torch.device) -> None:
             stream.wait_stream(management.current_stream(device))
 
 
+@functools.cache
+def _spare_stream(device: torch.device) -> torch.cuda.Stream:
+    # Torch hands out a priority's streams in turn, so one of the host's priority might be one of the host's.
+    stream: Any = torch.cuda.Stream(device, priority=-1)
+    stream.as_context = torch.cuda.stream
+    return stream  # type: ignore[no-any-return]
+
+
 @contextmanager
-def _withholding_streams() -> Iterator[None]:
-    """Only from the threads that ask. The host's own switch, `NUM_STREAMS`, holds for all cards."""
-    own = management.get_offload_stream
-    management.get_offload_stream = lambda *args, **named: (
-        None if without_streams.is_this_threads() else own(*args, **named)
-    )
+def _lending_a_stream() -> Iterator[None]:
+    """To the threads that ask. It has a buffer of its own, which the host frees with its others.
+
+    No stream at all will not do: comfy-aimdo then reads a weight into RAM, and never copies it to the card.
+    """
+
+    def get_offload_stream(device: torch.device) -> Any:
+        if not on_spare_stream.is_this_threads():
+            return own(device)
+        _spare_stream(device).wait_stream(management.current_stream(device))
+        return _spare_stream(device)
+
+    own, management.get_offload_stream = management.get_offload_stream, get_offload_stream
     try:
         yield
     finally:
         management.get_offload_stream = own
 
 
-without_streams = SharedChange(_withholding_streams)
+on_spare_stream = SharedChange(_lending_a_stream)

@@ -90,8 +90,8 @@ class Transfer:
         if self._layers:
             non_blocking = management.device_supports_non_blocking(self._device)
             overlap.hold_back_if_off(self._device)
-            # While a stream's buffer holds a block that the host has prefetched, transfer without the streams.
-            with overlap.without_streams.entered() if _prefetched({_card(self._layers[0])}) else nullcontext():
+            # One of the host's streams may hold a block that it has prefetched in its buffer.
+            with overlap.on_spare_stream.entered() if _prefetched({_card(self._layers[0])}) else nullcontext():
                 self._stream = comfy.ops.cast_modules_with_vbar(self._layers, None, self._device, None, non_blocking)
             management.sync_stream(self._device, self._stream)
             if not all({"signature", "resident"} <= layer._prefetch.keys() for layer in self._layers):
