@@ -21,6 +21,8 @@ def builds_ahead(tmp_path_factory, monkeypatch):
     """The folder is shared for Kiln's own libraries. No two of these models have a graph in common."""
     monkeypatch.setenv("KILN_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "waiting once"))
     monkeypatch.delenv("KILN_PREBUILD")
+    # Traces then stay for sixteen sizes, and a sweep gets well past that.
+    monkeypatch.setenv("KILN_RESOLUTIONS", "2")
     monkeypatch.setattr(DEFAULT.graphs, "_first_shapes", {})
     kiln.free_cache()
     yield
