@@ -28,6 +28,20 @@ def _seconds(contender: Contender, size: tuple[int, int] = (512, 512)) -> float:
     return contender.run(_prompt(size, *contender.way.chain), waits=False)[0]
 
 
+def _first_and_steady(kiln: Contender, size: tuple[int, int] = (512, 512)) -> tuple[float, float]:
+    """The run between them times the host, for the gain on the node."""
+    first, _, steady = (_seconds(kiln, size) for _ in range(3))
+    return first, steady
+
+
+def _restart_adds(kiln: Contender) -> float:
+    kiln.restart()
+    # The host's own loading and warming up are no cost of Kiln's.
+    kiln.run(_prompt((512, 512)))
+    first, steady = _first_and_steady(kiln)
+    return first - steady
+
+
 def _slowdown(kiln: Contender) -> float:
     """Of a run beside the worker, against one for which the worker is held still."""
     beside, held = _seconds(kiln), [*workers_of(kiln.server.pid)]
@@ -82,12 +96,9 @@ def measure(rounds: int) -> dict[str, Any]:
         row["while building ahead"] = statistics.median(_slowdown(kiln) for _ in range(rounds))
         kiln.wait_for_builds()
         row["building ahead s"], before = time.perf_counter() - start, kiln.counters()
-        steps = [(_seconds(kiln, size), _seconds(kiln, size)) for size in _NEW_SIZES[: rounds + 1]]
+        steps = [_first_and_steady(kiln, size) for size in _NEW_SIZES[: rounds + 1]]
         row["second size adds s"], *later = (first - second for first, second in steps)
         row |= {"later sizes add s": statistics.median(later), "step s": statistics.median(each for _, each in steps)}
         row |= {"prebuilds": before["prebuilds"], "later compiles": kiln.counters()["compiles"] - before["compiles"]}
-        kiln.restart()
-        # The host's own loading and warming up are no cost of Kiln's.
-        kiln.run(_prompt((512, 512)))
-        row["restart adds s"] = _seconds(kiln) - _seconds(kiln)
+        row["restart adds s"] = statistics.median(_restart_adds(kiln) for _ in range(rounds))
         return rows
