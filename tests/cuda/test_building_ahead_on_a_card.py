@@ -42,6 +42,7 @@ def test_the_jobs_after_a_first_image_and_a_pause_compile_nothing(family):
             assert not done.compiles, job
 
 
+@pytest.mark.wide
 def test_on_a_card_with_little_room_the_worker_runs_only_while_the_host_is_idle(monkeypatch):
     busy, asked = [True], []
     monkeypatch.setattr(CudaBackend, "has_room_for_worker", lambda _: asked.append(1))

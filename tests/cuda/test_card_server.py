@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from devkit import card, prompts
-from devkit.matrix import wide
 from devkit.meter import relative_error
 
 pytestmark = pytest.mark.slow
@@ -13,7 +12,8 @@ pytestmark = pytest.mark.slow
 BOUND = torch.finfo(torch.bfloat16).eps
 
 
-@pytest.mark.parametrize("args", [[], *wide(["--disable-cuda-malloc", "--novram"])], ids=["defaults", "shared buffers"])
+@pytest.mark.wide
+@pytest.mark.parametrize("args", [[], ["--disable-cuda-malloc", "--novram"]], ids=["defaults", "shared buffers"])
 def test_a_lora_and_compile_model_give_eagers_image(start_server, args):
     server = start_server(cpu=False, args=args, env={"PYTORCH_CUDA_ALLOC_CONF": None})
 

@@ -260,9 +260,9 @@ def check_with_loras(case, **settings):
         assert relative_error(expected[number - 1], expected[number]) > 0.06
 
 
-@pytest.mark.slow
+@pytest.mark.wide
 @pytest.mark.interpreted
-@pytest.mark.parametrize(("family", "dynamic"), [("flux", True), *wide(("flux_fp8", False))])
+@pytest.mark.parametrize(("family", "dynamic"), [("flux", True), ("flux_fp8", False)])
 def test_offloaded_weights_and_loras_take_effect(family, dynamic):
     with on_card.loaded(family, None if "fp8" in family else torch.bfloat16, dynamic=dynamic, share=0.5) as case:
         check_with_loras(case, size=192, steps=1)

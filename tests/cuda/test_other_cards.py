@@ -76,6 +76,7 @@ def attend_for_the_first_time():
     return graph, eager, reordered
 
 
+@pytest.mark.wide
 def test_the_first_attention_of_a_process_gets_warm_eagers_kernel():
     graph, eager, reordered = in_new_process(attend_for_the_first_time, KILN_CARD_SM=90, KILN_AUDIT="off")
     assert graph == eager == {"cudnn_attention": 1}

@@ -35,6 +35,7 @@ def test_each_call_gives_what_eager_does(call_outs, least_share):
     assert sum(shares) / len(shares) >= least_share
 
 
-@pytest.mark.parametrize("call_outs", [1, *wide(0)])
+@pytest.mark.wide
+@pytest.mark.parametrize("call_outs", [1, 0])
 def test_so_does_compiled_code(call_outs):
     assert sum(graph_share(seed, call_outs) for seed in range(100, 105)) >= 2

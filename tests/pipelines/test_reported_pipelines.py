@@ -96,6 +96,7 @@ def test_inpainting_survives_running_out_of_memory_while_tuning(fault, tmp_path,
         kiln.free_cache()
 
 
+@pytest.mark.wide
 @pytest.mark.interpreted(False)
 def test_the_report_names_time_spent_outside_graphs():
     kiln.free_cache()

@@ -79,6 +79,7 @@ def test_benchmark_times_eager_against_kiln(server, chain):
     assert float(cost.split()[0]) > 0 and "already paid" in again
 
 
+@pytest.mark.wide
 @pytest.mark.interpreted
 def test_benchmark_sets_int8_against_exact_and_eager_on_one_seed(host, monkeypatch):
     import torch

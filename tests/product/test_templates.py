@@ -24,7 +24,7 @@ PASSES_ON = {
     "KilnCompileControlNet": "control_net",
     "KilnFreeCache": "value",
 }
-WIDE = ("flux_fp8_lora", "flux_fast_stack", "svd", "sdxl_controlnet_inpaint", "instruct_pix2pix")
+WIDE = ("flux_int8", "flux_fp8_lora", "flux_fast_stack", "svd", "sdxl_controlnet_inpaint", "instruct_pix2pix")
 WITH_OWN_TEST = ("sd15_background", "sdxl_lightning_sizes", "wan_two_models", "save_graph", "load_graph")
 
 
